@@ -1,0 +1,106 @@
+"""AdamW."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from hwoptim.base import FusedOptimizer, Group
+from hwoptim.plain.adamw import apply_adamw
+from hwoptim.rule import Rule, Scalar
+from hwoptim.settings import AdamWSettings
+
+_MODES = ("pytorch", "huggingface")
+
+
+class AdamW(FusedOptimizer, torch.optim.AdamW):
+    """A drop-in for `torch.optim.AdamW` that makes one pass over memory in one launch.
+
+        m = beta1 * m + (1 - beta1) * g        c1 = 1 - beta1 ** t
+        v = beta2 * v + (1 - beta2) * g * g    c2 = 1 - beta2 ** t
+
+        "pytorch":      w = w * (1 - lr * weight_decay) - lr / c1 * m / (sqrt(v / c2) + eps)
+        "huggingface":  w = (w - lr * sqrt(c2) / c1 * m / (sqrt(v) + eps)) * (1 - lr * weight_decay)
+
+    16-bit values are computed in fp32 and rounded once, on the store. `foreach` and `fused` are
+    kept for checkpoints and choose nothing. The arguments that torch lacks can be set per group:
+
+    Args:
+        mode: whose placing of `eps` and weight decay to follow.
+        correct_bias: False sets c1 = c2 = 1, in "huggingface" mode only.
+        state_dtype: the dtype of the moments; by default the parameter's, as in torch.
+
+    Example:
+        >>> weight = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+        >>> optimizer = AdamW([weight], lr=0.25, weight_decay=0, state_dtype=torch.float32)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.tolist()
+        [0.75, 0.75, 0.75]
+
+    Source: Loshchilov and Hutter 2019, arXiv:1711.05101.
+    """
+
+    _rule = Rule("adamw", apply_adamw)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        mode: Literal["pytorch", "huggingface"] = "pytorch",
+        correct_bias: bool = True,
+        state_dtype: torch.dtype | None = None,
+    ) -> None:
+        self._own_options = {"mode": mode, "correct_bias": correct_bias, "state_dtype": state_dtype}
+        self._plans = {}
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            fused=fused,
+            capturable=capturable,
+            differentiable=differentiable,
+        )
+
+    def _check_options(self, group: Group) -> None:
+        super()._check_options(group)
+        if group["mode"] not in _MODES:
+            raise ValueError(f"Invalid mode {group['mode']!r}: use 'pytorch' or 'huggingface'")
+        if group["mode"] == "pytorch" and not group["correct_bias"]:
+            raise ValueError("PyTorch always corrects bias: pass mode='huggingface' to turn it off")
+
+    def _state_keys(self, group: Group) -> Sequence[str]:
+        moments = ("exp_avg", "exp_avg_sq")
+        return (*moments, "max_exp_avg_sq") if group["amsgrad"] else moments
+
+    def _settings(self, group: Group, found_inf: Scalar, grad_scale: Scalar) -> AdamWSettings:
+        beta1, beta2 = group["betas"]
+        return AdamWSettings(
+            found_inf=found_inf,
+            grad_scale=grad_scale,
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            maximize=group["maximize"],
+            huggingface=group["mode"] == "huggingface",
+            correct_bias=group["correct_bias"],
+        )

@@ -1,0 +1,188 @@
+"""What fused optimizers share: state, plans, GradScaler and checkpoints."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from hwoptim import layout
+from hwoptim.plan import Plan
+from hwoptim.rule import Rows, Rule, Scalar
+
+Group = dict[str, Any]
+
+_STATE_DTYPES = (None, torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass names its rule, its state tensors and its settings."""
+
+    _rule: ClassVar[Rule]
+    # Group options that torch's optimizers lack, and so their checkpoints too.
+    _own_options: dict[str, Any]
+    _plans: dict[int, Plan]
+
+    # GradScaler then hands over `grad_scale` and `found_inf` instead of waiting for the device.
+    _step_supports_amp_scaling = True
+    _warned_of_fp16_state = False
+
+    def _state_keys(self, group: Group) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _settings(self, group: Group, found_inf: Scalar, grad_scale: Scalar) -> Sequence[Scalar]:
+        raise NotImplementedError
+
+    def _check_options(self, group: Group) -> None:
+        if group["state_dtype"] not in _STATE_DTYPES:
+            choices = ", ".join(map(str, _STATE_DTYPES))
+            raise ValueError(f"Invalid state_dtype {group['state_dtype']!r}: use one of {choices}")
+
+    def add_param_group(self, param_group: Group) -> None:
+        self.defaults.update(self._own_options)
+        if isinstance(param_group, dict):
+            self._check_options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if capturing and not all(group["capturable"] for group in self.param_groups):
+            raise RuntimeError("To capture step() in a CUDA graph, pass capturable=True")
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            for index, group in enumerate(self.param_groups):
+                # A graph would replay the upload of a table that has since been freed.
+                self._step_group(index, group, fuse=not (capturing or torch.is_grad_enabled()))
+        return loss
+
+    def _step_group(self, index: int, group: Group, *, fuse: bool) -> None:
+        params = group["params"]
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        if len(grads) < len(params):
+            params = [param for param in params if param.grad is not None]
+        if not params:
+            return
+
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        unscale = grad_scale is not None
+        settings = self._settings(
+            group,
+            0.0 if found_inf is None else found_inf,
+            1.0 if grad_scale is None else grad_scale,
+        )
+        plan = self._plans.get(index)
+        try:
+            rows = self._rows(group, params, grads)
+        except KeyError:
+            plan = None
+        if plan and (plan.unscale, plan.fuse) == (unscale, fuse) and plan.try_run(rows, settings):
+            return
+        for param, grad in zip(params, grads, strict=True):
+            self._prepare_state(group, param, grad)
+        rows = self._rows(group, params, grads)
+        plan = self._plans[index] = Plan(self._rule, rows, unscale=unscale, fuse=fuse)
+        plan.try_run(rows, settings)
+
+    def _rows(self, group: Group, params: list[Tensor], grads: list[Tensor]) -> Rows:
+        states = list(map(self.state.__getitem__, params))
+        keys = [*self._state_keys(group), "step"]
+        return [list(params), grads, *(list(map(itemgetter(key), states)) for key in keys)]
+
+    def _prepare_state(self, group: Group, param: Tensor, grad: Tensor) -> None:
+        """Create missing state, and refuse what would take a kernel outside its tensors."""
+        if grad.layout != torch.strided:
+            raise RuntimeError(
+                f"{type(self).__name__} does not support sparse gradients: "
+                "use torch.optim.SparseAdam, or make the gradient dense"
+            )
+        state = self.state[param]
+        streams = {"parameter": param, "gradient": grad}
+        for key in self._state_keys(group):
+            if key not in state:
+                state[key] = torch.zeros_like(param, dtype=self._state_dtype(group, param))
+            streams[key] = state[key]
+        for name, tensor in streams.items():
+            layout.require_match(name, tensor, param)
+
+        on_device = param.is_cuda and layout.has_address(param)
+        device = param.device if on_device or group["capturable"] else torch.device("cpu")
+        step = state.get("step", 0)
+        if not isinstance(step, Tensor):
+            state["step"] = torch.full((), step, dtype=torch.float32, device=device)
+        elif (step.dtype, step.device) != (torch.float32, device):
+            state["step"] = step.to(device, torch.float32)
+
+    def _state_dtype(self, group: Group, param: Tensor) -> torch.dtype:
+        dtype: torch.dtype = group["state_dtype"] or param.dtype
+        if dtype == torch.float16 and not self._warned_of_fp16_state:
+            self._warned_of_fp16_state = True
+            warnings.warn(
+                "Optimizer state in fp16 underflows for small gradients, and training can diverge "
+                "without a NaN. Pass state_dtype=torch.float32.",
+                stacklevel=2,
+            )
+        if param.is_complex() and not dtype.is_complex:
+            return dtype.to_complex()
+        return dtype
+
+    def _backends(self) -> set[str]:
+        """The back ends that served the last step."""
+        return {name for plan in self._plans.values() for name in plan.backends}
+
+    def state_dict(self) -> dict[str, Any]:
+        with self.register_state_dict_post_hook(_move_steps_to_host, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of ours or of torch's. Options that it lacks keep their values."""
+        loaded: dict[str, Any] = {}
+
+        def keep_own_options(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            groups = list(checkpoint["param_groups"])
+            for index, group in enumerate(self.param_groups[: len(groups)]):
+                groups[index] = {key: group[key] for key in self._own_options} | groups[index]
+                self._check_options(groups[index])
+            loaded.update(checkpoint, param_groups=groups)
+            return loaded
+
+        def restore_precision(_: Any) -> None:
+            # torch's loader has rounded every state tensor to its parameter's dtype.
+            for group, saved in zip(self.param_groups, loaded["param_groups"], strict=True):
+                for param, key in zip(group["params"], saved["params"], strict=True):
+                    for name, value in loaded["state"].get(key, {}).items():
+                        if name in self._state_keys(group):
+                            dtype = self._state_dtype(group, param)
+                            self.state[param][name] = value.to(param.device, dtype)
+
+        # As hooks, these see the checkpoint after the user's own hooks, and finish before theirs.
+        with (
+            self.register_load_state_dict_pre_hook(keep_own_options),
+            self.register_load_state_dict_post_hook(restore_precision, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_own_options": self._own_options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plans = {}
+
+
+def _move_steps_to_host(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
+    """Torch's unfused steps read each count on the host, and would wait for a GPU every time."""
+    unfused = (g for g in checkpoint["param_groups"] if not (g["fused"] or g["capturable"]))
+    states = checkpoint["state"]
+    for key in chain.from_iterable(group["params"] for group in unfused):
+        step = states.get(key, {}).get("step")
+        if isinstance(step, Tensor) and step.is_cuda:
+            states[key] = states[key] | {"step": step.cpu()}

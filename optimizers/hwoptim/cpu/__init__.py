@@ -1,0 +1,1 @@
+"""Numba kernels. Only `threads` is imported before the first step on a CPU."""

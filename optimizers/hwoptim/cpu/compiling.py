@@ -1,0 +1,35 @@
+"""Compile C callbacks with a disk cache that cannot go stale."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba.core import sigutils
+from numba.core.ccallback import CFunc
+
+
+@cache
+def _sources_digest() -> str:
+    package = Path(__file__).parent.parent
+    sources = sorted([*package.glob("*.py"), *package.glob("cpu/*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def compile_callback(function: Callable[..., None], signature: Any, variant: str = "") -> CFunc:
+    """Compile `function`, or load it from Numba's cache.
+
+    Numba only notices edits to the file that defines a function, and keeps all closures of one
+    function in one index, which processes that start together overwrite. It names cache files
+    after the function, so a name that holds the variant and a digest of every source cures both.
+    """
+    function.__qualname__ = f"{function.__name__}_{variant}_{_sources_digest()}"
+    options = {"error_model": "numpy"}
+    callback = CFunc(function, sigutils.normalize_signature(signature), {}, options)
+    # Raised when no cache directory is writable: each process then compiles for itself.
+    with suppress(RuntimeError):
+        callback.enable_caching()
+    callback.compile()
+    return callback

@@ -1,0 +1,93 @@
+"""Launch a Triton rule over a table of tensors, on the current stream, without waiting for it."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hwoptim.cuda import walker
+from hwoptim.rule import AddressTable, Scalar, Variant
+
+
+@cache
+def constants(variant: Variant) -> dict[str, Any]:
+    """The compile-time arguments of `walker.walk`."""
+    rule = import_module(f"hwoptim.cuda.{variant.rule}")
+    return {
+        "PREPARE": rule.prepare,
+        "UPDATE": rule.update,
+        "DTYPES": tuple(getattr(tl, dtype) for dtype in variant.dtypes),
+        "PRECISION": getattr(tl, variant.precision),
+        "UNSCALE": variant.unscale,
+        "CHUNK": walker.CHUNK,
+        "TILE": walker.TILE,
+    }
+
+
+@cache
+def can_run(device: torch.device, variant: Variant) -> bool:
+    """Find out with a skipped step: Triton needs a recent card, and a C compiler on the host."""
+    try:
+        no_addresses = np.zeros((len(variant.dtypes) + 1, 1), np.int64)
+        FusedKernel(device, variant, [0]).launch(no_addresses, [1.0, 1.0])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot run on {device}, so hwoptim uses slower plain torch there: {error}",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+class FusedKernel:
+    description = "triton"
+
+    def __init__(self, device: torch.device, variant: Variant, sizes: Sequence[int]) -> None:
+        self._device, self._constants = device, constants(variant)
+        lengths = np.array(sizes, np.int64)
+        # An empty tensor gets a chunk too, which advances its step count.
+        chunks = np.maximum(-(-lengths // walker.CHUNK), 1)
+        owners = np.repeat(np.arange(len(sizes)), chunks)
+        self._grid = (len(owners),)
+        self._chunk_map = self._upload(
+            np.concatenate([lengths, np.cumsum(chunks) - chunks, np.zeros_like(chunks), owners])
+        )
+
+    def launch(self, addresses: AddressTable, settings: Sequence[Scalar]) -> None:
+        # Python floats would reach the kernel as fp32, so the settings travel with the table.
+        on_gpu = {i: s for i, s in enumerate(settings) if isinstance(s, Tensor) and s.is_cuda}
+        # An even count keeps the table 16-byte aligned, which Triton specialises on.
+        known = np.zeros(len(settings) + len(settings) % 2)
+        known[: len(settings)] = [0.0 if i in on_gpu else float(s) for i, s in enumerate(settings)]
+        uploaded = self._upload(np.concatenate([known.view(np.int64), addresses.T.ravel()]))
+        values, table = uploaded[: len(known)].view(torch.float64), uploaded[len(known) :]
+        for index, scalar in on_gpu.items():
+            values[index].copy_(scalar.reshape(()))
+
+        with torch.cuda.device_of(table):
+            if table.is_cuda:
+                self._chunk_map.record_stream(torch.cuda.current_stream())
+            walker.walk[self._grid](
+                values,
+                table,
+                self._chunk_map,
+                addresses.shape[1],
+                **self._constants,
+                num_warps=walker.WARPS,
+            )
+
+    def _upload(self, words: NDArray[np.int64]) -> Tensor:
+        host = torch.from_numpy(words)
+        if self._device.type == "cuda":
+            # torch reuses a pinned block only once the copy from it has finished.
+            host = host.pin_memory()
+        return host.to(self._device, non_blocking=True)

@@ -1,0 +1,91 @@
+"""Which tensors a kernel can walk as flat memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ELEMENT_DTYPES = {
+    torch.float64: "float64",
+    torch.float32: "float32",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.complex128: "float64",
+    torch.complex64: "float32",
+    torch.complex32: "float16",
+}
+
+
+def has_address(tensor: Tensor) -> bool:
+    """False for subclasses too: a DTensor, for one, reports address 0."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and tensor.dtype in _ELEMENT_DTYPES
+        and not tensor.is_nested
+    )
+
+
+def element_dtype(tensor: Tensor) -> str:
+    """A complex tensor is updated as twice as many real elements."""
+    return _ELEMENT_DTYPES[tensor.dtype]
+
+
+def element_count(tensor: Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides of a gap-free tensor with this one's shape and order of dimensions."""
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def is_flat(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    """Whether the tensor's memory holds its values, in the order that `strides` gives."""
+    if tensor.is_neg() or tensor.is_conj():
+        return False
+    return tensor.stride() == strides or all(
+        size == 1 or own == wanted
+        for size, own, wanted in zip(tensor.shape, tensor.stride(), strides, strict=True)
+    )
+
+
+def overlapping(tensors: Sequence[Tensor]) -> NDArray[np.bool_]:
+    """Mark each tensor whose range of addresses meets another's."""
+    starts = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
+    stops = starts + np.array([_extent(tensor) for tensor in tensors], np.int64)
+    order = np.argsort(starts, kind="stable")
+    starts, stops = starts[order], stops[order]
+    marked = np.zeros(len(tensors), np.bool_)
+    marked[order[1:]] = starts[1:] < np.maximum.accumulate(stops)[:-1]
+    marked[order[:-1]] |= stops[:-1] > starts[1:]
+    return marked
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def require_match(name: str, tensor: Tensor, param: Tensor) -> None:
+    """Raise unless `tensor` has one element, on the same device, for each of the parameter's."""
+    wanted = (param.shape, param.device, param.is_complex())
+    if (tensor.shape, tensor.device, tensor.is_complex()) != wanted:
+        raise RuntimeError(
+            f"The {name} is {_describe(tensor)}, but its parameter is {_describe(param)}. "
+            "Load a checkpoint of this model, and move the state when you move the model."
+        )
+    if has_address(tensor) and tensor.numel() and not tensor.is_meta:
+        needed = tensor.storage_offset() * tensor.itemsize + _extent(tensor)
+        if tensor.untyped_storage().nbytes() < needed:
+            raise RuntimeError(f"The {name}'s storage has been freed: restore it before step()")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} {tensor.dtype} on {tensor.device}"

@@ -1,0 +1,1 @@
+"""Update rules in torch operations, for tensors that raw addresses cannot serve."""
