@@ -21,3 +21,7 @@ def fused_kernel(device: torch.device, variant: Variant, sizes: Sequence[int]) -
         return None
     module = import_module(KERNEL_MODULES[device.type])
     return module.FusedKernel(device, variant, sizes) if module.can_run(device, variant) else None
+
+
+def triton_runs_on(device: torch.device) -> bool:
+    return fused_kernel(device, Variant("adamw", ("float32",) * 4, unscale=False), [0]) is not None

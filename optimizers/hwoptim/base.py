@@ -134,10 +134,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             return dtype.to_complex()
         return dtype
 
-    def _backends(self) -> set[str]:
-        """The back ends that served the last step."""
-        return {name for plan in self._plans.values() for name in plan.backends}
-
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(_move_steps_to_host, prepend=True):
             return super().state_dict()
@@ -176,6 +172,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._plans = {}
+
+
+def backends_used(optimizer: FusedOptimizer) -> list[str]:
+    """The back ends that served the last step."""
+    return sorted({name for plan in optimizer._plans.values() for name in plan.backends})
 
 
 def _move_steps_to_host(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ can be assumed to last, and a stale address would corrupt memory. Asking each te
 costs several times the update of a small one; `cpu.native_survey` asks torch's C interface.
 """
 
-
 from itertools import chain
 
 import numpy as np

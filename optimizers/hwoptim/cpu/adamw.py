@@ -30,7 +30,13 @@ def specialise(variant: Variant) -> Callable[..., None]:
             eps *= root_c2
         grad_weight = beta1 - 1 if maximize else 1 - beta1
 
-        w_at, g_at, m_at, v_at, v_max_at = streams[0], streams[1], streams[2], streams[3], streams[4]
+        w_at, g_at, m_at, v_at, v_max_at = (
+            streams[0],
+            streams[1],
+            streams[2],
+            streams[3],
+            streams[4],
+        )
         for i in range(0, count, WIDTH):
             g = load(g_at, i, g_as, precision)
             if unscale:

@@ -85,7 +85,10 @@ def _survey(api: Any, rows: int, row_count: int, columns: int, out: Any) -> None
                 for offset in range(0, 256, 64):
                     prefetch(later + offset)
             handle, out[index] = out[index], 0
-            if _is_ordinary(api, handle) and _ask(api, _LAYOUT, handle, answer, int32) == api[_STRIDED]:
+            if (
+                _is_ordinary(api, handle)
+                and _ask(api, _LAYOUT, handle, answer, int32) == api[_STRIDED]
+            ):
                 digest = _mix(digest, _traits(api, handle, answer, row))
                 out[index] = _ask(api, _DATA, handle, answer, int64)
             digest = _mix(digest, 0 if row == GRAD else out[index])

@@ -14,7 +14,14 @@ from numba import carray, float32, float64, int64, types
 
 from hwoptim.cpu.compiling import compile_callback
 from hwoptim.cpu.lanes import CACHE_LINE, PREFETCH_AHEAD, WIDTH
-from hwoptim.cpu.memory import call_address, copy_bytes, fetch_and_add, pointer_to, prefetch, zeroed_stack
+from hwoptim.cpu.memory import (
+    call_address,
+    copy_bytes,
+    fetch_and_add,
+    pointer_to,
+    prefetch,
+    zeroed_stack,
+)
 from hwoptim.rule import GRAD
 
 CHUNK = 1 << 16

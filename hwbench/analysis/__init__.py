@@ -1,0 +1,1 @@
+"""The tables behind the terminal output, the figures and the page."""

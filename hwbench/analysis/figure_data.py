@@ -1,0 +1,33 @@
+"""The numbers behind the figures."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from hwbench.analysis.latest import DeviceResults
+
+_AXES = ("shapes", "dtype", "impl", "baseline")
+_METRICS = (
+    *("params", "gb_per_s", "ceiling_gb_per_s", "ceiling_pct"),
+    *("speedup", "speedup_low", "speedup_high"),
+)
+
+
+def optimizer_steps(devices: Sequence[DeviceResults]) -> pd.DataFrame:
+    """Measured, cold-cache optimizer steps. `sweep` marks the single tensors of the size sweep."""
+    rows = [
+        {
+            **{name: result.values.get(name) for name in (*_AXES, *_METRICS)},
+            "device": device.name,
+            "state": result.state_dtype,
+            "peer": result.record.peer,
+            "sweep": str(result.values.get("shapes")).startswith("flat-"),
+        }
+        for device in devices
+        for result in device.results
+        if (result.record.benchmark, result.record.status) == ("optimizer", "ok")
+        and (result.values["provenance"], result.values.get("cache", "cold"))
+        == ("measured", "cold")
+    ]
+    frame = pd.DataFrame(rows, columns=[*_AXES, *_METRICS, "device", "state", "peer", "sweep"])
+    return frame.astype(dict.fromkeys(_METRICS, float) | {"peer": bool, "sweep": bool})

@@ -1,0 +1,141 @@
+"""Results as tables of text, for the terminal and the page alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hwbench.analysis import columns
+from hwbench.analysis.columns import Column
+from hwbench.analysis.latest import DeviceResults, Result
+from hwbench.store.schema import FAILURES, Run
+
+_NAMING = (columns.CASE, columns.STATE)
+_COMPARED = (columns.TIME, columns.RATE, columns.CEILING, columns.SPEEDUP)
+_CASES_NAMED_PER_NOTE = 3
+_GPU_FLAGS = {
+    "throttled_pct": "sampled while the GPU was throttled",
+    "host_bound_pct": "device time includes waiting for the host",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[str]
+    starts_group: bool
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    rows: list[Row]
+    notes: list[str]
+    # Headings over runs of columns, with the number that each spans.
+    spans: tuple[tuple[str, int], ...] = ()
+
+    def without(self, column: Column) -> "Table":
+        kept = [index for index, other in enumerate(self.columns) if other is not column]
+        rows = [replace(row, cells=[row.cells[index] for index in kept]) for row in self.rows]
+        return replace(self, columns=[self.columns[index] for index in kept], rows=rows)
+
+
+def device_tables(device: DeviceResults) -> list[Table]:
+    """One table per benchmark, with the columns that have something to show."""
+    tables = []
+    for benchmark, results in _by_benchmark(device.results).items():
+        shown = _in_use(columns.COLUMNS, results)
+        rows = [
+            Row(_cells(shown, result, first), first, result.record.status in FAILURES)
+            for result, first in _with_group_starts(results)
+        ]
+        tables.append(Table(benchmark, shown, rows, _notes(results)))
+    return tables
+
+
+def comparison_tables(devices: Sequence[DeviceResults]) -> list[Table]:
+    """Devices side by side. Only the same case, measured in the same way, shares a row."""
+
+    def key(result: Result) -> tuple[object, ...]:
+        return result.record.method_version, result.label, result.state_dtype, result.impl
+
+    tables = []
+    for benchmark, results in _by_benchmark([r for d in devices for r in d.results]).items():
+        naming, compared = _in_use((*_NAMING, columns.IMPL), results), _in_use(_COMPARED, results)
+        lookups = [
+            {key(r): r for r in device.results if r.record.benchmark == benchmark}
+            for device in devices
+        ]
+        missing = ["not run"] + [""] * (len(compared) - 1)
+        rows = []
+        for result, first in _with_group_starts(list({key(r): r for r in results}.values())):
+            cells = _cells(naming, result, first)
+            for lookup in lookups:
+                own = lookup.get(key(result))
+                cells += _cells(compared, own, first) if own else missing
+            rows.append(Row(cells, first))
+        spans = (("", len(naming)), *((device.name, len(compared)) for device in devices))
+        tables.append(Table(benchmark, naming + compared * len(devices), rows, [], spans))
+    return tables
+
+
+def run_facts(run: Run) -> list[str]:
+    header = run.header
+    facts = [f"Run {header.run_id}: {' '.join(header.command)}"]
+    software = [f"{name} {version}" for name, version in header.packages.items()]
+    if header.commit:
+        software.append(f"commit {header.commit.id[:10]}{' (modified)' * header.commit.dirty}")
+    facts.append(", ".join(software))
+    if run.noise:
+        values = [run.noise.metrics.get(f"speedup{part}") for part in ("", "_low", "_high")]
+        if len(found := [metric.value for metric in values if metric and metric.value]) == 3:
+            facts.append(
+                "Noise floor: one case against itself read {:.2f}x ({:.2f}–{:.2f})".format(*found)
+            )
+    if run.pending:
+        facts.append(
+            f"{len(run.pending)} of {len(header.plan.cases)} cases have not run: "
+            "finish them with `hwbench run --resume FILE`"
+        )
+    return facts
+
+
+def _by_benchmark(results: list[Result]) -> dict[str, list[Result]]:
+    grouped: dict[str, list[Result]] = {}
+    for result in results:
+        grouped.setdefault(result.record.benchmark, []).append(result)
+    return grouped
+
+
+def _in_use(candidates: Sequence[Column], results: list[Result]) -> list[Column]:
+    return [column for column in candidates if any(map(column.cell, results))]
+
+
+def _with_group_starts(results: list[Result]) -> list[tuple[Result, bool]]:
+    groups: dict[tuple[object, ...], list[Result]] = {}
+    for result in results:
+        groups.setdefault((result.record.method_version, result.record.group), []).append(result)
+    return [(result, result is group[0]) for group in groups.values() for result in group]
+
+
+def _cells(shown: Sequence[Column], result: Result, starts_group: bool) -> list[str]:
+    repeats = () if starts_group else (columns.CASE,)
+    return ["" if column in repeats else column.cell(result) for column in shown]
+
+
+def _notes(results: list[Result]) -> list[str]:
+    affected: dict[str, list[str]] = {}
+    for result in results:
+        record, remarks = result.record, []
+        if record.status != "ok":
+            remarks.append(f"{record.status}: {record.reason}")
+        remarks += [remark for flag, remark in _GPU_FLAGS.items() if result.values.get(flag)]
+        if "plain torch" in str(result.values.get("backend")):
+            remarks.append("ran in plain torch, not in a fused kernel")
+        for remark in remarks:
+            affected.setdefault(remark, []).append(f"{result.label} {result.impl}".strip())
+
+    notes = []
+    for remark, cases in affected.items():
+        named, others = cases[:_CASES_NAMED_PER_NOTE], len(cases) - _CASES_NAMED_PER_NOTE
+        notes.append(f"{', '.join(named)}{f' and {others} more' * (others > 0)}: {remark}")
+    return notes

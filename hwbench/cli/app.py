@@ -1,0 +1,160 @@
+"""The command line. Commands import what they need themselves, so that `--help` is instant."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hwbench.cli.terminal import print_grid, print_runs, remark, say
+from hwbench.errors import InputError, choose
+from hwbench.running.worker import Worker, WorkerError
+from hwbench.store.export import EXPORTERS
+from hwbench.store.runfile import SUFFIX, read_runs
+
+FAILED, BAD_INPUT = 1, 2
+
+app = typer.Typer(
+    help="Measure which optimizer kernel and precision is fastest on a device, and how exact it is.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+RunPath = Annotated[Path, typer.Argument(help="A run file, or a folder of them.")]
+
+
+@app.command()
+def run(
+    suite: Annotated[
+        str | None, typer.Argument(help="A preset or a TOML file.", show_default="quick")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help="cpu, cuda, cuda:N or all.", show_default="a GPU if there is one"),
+    ] = None,
+    select: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AXIS=V1,V2", help="Keep only these cases. Can be repeated."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where results go.", show_default="hwbench-runs"),
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Stop measuring after this long.")
+    ] = None,
+    resume: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Finish an interrupted run.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the cases and estimate their time.")
+    ] = False,
+) -> None:
+    """Check and time a suite, then print a table and write plots and a page."""
+    from hwbench.cli.run_command import Request, execute
+
+    if execute(Request(suite, device, select or [], out, budget, resume, dry_run)):
+        raise typer.Exit(FAILED)
+
+
+@app.command(name="list")
+def list_() -> None:
+    """List the presets, and the benchmarks with their axes."""
+    import hwsuites
+    from hwbench.planning.cases import make_plan
+    from hwbench.planning.discovery import load_benchmarks
+    from hwbench.planning.protocol import REGISTRY
+    from hwbench.planning.suite_file import list_presets, read_suite
+
+    load_benchmarks(hwsuites.MODULES)
+    presets = [
+        (name, str(len(make_plan(read_suite(path)).cases)), path.read_text().splitlines()[0][2:])
+        for name, path in list_presets(hwsuites.PRESETS).items()
+    ]
+    print_grid(("preset", "cases", "what it measures"), presets)
+    for benchmark in REGISTRY.values():
+        say("")
+        say(f"{benchmark.name}: {benchmark.summary}", "bold")
+        axes = [
+            (axis, str(benchmark.defaults.get(axis, "all")), ", ".join(map(str, values)))
+            for axis, values in benchmark.axes.items()
+        ]
+        print_grid(("axis", "default", "values"), axes)
+
+
+@app.command()
+def info() -> None:
+    """Describe the devices and the software that a run would use."""
+    from hwbench.analysis.columns import size
+
+    with Worker([]) as worker:
+        machine = worker.describe_machine()
+    for device in machine.devices:
+        say(f"{device.spec}: {device.device_class}", "bold")
+        cache = device.cache_bytes and size(device.cache_bytes)
+        facts = {"id": device.id, "memory": size(device.memory_bytes), "last-level cache": cache}
+        for name, value in (facts | device.details).items():
+            say(f"  {name}: {'none reported' if value is None else value}")
+    say(", ".join(f"{name} {version}" for name, version in machine.packages.items()))
+
+
+@app.command()
+def show(path: RunPath) -> None:
+    """Print each device's newest results."""
+    print_runs(read_runs([path]))
+
+
+@app.command()
+def export(
+    path: RunPath,
+    format: Annotated[str, typer.Option(metavar="csv|json", help="The output format.")] = "csv",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The file to write.", show_default="stdout")
+    ] = None,
+) -> None:
+    """Write one row per case."""
+    exporter = EXPORTERS[choose(format, EXPORTERS, "format")]
+    data = exporter(read_runs([path])).encode()
+    if out is None:
+        typer.echo(data, nl=False)
+    else:
+        _writable(out, [path]).write_bytes(data)
+
+
+@app.command()
+def dashboard(
+    paths: Annotated[list[Path], typer.Argument(help="Run files, or folders of them.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")],
+) -> None:
+    """Write one self-contained page, with the devices side by side."""
+    from hwbench.cli.report import write_page
+
+    write_page(read_runs(paths), _writable(out, paths))
+    say(f"Page: {out.resolve()}")
+
+
+def _writable(out: Path, inputs: list[Path]) -> Path:
+    if out.suffix.lower() == SUFFIX or out.resolve() in map(Path.resolve, inputs):
+        raise InputError(f"--out {out} could overwrite a run: choose another name")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    return out
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: remark(f"warning: {message}", "yellow")
+    try:
+        app(prog_name="hwbench")
+    except InputError as error:
+        _exit(str(error), BAD_INPUT)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _exit(f"{where}{error.strerror}. Check the path, its permissions and space", BAD_INPUT)
+    except WorkerError as error:
+        _exit(f"{error}. Finished cases are stored, and --resume goes on from them", FAILED)
+
+
+def _exit(message: str, status: int) -> None:
+    remark(f"error: {message}", "red")
+    sys.exit(status)

@@ -1,0 +1,30 @@
+"""Mistakes in what the user gave us."""
+
+import difflib
+from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+_LONGEST_QUOTE = 60
+
+
+class InputError(ValueError):
+    """Names the cause and the fix. The command line prints it and exits with status 2."""
+
+
+def quote(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def choose(given: object, choices: Iterable[T], what: str) -> T:
+    """The choice that `given` spells, in any letter case, or an error with the nearest one."""
+    by_name = {str(choice).casefold(): choice for choice in choices}
+    name = str(given).strip().casefold()
+    if name in by_name:
+        return by_name[name]
+    (nearest,) = difflib.get_close_matches(name[:_LONGEST_QUOTE], by_name, n=1, cutoff=0)
+    raise InputError(
+        f"unknown {what} {quote(given)}: did you mean {by_name[nearest]!r}? "
+        f"Valid: {', '.join(map(str, by_name.values()))}"
+    )

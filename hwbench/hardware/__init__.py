@@ -1,0 +1,1 @@
+"""What a device is, and how much of it this process may use."""

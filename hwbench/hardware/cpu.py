@@ -1,0 +1,36 @@
+"""The CPU's model and cache."""
+
+import platform
+import subprocess
+import sys
+
+from hwbench.hardware import limits
+
+_UNITS = {"K": 1 << 10, "M": 1 << 20}
+
+
+def model_name() -> str:
+    """With the family and model numbers: a virtual machine's name is often just "AMD EPYC"."""
+    if sys.platform == "darwin":
+        command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    cpuinfo = limits.ROOT / "proc/cpuinfo"
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    name = " ".join(facts.get("model name", platform.processor() or platform.machine()).split())
+    keys = ("cpu family", "model", "CPU implementer", "CPU part")
+    numbers = ", ".join(f"{key.split()[-1]} {facts[key]}" for key in keys if key in facts)
+    return f"{name} ({numbers})" if numbers else name
+
+
+def last_level_cache_bytes() -> int | None:
+    """Summed over the separate caches that the allowed cores reach."""
+    caches: dict[tuple[int, str], int] = {}
+    for cpu in limits.allowed_cpus():
+        for size in limits.ROOT.glob(f"sys/devices/system/cpu/cpu{cpu}/cache/index*/size"):
+            level = int(size.with_name("level").read_text())
+            sharers = size.with_name("shared_cpu_list").read_text()
+            text = size.read_text().strip()
+            caches[level, sharers] = int(text[:-1]) * _UNITS[text[-1]]
+    last = max((level for level, _ in caches), default=None)
+    return sum(size for (level, _), size in caches.items() if level == last) or None

@@ -1,0 +1,91 @@
+"""Identify a device. This module imports torch, so only workers import it."""
+
+import hashlib
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from hwbench.hardware import cpu, limits
+from hwbench.hardware.nvml import Card
+from hwbench.store.schema import Device
+
+# Larger than most CPUs' cache, for systems that do not report theirs.
+_ASSUMED_CACHE_BYTES = 128 << 20
+
+
+def available_devices() -> list[Device]:
+    """The CPU, then each GPU. None of them is initialised beyond reading its properties."""
+    threads = limits.usable_threads(torch.get_num_threads())
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return [_cpu(threads), *(_gpu(index, threads) for index in gpus)]
+
+
+def cache_bytes(spec: str) -> int:
+    """The cache that a cold measurement has to defeat."""
+    if spec == "cpu":
+        return cpu.last_level_cache_bytes() or _ASSUMED_CACHE_BYTES
+    return int(torch.cuda.get_device_properties(spec).L2_cache_size)
+
+
+def free_memory(spec: str) -> int:
+    if spec == "cpu":
+        return limits.free_host_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(spec)[0]
+
+
+def card_of(spec: str) -> Card:
+    return Card(str(torch.cuda.get_device_properties(spec).uuid))
+
+
+def _cpu(threads: int) -> Device:
+    name = cpu.model_name()
+    machine_id = Path("/etc/machine-id")
+    host = (machine_id.read_text() if machine_id.exists() else "") or platform.node()
+    return Device(
+        device_class=f"{name}, {threads} thread{'s' * (threads > 1)}",
+        id=_hashed(host + name),
+        spec="cpu",
+        memory_bytes=psutil.virtual_memory().total,
+        cache_bytes=cpu.last_level_cache_bytes(),
+        threads=threads,
+        details=_host_details() | {"simd": torch.backends.cpu.get_cpu_capability()},
+    )
+
+
+def _gpu(index: int, threads: int) -> Device:
+    spec = f"cuda:{index}"
+    gpu, card = torch.cuda.get_device_properties(index), card_of(spec)
+    watts = card.power_limit_w()
+    # CUDA puts a MIG profile in the name. Memory is rounded, as drivers reserve different amounts.
+    traits = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"{gpu.multi_processor_count} SMs"]
+    return Device(
+        device_class=", ".join([*traits, f"{watts} W"] if watts else traits),
+        id=_hashed(str(gpu.uuid)),
+        spec=spec,
+        memory_bytes=gpu.total_memory,
+        cache_bytes=cache_bytes(spec),
+        threads=threads,
+        details={
+            "compute_capability": f"{gpu.major}.{gpu.minor}",
+            "power_limit_w": watts,
+            "driver": card.driver_version(),
+            "cuda": torch.version.cuda,
+            "host_cpu": cpu.model_name(),
+            **_host_details(),
+        },
+    )
+
+
+def _host_details() -> dict[str, str | int | float | bool | None]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "affinity_cpus": len(limits.allowed_cpus()),
+        "quota_cpus": limits.cpu_quota(),
+    }
+
+
+def _hashed(identity: str) -> str:
+    return hashlib.sha256(f"hwbench {identity}".encode()).hexdigest()[:12]

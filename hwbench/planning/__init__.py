@@ -1,0 +1,1 @@
+"""The benchmark protocol, and the way from a suite file to cases."""

@@ -1,0 +1,80 @@
+"""Expand a suite, narrowed by `--select`, into cases and groups."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+from hwbench.errors import InputError, choose, quote
+from hwbench.planning.protocol import REGISTRY
+from hwbench.planning.suite_file import Grid, Suite
+from hwbench.store.schema import AxisValue, Plan, PlannedCase
+
+MAX_CASES = 10_000
+
+
+def make_plan(suite: Suite, selections: Sequence[str] = ()) -> Plan:
+    grids = suite.grids
+    for axis, wanted in _parse_selections(selections).items():
+        grids = _narrow(grids, axis, wanted)
+    count = sum(math.prod(map(len, grid.values.values())) for grid in grids)
+    if count > MAX_CASES:
+        raise InputError(
+            f"{suite.name} has {count:,} cases, and the limit is {MAX_CASES:,}. "
+            "Split the suite, or narrow it with --select"
+        )
+    unique = {case.key: case for grid in grids for case in expand(grid)}
+    cases = [case for group in group_cases(unique.values()) for case in group]
+    defaults = {grid.benchmark.name: dict(grid.benchmark.defaults) for grid in grids}
+    return Plan(suite.name, suite.settings, cases, defaults)
+
+
+def expand(grid: Grid) -> list[PlannedCase]:
+    name, version = grid.benchmark.name, grid.benchmark.method_version
+    points = product(*grid.values.values())
+    return [PlannedCase(name, version, dict(zip(grid.values, p, strict=True))) for p in points]
+
+
+def group_cases(cases: Iterable[PlannedCase]) -> list[list[PlannedCase]]:
+    groups: dict[str, list[PlannedCase]] = {}
+    for case in cases:
+        groups.setdefault(case.group, []).append(case)
+    return list(groups.values())
+
+
+def _parse_selections(selections: Iterable[str]) -> dict[str, list[AxisValue]]:
+    valid: dict[str, list[AxisValue]] = {"benchmark": list(REGISTRY)}
+    for benchmark in REGISTRY.values():
+        for axis, values in benchmark.axes.items():
+            valid.setdefault(axis, []).extend(values)
+
+    wanted: dict[str, list[AxisValue]] = {}
+    for selection in selections:
+        name, _, listed = selection.partition("=")
+        given = [value for value in listed.split(",") if value.strip()]
+        if not given:
+            raise InputError(
+                f"--select {quote(selection)}: write it as in --select dtype=fp32,bf16"
+            )
+        axis = choose(name, valid, "axis")
+        wanted.setdefault(axis, []).extend(choose(value, valid[axis], axis) for value in given)
+    return wanted
+
+
+def _narrow(grids: list[Grid], axis: str, wanted: list[AxisValue]) -> list[Grid]:
+    def values_of(grid: Grid) -> Sequence[AxisValue]:
+        return [grid.benchmark.name] if axis == "benchmark" else grid.values.get(axis, [])
+
+    present = dict.fromkeys(value for grid in grids for value in values_of(grid))
+    for value in wanted:
+        if value not in present:
+            raise InputError(
+                f"--select only narrows a suite, and none of its selected cases has {axis}={value} "
+                f"(they have: {', '.join(map(str, present)) or 'no such axis'}). "
+                "Use the `full` preset or a suite file"
+            )
+    narrowed = []
+    for grid in grids:
+        if kept := [value for value in values_of(grid) if value in wanted]:
+            values = grid.values if axis == "benchmark" else grid.values | {axis: kept}
+            narrowed.append(Grid(grid.benchmark, values))
+    return narrowed

@@ -1,0 +1,38 @@
+"""What a case will need, worked out without running it."""
+
+from collections.abc import Sequence
+
+from hwbench.planning.protocol import REGISTRY, Case
+from hwbench.store.schema import Device, PlannedCase, Settings
+
+_USABLE_SHARE = 0.9
+
+# Rough costs: bytes a second to set buffers up and to pass over them, and seconds around a call.
+_CPU_COSTS = (1.5e9, 8e9, 0.012)
+_GPU_COSTS = (50e9, 250e9, 0.01)
+_CHECK_S = 0.15
+_UNTIMED_CALLS = 3
+
+
+def memory_needed(case: PlannedCase, device: Device) -> int:
+    return REGISTRY[case.benchmark].memory(Case(case.axes, device.spec))
+
+
+def memory_shortfall(case: PlannedCase, device: Device, free_bytes: int) -> str | None:
+    """Why the case cannot fit, if it cannot."""
+    needed, usable = memory_needed(case, device), _USABLE_SHARE * free_bytes
+    if needed <= usable:
+        return None
+    return f"needs about {needed / 1e9:.1f} GB of memory, and {usable / 1e9:.1f} GB is usable"
+
+
+def seconds_needed(group: Sequence[PlannedCase], device: Device, settings: Settings) -> float:
+    """A guess from the sizes alone, which assumes that sampling uses all its time."""
+    if not group:
+        return 0.0
+    set_up_rate, pass_rate, overhead = _CPU_COSTS if device.spec == "cpu" else _GPU_COSTS
+    sizes = [memory_needed(case, device) for case in group]
+    one_round = sum(sizes) / pass_rate + overhead * (len(group) + 1)
+    sampling = min(settings.sample_s, settings.max_samples * one_round)
+    sampling = max(sampling, settings.min_samples * one_round)
+    return max(sizes) / set_up_rate + _CHECK_S * len(group) + _UNTIMED_CALLS * one_round + sampling

@@ -1,0 +1,143 @@
+"""What a benchmark is: a function from a `Case` to a `Timed`, registered with its axes."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from hwbench.store.frame import LEADING_COLUMNS
+from hwbench.store.schema import AxisValue, Better
+
+T = TypeVar("T")
+
+CACHE_STATES = ("cold", "warm")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One point on a benchmark's axes. `case["dtype"]` reads an axis."""
+
+    axes: Mapping[str, AxisValue]
+    device: str
+    seed: int = 0
+    _shared: dict[Hashable, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __getitem__(self, axis: str) -> Any:
+        return self.axes[axis]
+
+    def shared(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Build something once for all the cases that differ only in `impl`.
+
+        They are alive together, so large buffers must be shared. After a case fails, the others
+        start again with new ones.
+        """
+        if key not in self._shared:
+            self._shared[key] = build()
+        value: T = self._shared[key]
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timed:
+    """The thing to time, how to check it, and the work that one call does.
+
+    Args:
+        run: one call of the code under test.
+        check: runs that code and raises AssertionError if its result is wrong. It may return
+            values of the metrics that the benchmark declared.
+        before: called, untimed, ahead of every `run`.
+        bytes_moved: the fewest bytes that one call must read and write; gives `gb_per_s`.
+        flops: floating-point operations in one call; gives `tflop_per_s`.
+        counts: other things that one call handles; "params" gives `params` and `params_per_s`.
+        details: facts to store with the result. They are read after the check.
+    """
+
+    run: Callable[[], object]
+    check: Callable[[], Mapping[str, float] | None]
+    before: Callable[[], object] = lambda: None
+    bytes_moved: int = 0
+    flops: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict)
+    details: Mapping[str, AxisValue] = field(default_factory=dict)
+
+
+SetUp = Callable[[Case], Timed]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    name: str
+    summary: str
+    set_up: SetUp
+    axes: Mapping[str, Sequence[AxisValue]]
+    defaults: Mapping[str, AxisValue]
+    metrics: Mapping[str, tuple[str, Better]]
+    peers: Sequence[str]
+    ceiling: str | None
+    memory: Callable[[Case], int]
+    method_version: int
+
+
+REGISTRY: dict[str, Benchmark] = {}
+
+
+def benchmark(
+    *,
+    axes: Mapping[str, Sequence[AxisValue]],
+    name: str | None = None,
+    defaults: Mapping[str, AxisValue] | None = None,
+    metrics: Mapping[str, tuple[str, Better]] | None = None,
+    peers: Sequence[str] = (),
+    ceiling: str | None = None,
+    memory: Callable[[Case], int] = lambda case: 0,
+    method_version: int = 1,
+) -> Callable[[SetUp], SetUp]:
+    """Register a set-up function. It raises NotImplementedError for an unsupported case.
+
+    Args:
+        axes: the valid values of each axis. Every benchmark also has `cache`, cold by default.
+        name: what suite files call it; by default the function's name.
+        defaults: the value of an axis that a suite leaves out. Without one it takes all values.
+        metrics: for each metric that the check returns, its unit and "lower", "higher" or
+            "neither" for the better direction.
+        peers: values of `impl` that are other people's code, whose failure does not fail a run.
+            Speed-ups are relative to the first of them that was timed.
+        ceiling: a benchmark whose best GB/s is sampled beside this one's, such as "bandwidth".
+        memory: the peak bytes of a case, shared buffers included. One that cannot fit is skipped.
+        method_version: raise it when the way of measuring changes.
+    """
+    all_axes = {**axes, "cache": CACHE_STATES}
+    all_defaults = {**(defaults or {}), "cache": "cold"}
+    for axis, values in all_axes.items():
+        if axis in (*LEADING_COLUMNS, "name"):
+            raise ValueError(f"{axis!r} is reserved: give the axis another name")
+        if isinstance(values, str) or not values:
+            raise ValueError(f"axis {axis!r} needs a list of values")
+        if not all(isinstance(value, AxisValue) for value in values):
+            raise ValueError(f"the values of axis {axis!r} must be text, numbers or booleans")
+    for axis, value in all_defaults.items():
+        if value not in all_axes.get(axis, ()):
+            raise ValueError(f"the default {value!r} is not a value of an axis {axis!r}")
+    for metric, (_, better) in (metrics or {}).items():
+        if better not in ("lower", "higher", "neither"):
+            raise ValueError(f"metric {metric!r} must be better 'lower', 'higher' or 'neither'")
+
+    def register(set_up: SetUp) -> SetUp:
+        chosen = name or set_up.__name__
+        if chosen in REGISTRY and REGISTRY[chosen].set_up.__module__ != set_up.__module__:
+            raise ValueError(f"there already is a benchmark {chosen!r}: pass another name")
+        REGISTRY[chosen] = Benchmark(
+            name=chosen,
+            summary=(inspect.getdoc(set_up) or "").partition("\n")[0],
+            set_up=set_up,
+            axes=all_axes,
+            defaults=all_defaults,
+            metrics=metrics or {},
+            peers=peers,
+            ceiling=ceiling,
+            memory=memory,
+            method_version=method_version,
+        )
+        return set_up
+
+    return register

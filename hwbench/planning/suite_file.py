@@ -1,0 +1,142 @@
+"""Read a suite file, refusing any mistake before anything runs."""
+
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from hwbench.errors import InputError, choose, quote
+from hwbench.planning.protocol import REGISTRY, Benchmark
+from hwbench.store.schema import AxisValue, Settings
+
+SUITE_VERSION = 1
+MAX_SUITE_FILE_KIB = 256
+
+# Fewer than 6 samples have no 95% interval for their median.
+_SETTING_RANGES = {
+    "timeout_s": (0.1, 86_400),
+    "sample_s": (0, 86_400),
+    "target_interval_pct": (0, 100),
+    "min_samples": (6, 1000),
+    "max_samples": (6, 1000),
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One `[[benchmark]]` table: every combination of these values is a case."""
+
+    benchmark: Benchmark
+    values: dict[str, Sequence[AxisValue]]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    settings: Settings
+    grids: list[Grid]
+
+
+def list_presets(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_suite(name: str, presets: dict[str, Path]) -> Path:
+    """A preset's name wins over a file of the same name, which `./name` still reaches."""
+    path = Path(name).expanduser()
+    if name.casefold() not in presets and path.is_file():
+        return path
+    if path.suffix or path.name != name:
+        raise InputError(f"{name}: no such suite file. The presets are {', '.join(presets)}")
+    return presets[choose(name, presets, "preset")]
+
+
+def read_suite(path: Path) -> Suite:
+    if path.stat().st_size > MAX_SUITE_FILE_KIB << 10:
+        raise InputError(f"{path}: over the limit of {MAX_SUITE_FILE_KIB} KiB for a suite file")
+    try:
+        return _to_suite(path.stem, tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path}: not valid TOML: {error}. Write text in straight quotes, as in "
+            'dtype = ["fp32", "bf16"]'
+        ) from None
+
+
+def grid_of(benchmark: Benchmark, given: dict[str, Any]) -> Grid:
+    """An axis that is not given takes its default, or else all of its values."""
+    values: dict[str, Sequence[AxisValue]] = {}
+    for axis, valid in benchmark.axes.items():
+        if axis not in given:
+            values[axis] = [benchmark.defaults[axis]] if axis in benchmark.defaults else valid
+            continue
+        listed = given[axis] if isinstance(given[axis], list) else [given[axis]]
+        if not listed:
+            raise InputError(f"{axis} is empty: give it a value, or leave it out")
+        values[axis] = list(dict.fromkeys(choose(value, valid, axis) for value in listed))
+    return Grid(benchmark, values)
+
+
+def _to_suite(name: str, document: dict[str, Any]) -> Suite:
+    document = _known_keys(document, ("version", "settings", "benchmark"), "key")
+    version = document.get("version")
+    if type(version) is int and version > SUITE_VERSION:
+        raise InputError(f"version {version} is newer than this hwbench reads. Upgrade hwbench")
+    if version != SUITE_VERSION:
+        raise InputError(f"begin the file with `version = {SUITE_VERSION}`")
+    tables = document.get("benchmark")
+    if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
+        raise InputError("add a table headed [[benchmark]], in double brackets")
+
+    grids = []
+    for number, table in enumerate(tables, 1):
+        try:
+            grids.append(_to_grid(table))
+        except InputError as error:
+            raise InputError(f"[[benchmark]] {number}: {error}") from None
+    return Suite(name, _to_settings(document.get("settings", {})), grids)
+
+
+def _to_grid(table: dict[str, Any]) -> Grid:
+    name = next((value for key, value in table.items() if key.casefold() == "name"), None)
+    if name is None:
+        _known_keys(table, ["name", *(a for b in REGISTRY.values() for a in b.axes)], "key")
+        raise InputError(f"add a name, one of: {', '.join(REGISTRY)}")
+    benchmark = REGISTRY[choose(name, REGISTRY, "benchmark")]
+    return grid_of(benchmark, _known_keys(table, ["name", *benchmark.axes], "key"))
+
+
+def _to_settings(table: Any) -> Settings:
+    if not isinstance(table, dict):
+        raise InputError("settings must be a table headed [settings], in single brackets")
+    table = _known_keys(table, _SETTING_RANGES, "setting")
+    whole = {field.name for field in fields(Settings) if field.type is int}
+    for key, value in table.items():
+        low, high = _SETTING_RANGES[key]
+        if (
+            type(value) not in ((int,) if key in whole else (int, float))
+            or not low <= value <= high
+        ):
+            kind = "a whole number" if key in whole else "a number"
+            raise InputError(f"{key} must be {kind} from {low} to {high}, not {quote(value)}")
+    settings = Settings(**table)
+    if settings.min_samples > settings.max_samples:
+        raise InputError(
+            f"min_samples ({settings.min_samples}) is above max_samples ({settings.max_samples})"
+        )
+    return settings
+
+
+def _known_keys(table: dict[str, Any], valid: Iterable[str], what: str) -> dict[str, Any]:
+    known: dict[str, Any] = {}
+    for given, value in table.items():
+        key = choose(given, valid, what)
+        if key in known:
+            raise InputError(f"{key} is given twice, in different letter case: keep one")
+        known[key] = value
+    return known

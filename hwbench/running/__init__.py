@@ -1,0 +1,1 @@
+"""Carrying out a plan: worker processes, failures and resuming."""

@@ -1,0 +1,81 @@
+"""Take a run through its pending groups, storing each result as it arrives."""
+
+import time
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from hwbench.planning.cases import group_cases
+from hwbench.running.tasks import CEILING, Failure, GroupTask, bare_record
+from hwbench.running.worker import Worker, WorkerError
+from hwbench.store.runfile import append_records
+from hwbench.store.schema import OUT_OF_BUDGET, Device, PlannedCase, Record, Run
+
+# Of a group's share of a budget, the part left to sampling; set-up and checks take the rest.
+_SAMPLING_SHARE = 0.5
+
+
+class Observer(Protocol):
+    def group_started(self, group: list[PlannedCase]) -> None: ...
+    def waiting(self) -> None: ...
+    def stored(self, records: list[Record]) -> None: ...
+
+
+class Driver:
+    def __init__(
+        self, run: Run, path: Path, device: Device, worker: Worker, observer: Observer
+    ) -> None:
+        self._run, self._path, self._device = run, path, device
+        self._worker, self._observer = worker, observer
+        self._pending = {case.key for case in run.pending}
+        self._with_ceiling = True
+
+    def finish(self, deadline: float) -> None:
+        """Run what is pending, until `deadline` on the monotonic clock."""
+        groups = [
+            # Timed cases of an unfinished group run again, unstored, so that ratios stay paired.
+            [c for c in group if c.key in self._pending or self._run.records[c.key].status == "ok"]
+            for group in group_cases(self._run.header.plan.cases)
+            if any(case.key in self._pending for case in group)
+        ]
+        for done, group in enumerate(groups):
+            if time.monotonic() >= deadline:
+                break
+            self._observer.group_started(group)
+            self._run_group(group, deadline, groups_left=len(groups) - done)
+        self._store(bare_record(case, "skipped", OUT_OF_BUDGET) for case in self._run.pending)
+
+    def _run_group(self, cases: list[PlannedCase], deadline: float, groups_left: int) -> None:
+        settings = self._run.header.plan.settings
+        share = _SAMPLING_SHARE * (deadline - time.monotonic()) / groups_left
+        settings = replace(settings, sample_s=min(settings.sample_s, share))
+        while any(case.key in self._pending for case in cases):
+            task = GroupTask(
+                self._device,
+                cases,
+                settings,
+                with_noise=self._run.noise is None,
+                with_ceiling=self._with_ceiling,
+            )
+            reply = self._worker.measure(task, deadline, self._observer.waiting)
+            if not isinstance(reply, Failure):
+                self._store(reply)
+            elif reply.reason == OUT_OF_BUDGET:
+                return
+            elif reply.culprit == CEILING:
+                warnings.warn(f"going on without a ceiling: {reply.reason}", stacklevel=2)
+                self._with_ceiling = False
+            elif reply.culprit >= 0:
+                self._store([bare_record(cases.pop(reply.culprit), reply.status, reply.reason)])
+            else:
+                raise WorkerError(f"the worker failed between cases: {reply.reason}")
+
+    def _store(self, records: Iterable[Record]) -> None:
+        new = [record for record in records if record.kind != "case" or record.key in self._pending]
+        append_records(self._path, new)
+        for record in new:
+            self._run.add(record)
+            self._pending.discard(record.key)
+        self._observer.stored([record for record in new if record.kind == "case"])

@@ -1,0 +1,216 @@
+"""Measure one group, inside the worker: check each case alone, then sample them together."""
+
+import gc
+import random
+import statistics
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from hwbench.hardware.device import cache_bytes, card_of, free_memory
+from hwbench.planning.cases import expand
+from hwbench.planning.estimates import memory_shortfall
+from hwbench.planning.protocol import REGISTRY, Case, Timed
+from hwbench.planning.suite_file import grid_of
+from hwbench.running import metrics
+from hwbench.running.switches import Switches
+from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
+from hwbench.store.schema import Device, Metric, PlannedCase, Record, Settings
+from hwbench.timing.cache import CacheFlusher
+from hwbench.timing.clocks import Clock, CpuClock, CudaClock
+from hwbench.timing.memory import peak_extra_bytes
+from hwbench.timing.sampling import Reading, sample_interleaved
+
+_CHOOSING_A_PROBE = Settings(sample_s=0)
+
+
+class _WrongResultError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """A case that gave the right answer, and is ready to be timed."""
+
+    culprit: int
+    case: PlannedCase
+    timed: Timed
+    switches: Switches
+    metrics: metrics.Metrics
+
+
+class Bench:
+    """A device with its clock, its cache flusher and its best ceiling probes."""
+
+    def __init__(self, device: Device, activity: Activity) -> None:
+        self._device, self._activity = device, activity
+        torch.set_num_threads(device.threads)
+        self._clock: Clock = CpuClock()
+        if device.spec != "cpu":
+            torch.cuda.set_device(device.spec)
+            self._clock = CudaClock(card_of(device.spec))
+        self._flush = CacheFlusher(device.spec, cache_bytes(device.spec))
+        self._probes: dict[str, _Checked] = {}
+
+    def measure(self, task: GroupTask) -> list[Record] | Failure:
+        try:
+            return self._measure(task)
+        except _WrongResultError as error:
+            return Failure(self._activity.culprit, "wrong", str(error) or "the check failed")
+        except Exception as error:
+            no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            status = "oom" if no_memory or "can't allocate memory" in str(error) else "crashed"
+            return Failure(self._activity.culprit, status, f"{type(error).__name__}: {error}")  # type: ignore[arg-type]
+
+    def _measure(self, task: GroupTask) -> list[Record]:
+        # Optimizers hold their tensors in reference cycles, which would outlive the last group.
+        gc.collect()
+        first = task.cases[0]
+        ceiling = REGISTRY[first.benchmark].ceiling
+        probe = None
+        # What a warm cache serves is not memory bandwidth.
+        if ceiling and task.with_ceiling and first.axes["cache"] == "cold":
+            probe = self._best_probe(ceiling)
+
+        passed, records = self._check_all(task.cases)
+        if not passed:
+            return records
+        twins = passed[:1] if task.with_noise else []
+        readings = self._sample([*passed, *twins, *([probe] if probe else [])], task.settings)
+        rates = _rates(probe, readings[-1]) if probe else None
+        timed = [_record(c, series, rates) for c, series in zip(passed, readings, strict=False)]
+        records += _with_speedups(timed)
+        if twins:
+            records.append(_noise_record(timed[0], readings[len(passed)]))
+        return records
+
+    def _check_all(
+        self, cases: list[PlannedCase], culprit: int | None = None
+    ) -> tuple[list[_Checked], list[Record]]:
+        """The cases that passed, and the records of those that cannot run here."""
+        passed, left_out = [], []
+        shared: dict[Hashable, Any] = {}
+        free = free_memory(self._device.spec)
+        for index, case in enumerate(cases):
+            self._activity.enter(index if culprit is None else culprit)
+            if shortfall := memory_shortfall(case, self._device, free):
+                left_out.append(bare_record(case, "skipped", shortfall))
+                continue
+            try:
+                passed.append(self._check(case, shared))
+            except NotImplementedError as error:
+                left_out.append(bare_record(case, "unsupported", str(error) or "not implemented"))
+        self._activity.enter(ENGINE)
+        return passed, left_out
+
+    def _check(self, planned: PlannedCase, shared: dict[Hashable, Any]) -> _Checked:
+        benchmark, culprit = REGISTRY[planned.benchmark], self._activity.culprit
+        case = Case(planned.axes, self._device.spec, _shared=shared)
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(case.seed)
+        with Switches.current().applied():
+            timed = benchmark.set_up(case)
+            switches = Switches.current()
+            self._activity.enter(culprit)
+            try:
+                values = timed.check() or {}
+            except AssertionError as error:
+                raise _WrongResultError(error) from error
+            self._activity.enter(culprit)
+            timed.before()
+            peak = peak_extra_bytes(timed.run, case.device)
+            if case.device != "cpu":
+                # A GPU reports a fault late, when another case would get the blame.
+                torch.cuda.synchronize()
+
+        if undeclared := sorted(values.keys() - benchmark.metrics.keys()):
+            raise ValueError(f"declare {undeclared} in benchmark(metrics=...)")
+        found = {name: Metric(float(v), *benchmark.metrics[name]) for name, v in values.items()}
+        found["peak_extra_bytes"] = Metric(peak, "B", "lower")
+        return _Checked(culprit, planned, timed, switches, found)
+
+    def _best_probe(self, name: str) -> _Checked:
+        if name not in self._probes:
+            self._activity.enter(CEILING)
+            probes, left_out = self._check_all(expand(grid_of(REGISTRY[name], {})), CEILING)
+            self._activity.enter(CEILING)
+            if not probes:
+                raise RuntimeError(left_out[0].reason)
+            tried = zip(probes, self._sample(probes, _CHOOSING_A_PROBE), strict=True)
+            self._probes[name], _ = max(tried, key=lambda pair: statistics.median(_rates(*pair)))
+        return self._probes[name]
+
+    def _sample(self, cases: list[_Checked], settings: Settings) -> list[list[Reading]]:
+        readings = sample_interleaved([partial(self._read, case) for case in cases], settings)
+        self._activity.enter(ENGINE)
+        return readings
+
+    def _read(self, checked: _Checked) -> Reading:
+        timed = checked.timed
+
+        def prepare() -> None:
+            timed.before()
+            if checked.case.axes["cache"] == "cold":
+                # With the device's own thread count, so that every core's cache is flushed.
+                with engine_switches.applied():
+                    self._flush()
+            else:
+                timed.run()
+                timed.before()
+
+        engine_switches = Switches.current()
+        self._activity.enter(checked.culprit)
+        # A collection would charge one case for the garbage of all.
+        gc.disable()
+        try:
+            with checked.switches.applied():
+                return self._clock.measure(timed.run, prepare)
+        finally:
+            gc.enable()
+
+
+def _rates(probe: _Checked, readings: list[Reading]) -> list[float]:
+    return [round(probe.timed.bytes_moved / reading.seconds / 1e9, 4) for reading in readings]
+
+
+def _record(checked: _Checked, readings: list[Reading], ceiling: list[float] | None) -> Record:
+    samples = metrics.samples_of(readings)
+    found = metrics.time_metrics(samples, checked.timed)
+    if ceiling and "gb_per_s" in found:
+        found |= metrics.ceiling_metrics(found["gb_per_s"].value or 0.0, ceiling)
+        samples["ceiling_gb_per_s"] = ceiling
+    details = {
+        name: value if type(value) in (int, bool) else str(value)
+        for name, value in checked.timed.details.items()
+    }
+    return replace(
+        bare_record(checked.case, "ok"),
+        metrics=found | checked.metrics,
+        details=details | {"threads": checked.switches.threads},
+        samples=samples,
+    )
+
+
+def _with_speedups(records: list[Record]) -> list[Record]:
+    by_impl = {record.axes.get("impl"): record for record in records}
+    peer = next((peer for peer in REGISTRY[records[0].benchmark].peers if peer in by_impl), None)
+    if peer is None:
+        return records
+    return [
+        replace(
+            record,
+            metrics=record.metrics | metrics.speedup_metrics(record.samples, by_impl[peer].samples),
+            details=record.details | {"baseline": peer},
+        )
+        for record in records
+    ]
+
+
+def _noise_record(record: Record, twin: list[Reading]) -> Record:
+    samples = metrics.samples_of(twin)
+    ratio = metrics.speedup_metrics(samples, record.samples)
+    return replace(record, kind="noise", metrics=ratio, details={}, samples=samples)

@@ -1,0 +1,61 @@
+"""What the driver and its worker say to each other."""
+
+import ctypes
+import time
+from dataclasses import dataclass, field
+
+from hwbench.planning.protocol import REGISTRY
+from hwbench.store.privacy import scrub
+from hwbench.store.schema import Device, PlannedCase, Record, Settings, Status
+
+# In place of a case's index: the engine's own work, and the ceiling's probes.
+ENGINE, CEILING = -1, -2
+
+
+@dataclass(frozen=True)
+class GroupTask:
+    device: Device
+    cases: list[PlannedCase]
+    settings: Settings
+    with_noise: bool
+    with_ceiling: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Ends a task. Shared buffers may be spoilt, so the rest of the group starts again."""
+
+    culprit: int
+    status: Status
+    reason: str
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: list[Device]
+    packages: dict[str, str] = field(default_factory=dict)
+
+
+class Activity(ctypes.Structure):
+    """Whose code the worker is in, and since when.
+
+    It lives in shared memory, because a message would wake the driver during a measurement.
+    """
+
+    _fields_ = (("culprit", ctypes.c_int64), ("since", ctypes.c_double))
+
+    def enter(self, culprit: int) -> None:
+        self.since = time.monotonic()
+        self.culprit = culprit
+
+
+def bare_record(case: PlannedCase, status: Status, reason: str | None = None) -> Record:
+    return Record(
+        benchmark=case.benchmark,
+        method_version=case.method_version,
+        axes=case.axes,
+        group=case.group,
+        peer=case.axes.get("impl") in REGISTRY[case.benchmark].peers,
+        status=status,
+        reason=reason and scrub(reason),
+    )

@@ -1,0 +1,139 @@
+"""The worker process, and the driver's handle on it. Only the worker imports torch."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask, Machine
+from hwbench.store.schema import OUT_OF_BUDGET, Record
+
+_POLL_S = 0.5
+# For the engine's own work and its probes, which include importing torch from a slow disk.
+_ENGINE_TIMEOUT_S = 600
+
+
+class WorkerError(RuntimeError):
+    """The worker failed outside any benchmark's code."""
+
+
+class Worker:
+    """One process, started when needed and reused until it dies or is stopped."""
+
+    def __init__(self, modules: Sequence[str]) -> None:
+        self._modules = list(modules)
+        self._context = multiprocessing.get_context("spawn")
+        self._activity: Any = self._context.RawValue(Activity)
+        self._process: Any = None
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def describe_machine(self) -> Machine:
+        reply = self._ask(None, _ENGINE_TIMEOUT_S, float("inf"), lambda: None)
+        if not isinstance(reply, Machine):
+            raise WorkerError(f"could not look at the devices: {reply.reason}")
+        return reply
+
+    def measure(
+        self, task: GroupTask, deadline: float, on_wait: Callable[[], None]
+    ) -> list[Record] | Failure:
+        reply: list[Record] | Failure = self._ask(task, task.settings.timeout_s, deadline, on_wait)
+        return reply
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._pipe.close()
+            self._process = None
+
+    def _start(self) -> None:
+        self._pipe, far_end = self._context.Pipe()
+        process = self._context.Process(
+            target=_serve, args=(far_end, self._activity, self._modules)
+        )
+        # Ctrl-C reaches the whole process group. The child inherits the order to ignore it.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            process.start()
+            self._process = process
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        far_end.close()
+
+    def _ask(
+        self, task: GroupTask | None, timeout: float, deadline: float, on_wait: Callable[[], None]
+    ) -> Any:
+        if self._process is None or not self._process.is_alive():
+            self.stop()
+            self._start()
+        self._activity.enter(ENGINE)
+        self._pipe.send(task)
+        reply = self._wait(timeout, deadline, on_wait)
+        # A wrong answer may come from a stray write, and a CUDA error outlives its kernel.
+        if isinstance(reply, Failure):
+            self.stop()
+        return reply
+
+    def _wait(self, timeout: float, deadline: float, on_wait: Callable[[], None]) -> Any:
+        while not self._pipe.poll(max(0, min(_POLL_S, deadline - time.monotonic()))):
+            culprit = self._activity.culprit
+            limit = timeout if culprit >= 0 else max(timeout, _ENGINE_TIMEOUT_S)
+            if time.monotonic() - self._activity.since > limit:
+                return Failure(culprit, "timeout", f"no answer in {limit:g} s (timeout_s)")
+            if time.monotonic() >= deadline:
+                return Failure(ENGINE, "skipped", OUT_OF_BUDGET)
+            on_wait()
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join(_POLL_S * 10)
+            return Failure(self._activity.culprit, "crashed", _death(self._process.exitcode))
+
+
+def _death(exit_code: int | None) -> str:
+    if exit_code is None or exit_code >= 0:
+        return f"the worker exited with status {exit_code}"
+    cause = signal.Signals(-exit_code).name
+    hint = ", which the system sends when memory runs out" if cause == "SIGKILL" else ""
+    return f"the worker was killed by {cause}{hint}"
+
+
+def _serve(pipe: Connection, activity: Activity, modules: list[str]) -> None:
+    # Whatever a benchmark prints must stay out of the data on stdout.
+    os.dup2(2, 1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    from hwbench.running.environment import describe_machine
+    from hwbench.running.measuring import Bench
+
+    for module in modules:
+        import_module(module)
+    bench = None
+    try:
+        while True:
+            task = pipe.recv()
+            if task is None:
+                pipe.send(describe_machine())
+            else:
+                bench = bench or Bench(task.device, activity)
+                pipe.send(bench.measure(task))
+    except (EOFError, ConnectionError):
+        return
+
+
+def _exit_with_parent() -> None:
+    """An orphan would keep the device busy while the run is being resumed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""The run format: its schema, its files and its export."""

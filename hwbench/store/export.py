@@ -1,0 +1,41 @@
+"""Runs as CSV or JSON text."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from hwbench.store.codec import spell_float
+from hwbench.store.frame import to_rows
+from hwbench.store.schema import Run
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def to_json(runs: Iterable[Run]) -> str:
+    columns, rows = to_rows(runs)
+    cases = [{column: _strict(row.get(column)) for column in columns} for row in rows]
+    return json.dumps(cases, allow_nan=False, indent=1) + "\n"
+
+
+def to_csv(runs: Iterable[Run]) -> str:
+    columns, rows = to_rows(runs)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_strict(_as_text(row.get(column))) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _strict(value: Any) -> Any:
+    return spell_float(value) if isinstance(value, float) else value
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that looks like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
+
+
+EXPORTERS = {"csv": to_csv, "json": to_json}

@@ -1,0 +1,50 @@
+"""Runs as one row per case."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from hwbench.store.runfile import StrPath, read_runs
+from hwbench.store.schema import Record, Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+LEADING_COLUMNS = ("run_id", "device", "benchmark", "status", "reason", "provenance")
+
+
+def load(paths: StrPath | Iterable[StrPath]) -> "pd.DataFrame":
+    """Read run files, or folders of them, into a DataFrame with one row per case.
+
+    The columns are `run_id, device, benchmark, status, reason, provenance`, then one per axis,
+    metric and detail. A file that cannot be read raises a ValueError that says why.
+    """
+    import pandas as pd
+
+    columns, rows = to_rows(read_runs([paths] if isinstance(paths, str | os.PathLike) else paths))
+    return pd.DataFrame(rows, columns=columns)
+
+
+def to_rows(runs: Iterable[Run]) -> tuple[list[str], list[dict[str, Any]]]:
+    """Column names, and rows that lack a key where nothing was measured."""
+    cases = [(run, record) for run in runs for record in run.in_plan_order()]
+    columns = dict.fromkeys(LEADING_COLUMNS)
+    for part in ("axes", "metrics", "details"):
+        for _, record in cases:
+            columns.update(dict.fromkeys(getattr(record, part)))
+    return list(columns), [to_row(run, record) for run, record in cases]
+
+
+def to_row(run: Run, record: Record) -> dict[str, Any]:
+    sources = sorted({metric.provenance for metric in record.metrics.values()} - {"measured"})
+    return {
+        **record.details,
+        **{name: metric.value for name, metric in record.metrics.items()},
+        **record.axes,
+        "run_id": run.header.run_id,
+        "device": run.header.device.device_class,
+        "benchmark": record.benchmark,
+        "status": record.status,
+        "reason": record.reason,
+        "provenance": "+".join(sources) or "measured",
+    }

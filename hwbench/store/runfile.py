@@ -1,0 +1,129 @@
+"""Run files: one header line, then one line per record, only ever appended to."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from cattrs import BaseValidationError, transform_error
+
+from hwbench.errors import InputError
+from hwbench.store.codec import T, decode, encode
+from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
+
+SUFFIX = ".jsonl"
+MAX_RUN_FILE_MIB = 256
+
+StrPath = str | os.PathLike[str]
+
+
+def create_run_file(folder: Path, header: Header) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{header.run_id}{SUFFIX}"
+    _write(path, "xb", encode(header))
+    return path
+
+
+def append_records(path: Path, records: Iterable[Record]) -> None:
+    _write(path, "ab", "".join(map(encode, records)))
+
+
+def _write(path: Path, mode: str, lines: str) -> None:
+    with path.open(mode) as file:
+        file.write(lines.encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def mend_last_line(path: Path) -> None:
+    """Get ready to append: end a whole last line, and cut off a torn one."""
+    with path.open("r+b") as file:
+        content = file.read().rstrip()
+        start = content.rfind(b"\n") + 1
+        if _parse(content[start:]) is None:
+            file.truncate(start)
+        else:
+            file.truncate(len(content))
+            file.seek(0, os.SEEK_END)
+            file.write(b"\n")
+
+
+def read_run(path: Path) -> Run:
+    if not path.is_file():
+        raise InputError(f"{path}: no such run file. `hwbench run` prints the path of each one")
+    if path.stat().st_size > MAX_RUN_FILE_MIB << 20:
+        raise InputError(f"{path}: over the limit of {MAX_RUN_FILE_MIB} MiB for a run file")
+    numbered = enumerate(path.read_bytes().splitlines(), 1)
+    lines = [(number, line) for number, line in numbered if line.strip()]
+
+    first = _parse(lines[0][1]) if lines else None
+    if not first or first.get("kind") != "header" or type(first.get("format_version")) is not int:
+        raise InputError(
+            f"{path}: not a run file, as it does not begin with hwbench's header. "
+            f"Give a {SUFFIX} file that `hwbench run` wrote"
+        )
+    if first["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: has format version {first['format_version']}, and this hwbench reads up to "
+            f"{FORMAT_VERSION}. Upgrade hwbench"
+        )
+    run = Run(_decode(first, Header, f"{path}, line {lines[0][0]}"))
+
+    for number, line in lines[1:]:
+        fields, where = _parse(line), f"{path}, line {number}"
+        if fields is None:
+            if number != lines[-1][0]:
+                raise InputError(f"{where}: not a JSON object. Restore or delete that line")
+        elif fields.get("kind") == "header":
+            raise InputError(f"{where}: a second run begins here. Keep each run in its own file")
+        elif fields.get("kind") in ("case", "noise"):
+            run.add(_decode(fields, Record, where))
+    return run
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
+
+
+def _decode(fields: dict[str, Any], kind: type[T], where: str) -> T:
+    try:
+        return decode(fields, kind)
+    except BaseValidationError as error:
+        cause = transform_error(error)[0]
+        raise InputError(f"{where}: {cause}. Restore the file from a copy") from None
+
+
+def read_runs(paths: Iterable[StrPath]) -> list[Run]:
+    """The runs in files and folders, oldest first."""
+    found: list[Run] = []
+    for path in map(Path, paths):
+        runs = runs_in(path) if path.is_dir() else [read_run(path)]
+        if not runs:
+            raise InputError(f"{path}: holds no run file. Make one with `hwbench run --out {path}`")
+        found += runs
+    return _once_each(found)
+
+
+def runs_in(folder: Path) -> list[Run]:
+    """The runs directly in a folder, oldest first. A bad file only gets a warning."""
+    runs = []
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() == SUFFIX:
+            try:
+                runs.append(read_run(path))
+            except (InputError, OSError) as error:
+                warnings.warn(f"left out {error}", stacklevel=2)
+    return _once_each(runs)
+
+
+def _once_each(runs: list[Run]) -> list[Run]:
+    # Of two copies of a run, one may have been resumed.
+    fullest_last = sorted(runs, key=lambda run: (-len(run.pending), len(run.records)))
+    by_id = {run.header.run_id: run for run in fullest_last}
+    return sorted(by_id.values(), key=lambda run: (run.header.started, run.header.run_id))

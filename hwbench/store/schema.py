@@ -1,0 +1,142 @@
+"""What a run file holds. Stored names are kept for good: add fields with defaults, only."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+AxisValue = str | int | float | bool
+Axes = dict[str, AxisValue]
+Status = Literal["ok", "skipped", "unsupported", "wrong", "oom", "timeout", "crashed"]
+Better = Literal["lower", "higher", "neither"]
+Provenance = Literal["measured", "emulated", "vendor", "imported"]
+CaseKey = tuple[str, frozenset[tuple[str, AxisValue]]]
+
+FAILURES = ("wrong", "oom", "timeout", "crashed")
+# The one reason for a skip that `--resume` takes up again.
+OUT_OF_BUDGET = "the time budget ran out"
+
+
+@dataclass(frozen=True)
+class Device:
+    # What history follows: the same on every machine with this hardware.
+    device_class: str
+    # A hash that tells single cards or hosts apart.
+    id: str
+    # As torch names it: "cpu" or "cuda:0".
+    spec: str
+    memory_bytes: int
+    cache_bytes: int | None
+    threads: int
+    details: dict[str, AxisValue | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Settings:
+    timeout_s: float = 300.0
+    sample_s: float = 5.0
+    target_interval_pct: float = 1.0
+    min_samples: int = 7
+    max_samples: int = 200
+
+
+@dataclass(frozen=True)
+class PlannedCase:
+    benchmark: str
+    method_version: int
+    axes: Axes
+
+    @property
+    def key(self) -> CaseKey:
+        return self.benchmark, frozenset(self.axes.items())
+
+    @property
+    def group(self) -> str:
+        """Names the cases that differ only in `impl`."""
+        shared = (f"{axis}={value}" for axis, value in self.axes.items() if axis != "impl")
+        return " ".join([self.benchmark, *shared])
+
+
+@dataclass(frozen=True)
+class Plan:
+    suite: str
+    settings: Settings
+    cases: list[PlannedCase]
+    # Per benchmark. An axis at its default is the same series as that axis left out.
+    axis_defaults: dict[str, Axes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    dirty: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    kind: str = "header"
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    started: str
+    command: list[str]
+    commit: Commit | None
+    packages: dict[str, str]
+    device: Device
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float | None
+    unit: str
+    better: Better
+    provenance: Provenance = "measured"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    # "case", or "noise" for the run's comparison of one case with itself.
+    kind: str = "case"
+    benchmark: str
+    method_version: int
+    axes: Axes
+    group: str
+    peer: bool = False
+    status: Status
+    reason: str | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    details: dict[str, AxisValue] = field(default_factory=dict)
+    samples: dict[str, list[float]] = field(default_factory=dict)
+    curves: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def key(self) -> CaseKey:
+        return PlannedCase(self.benchmark, self.method_version, self.axes).key
+
+
+@dataclass
+class Run:
+    header: Header
+    # A later record of a case replaces an earlier one.
+    records: dict[CaseKey, Record] = field(default_factory=dict)
+    noise: Record | None = None
+
+    def add(self, record: Record) -> None:
+        if record.kind == "noise":
+            self.noise = record
+        else:
+            self.records[record.key] = record
+
+    @property
+    def pending(self) -> list[PlannedCase]:
+        """The cases that were never reached."""
+        done = {key for key, record in self.records.items() if record.reason != OUT_OF_BUDGET}
+        return [case for case in self.header.plan.cases if case.key not in done]
+
+    @property
+    def failed(self) -> bool:
+        return any(r.status in FAILURES and not r.peer for r in self.records.values())
+
+    def in_plan_order(self) -> list[Record]:
+        position = {case.key: index for index, case in enumerate(self.header.plan.cases)}
+        return sorted(self.records.values(), key=lambda r: position.get(r.key, len(position)))

@@ -1,0 +1,1 @@
+"""Clocks, cache flushes, interleaved sampling and statistics."""

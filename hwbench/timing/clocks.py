@@ -1,0 +1,75 @@
+"""Time one call on a CPU or a GPU."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from hwbench.timing.sampling import Reading
+
+Action = Callable[[], object]
+
+# No GPU's clock is faster, so a wait of this many cycles a second is never too short.
+_FASTEST_GPU_HZ = 3.2e9
+_BLOCKING_MARGIN_S = 200e-6
+
+
+class Clock(Protocol):
+    def measure(self, run: Action, prepare: Action) -> Reading:
+        """Time `run`. `prepare` goes before each call of it, untimed."""
+
+
+class Telemetry(Protocol):
+    def sm_clock_mhz(self) -> int | None: ...
+    def throttled(self) -> bool | None: ...
+
+
+class CpuClock:
+    def measure(self, run: Action, prepare: Action) -> Reading:
+        prepare()
+        start = time.perf_counter()
+        run()
+        return Reading(time.perf_counter() - start)
+
+
+class CudaClock:
+    """Takes wall time and device time, each from a call of its own, on the current device."""
+
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+
+    def measure(self, run: Action, prepare: Action) -> Reading:
+        prepare()
+        torch.cuda.synchronize()
+        begun = time.perf_counter()
+        run()
+        launching = time.perf_counter() - begun
+        torch.cuda.synchronize()
+        wall = time.perf_counter() - begun
+
+        # Events on an idle stream would time Python. Behind a kernel that waits, all the work is
+        # queued before any of it starts.
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        prepare()
+        torch.cuda._sleep(int((2 * launching + _BLOCKING_MARGIN_S) * _FASTEST_GPU_HZ))
+        start.record()
+        run()
+        end.record()
+        # Code that synchronises, or that fills the launch queue, cannot be hidden in this way.
+        host_bound = start.query()
+        end.synchronize()
+        return Reading(
+            seconds=start.elapsed_time(end) / 1e3,
+            wall_seconds=wall,
+            host_bound=host_bound,
+            throttled=self._telemetry.throttled(),
+            sm_clock_mhz=self._telemetry.sm_clock_mhz(),
+        )
+
+
+def synchronised_timer() -> float:
+    """A wall clock that first waits for the GPU, if one is in use."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,72 @@
+"""The bandwidth probes and their buffers."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hwbench.hardware.device import cache_bytes, free_memory
+from hwbench.planning.protocol import Timed
+
+# Each stream is at least twice the cache, so even a copy works on four times the cache. It is
+# also long enough that starting the threads, or the kernel, takes under 1% of a pass.
+_CACHE_MULTIPLE = 2
+_CPU_STREAM_BYTES = 128 << 20
+_GPU_STREAM_BYTES = 1 << 30
+BLOCK = 1 << 16
+# Streams that lie a power of two apart collide in the L1 cache: half the rate on a Zen 3.
+_STAGGER_BLOCKS = 37
+_CHECK_STRIDE = 4093
+
+
+class Streams:
+    def __init__(self, device: str) -> None:
+        wanted = _CPU_STREAM_BYTES if device == "cpu" else _GPU_STREAM_BYTES
+        size = max(min(wanted, free_memory(device) // 32), _CACHE_MULTIPLE * cache_bytes(device))
+        count = (size // (4 * BLOCK) + _STAGGER_BLOCKS) * BLOCK
+        block = torch.rand(4, BLOCK, dtype=torch.float32, device=device) + 1
+        # The first stream is only ever read.
+        self._streams = [values.repeat(count // BLOCK) for values in block]
+
+    def probe(self, name: str) -> Timed:
+        source, a, b, c = self._streams
+        run: Callable[[], object]
+        if name == "copy":
+            run, passes = partial(a.copy_, source), 2
+        elif name == "triad":
+            run, passes = partial(torch.add, source, b, alpha=3, out=a), 3
+        else:
+            run, passes = _in_place(source, a, b, c, prefetch=name == "inplace-prefetch"), 7
+
+        def check() -> None:
+            s, x, y, z = self._sampled()
+            expected = {"copy": [s, s, y, z], "triad": [s, s + 3 * y, y, z]}
+            run()
+            for found, wanted in zip(
+                self._sampled(), expected.get(name, [s, s - x, s - y, s - z]), strict=True
+            ):
+                torch.testing.assert_close(found, wanted)
+
+        return Timed(run=run, check=check, bytes_moved=passes * source.nbytes)
+
+    def _sampled(self) -> list[Tensor]:
+        return [torch.cat([s[::_CHECK_STRIDE], s[-BLOCK:]]) for s in self._streams]
+
+
+def _in_place(*streams: Tensor, prefetch: bool) -> Callable[[], object]:
+    """Four reads and three writes, x = source - x, with no line fetched only to be overwritten."""
+    if not streams[0].is_cuda:
+        from hwsuites.hardware.inplace_cpu import bind
+
+        return bind(streams, prefetch)
+    if prefetch:
+        raise NotImplementedError("software prefetch is for CPUs")
+
+    from hwoptim.backends import triton_runs_on
+
+    if not triton_runs_on(streams[0].device):
+        raise NotImplementedError("Triton cannot run on this device")
+    from hwsuites.hardware.inplace_cuda import launch
+
+    return partial(launch, streams)

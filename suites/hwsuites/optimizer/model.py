@@ -1,0 +1,113 @@
+"""Parameters, gradients and moments as they look in mid-training."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hwsuites.optimizer.shapes import Shape
+
+DISTRIBUTION = "w normal(0, 0.02); |g| log-normal(0.1, 0.5) in [0.02, 0.5]; moments to match"
+
+# Drawing every value would take longer than measuring, so a pool of prime length is repeated.
+_POOL = 262_139
+_GRADIENT_SHIFT_BYTES = 512
+_EDGE = 96
+_SAMPLES = 1 << 18
+# Below the smallest chunk of any kernel, and prime, so that every chunk and lane is sampled.
+_WIDEST_STRIDE = 4093
+
+
+class Model:
+    """The buffers that every implementation in a group steps.
+
+    Gradients stay clear of zero, so that no moment ever decays into the slow denormal range,
+    even in fp16, however many steps are timed.
+    """
+
+    def __init__(
+        self,
+        shapes: Sequence[Shape],
+        dtypes: tuple[torch.dtype, torch.dtype],
+        device: str,
+        seed: int,
+    ) -> None:
+        dtype, state_dtype = dtypes
+        sizes = [math.prod(shape) for shape in shapes]
+        self.size = sum(sizes)
+        weight, grad, mean, square = (pool.to(device) for pool in _pools(seed))
+
+        def filled(pool: Tensor, dtype: torch.dtype, spare: int = 0) -> list[Tensor]:
+            return _tile(pool.to(dtype), [size + spare for size in sizes])
+
+        def shaped(tensors: list[Tensor], start: int = 0) -> list[Tensor]:
+            return [
+                tensor[start : start + size].view(shape).detach()
+                for tensor, size, shape in zip(tensors, sizes, shapes, strict=True)
+            ]
+
+        self.params = [torch.nn.Parameter(t) for t in shaped(filled(weight, dtype))]
+        self.exp_avgs = shaped(filled(mean, state_dtype))
+        self.exp_avg_sqs = shaped(filled(square, state_dtype))
+        # Two views a little apart give gradients a new address at every step, in the same memory.
+        shift = _GRADIENT_SHIFT_BYTES // dtype.itemsize
+        roomy = filled(grad, dtype, shift)
+        self.gradient_sets = shaped(roomy), shaped(roomy, shift)
+
+        stride = min(_WIDEST_STRIDE, self.size // _SAMPLES | 1)
+        self._picks = [_positions(size, stride, device) for size in sizes]
+        self._start = self.read_sample()
+
+    def give_gradients(self, which: int) -> None:
+        for param, grad in zip(self.params, self.gradient_sets[which], strict=True):
+            param.grad = grad
+
+    def read_sample(self) -> list[Tensor]:
+        """Weights, gradients and both moments at the sampled positions, on the CPU."""
+        return [
+            torch.cat(
+                [t.detach().take(at) for t, at in zip(stream, self._picks, strict=True)]
+            ).cpu()
+            for stream in self._streams()
+        ]
+
+    def reset_sample(self) -> list[Tensor]:
+        """Put the first values back, so that every implementation's error is on the same input."""
+        counts = [len(picks) for picks in self._picks]
+        for stream, values in zip(self._streams(), self._start, strict=True):
+            parts = values.to(stream[0].device).split(counts)
+            for tensor, picks, part in zip(stream, self._picks, parts, strict=True):
+                tensor.detach().put_(picks, part)
+        self.give_gradients(0)
+        return self._start
+
+    def _streams(self) -> list[Sequence[Tensor]]:
+        return [self.params, self.gradient_sets[0], self.exp_avgs, self.exp_avg_sqs]
+
+
+def _pools(seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(5, _POOL, generator=generator, dtype=torch.float64)
+    grad = noise[0].sign() * (0.1 * (0.5 * noise[1]).exp()).clamp(0.02, 0.5)
+    return 0.02 * noise[2], grad, 0.03 * noise[3], 0.016 * (0.25 * noise[4]).exp()
+
+
+def _tile(pool: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Separately allocated tensors that go round and round the pool."""
+    twice, tensors, start = pool.repeat(2), [], 0
+    for size in sizes:
+        tensor, whole = pool.new_empty(size), size - size % _POOL
+        tensor[:whole].view(-1, _POOL).copy_(twice[start : start + _POOL])
+        tensor[whole:].copy_(twice[start : start + size - whole])
+        tensors.append(tensor)
+        start = (start + size) % _POOL
+    return tensors
+
+
+def _positions(size: int, stride: int, device: str) -> Tensor:
+    """The head, the tail, and every `stride`th element between them."""
+    if size <= 2 * _EDGE:
+        return torch.arange(size, device=device)
+    ranges = (0, _EDGE, 1), (_EDGE, size - _EDGE, stride), (size - _EDGE, size, 1)
+    return torch.cat([torch.arange(*bounds, device=device) for bounds in ranges])

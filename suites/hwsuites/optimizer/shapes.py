@@ -1,0 +1,88 @@
+"""The parameter shapes of real models, in the order in which the models register them."""
+
+import math
+from functools import cache
+
+Shape = tuple[int, ...]
+
+
+def _linear(inputs: int, outputs: int) -> list[Shape]:
+    return [(outputs, inputs), (outputs,)]
+
+
+def _norm(width: int) -> list[Shape]:
+    return [(width,), (width,)]
+
+
+def _gru(inputs: int, hidden: int) -> list[Shape]:
+    return [(3 * hidden, inputs), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
+
+
+def _feed_forward(width: int) -> list[Shape]:
+    return _linear(width, 4 * width) + _linear(4 * width, width)
+
+
+def _gpt2() -> list[Shape]:
+    """The output layer is tied to the embedding."""
+    attention = _linear(768, 3 * 768) + _linear(768, 768)
+    block = _norm(768) + attention + _norm(768) + _feed_forward(768)
+    return [(50257, 768), (1024, 768), *(block * 12), *_norm(768)]
+
+
+def _bert_base() -> list[Shape]:
+    layer = _linear(768, 768) * 4 + _norm(768) + _feed_forward(768) + _norm(768)
+    return [(30522, 768), (512, 768), (2, 768), *_norm(768), *(layer * 12), *_linear(768, 768)]
+
+
+def _resnet50() -> list[Shape]:
+    def convolution(inputs: int, outputs: int, size: int) -> list[Shape]:
+        return [(outputs, inputs, size, size), *_norm(outputs)]
+
+    shapes, channels = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += convolution(channels, width, 1) + convolution(width, width, 3)
+            shapes += convolution(width, 4 * width, 1)
+            if block == 0:
+                shapes += convolution(channels, 4 * width, 1)
+            channels = 4 * width
+    return shapes + _linear(channels, 1000)
+
+
+def _gru_nmt() -> list[Shape]:
+    """Nematus's layout: a bidirectional encoder, and two decoder GRUs around an attention."""
+    vocabulary, embedding, hidden, context = 30_000, 512, 1024, 2048
+    encoder = [(vocabulary, embedding), *(_gru(embedding, hidden) * 2)]
+    attention = [(context, hidden), *_linear(context, context), *_linear(context, 1)]
+    decoder = [(vocabulary, embedding), *_linear(context, hidden), *_gru(embedding, hidden)]
+    readout = [s for inputs in (hidden, embedding, context) for s in _linear(inputs, embedding)]
+    output = _linear(embedding, vocabulary)
+    return [*encoder, *decoder, *attention, *_gru(context, hidden), *readout, *output]
+
+
+def _llama_7b() -> list[Shape]:
+    width, inner, vocabulary = 4096, 11008, 32000
+    layer: list[Shape] = [(width, width)] * 4
+    layer += [(inner, width), (inner, width), (width, inner), (width,), (width,)]
+    return [(vocabulary, width), *(layer * 32), (width,), (vocabulary, width)]
+
+
+# One flat tensor, from 1024 elements to 2^30 in steps of four.
+_SWEEP: dict[str, list[Shape]] = {
+    f"flat-{2 ** (power % 10)}{'kmg'[power // 10 - 1]}": [(2**power,)] for power in range(10, 31, 2)
+}
+
+SHAPES: dict[str, list[Shape]] = {
+    "gpt2": _gpt2(),
+    "bert-base": _bert_base(),
+    "resnet50": _resnet50(),
+    "gru-nmt": _gru_nmt(),
+    "llama-7b": _llama_7b(),
+    "many-small": [(1024,)] * 1000,
+    **_SWEEP,
+}
+
+
+@cache
+def sizes_of(name: str) -> list[int]:
+    return [math.prod(shape) for shape in SHAPES[name]]
