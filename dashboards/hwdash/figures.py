@@ -134,13 +134,12 @@ def _size_sweep(data: pd.DataFrame) -> Figure:
         panels = band.subplots(1, len(dtypes), sharex=True, sharey=True, squeeze=False)[0]
         panels[0].set_ylabel("GB/s (higher is better)")
         on_device = data[data["device"] == device].sort_values("params", kind="stable")
-        ceilings = on_device["ceiling_gb_per_s"].dropna()
         for panel, dtype in zip(panels, dtypes, strict=True):
             rows = on_device[on_device["dtype"] == dtype]
             for impl, own in rows.groupby("impl", sort=False):
                 panel.plot(own["params"], own["gb_per_s"], **_impl_style(impl))
-            if not ceilings.empty:
-                panel.axhline(ceilings.median(), color="#555555", lw=0.8, ls="--", label="ceiling")
+            ceilings = rows.groupby("params")["ceiling_gb_per_s"].first()
+            panel.plot(ceilings, color="#555555", linewidth=0.8, linestyle="--", label="ceiling")
             title = f"{dtype}: not run" if rows.empty else f"{dtype}, {dtype} state"
             panel.set(xscale="log", xlabel="Parameters", title=title)
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))

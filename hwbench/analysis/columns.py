@@ -25,8 +25,10 @@ def significant(value: float) -> str:
 
 
 def size(count: float) -> str:
-    power = min(3, int(math.log10(count) // 3)) if 1 <= count < math.inf else 0
-    return f"{significant(count / 1000**power) if power else f'{count:.0f}'} {['', 'k', 'M', 'G'][power]}B"
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{significant(count / factor)} {unit}"
+    return f"{count:.0f} B"
 
 
 def _metric(name: str, write: Callable[[float], str]) -> Callable[[Result], str]:

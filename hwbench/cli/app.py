@@ -16,7 +16,7 @@ from hwbench.store.runfile import SUFFIX, read_runs
 FAILED, BAD_INPUT = 1, 2
 
 app = typer.Typer(
-    help="Measure which optimizer kernel and precision is fastest on a device, and how exact it is.",
+    help="Measure which optimizer kernel and precision is fastest here, and how exact it is.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -8,6 +8,7 @@ from hwbench.store.schema import FAILURES, PlannedCase, Record, Run
 
 class RunProgress:
     def __init__(self, run: Run) -> None:
+        self._defaults = run.header.plan.axis_defaults
         self._total = len(run.header.plan.cases)
         self._done = self._total - len(run.pending)
         self._bar = Progress(
@@ -33,7 +34,9 @@ class RunProgress:
 
     def group_started(self, group: list[PlannedCase]) -> None:
         first = group[0]
-        name = " ".join([first.benchmark, *(str(v) for k, v in first.axes.items() if k != "impl")])
+        defaults = self._defaults.get(first.benchmark, {})
+        named = (v for axis, v in first.axes.items() if axis != "impl" and v != defaults.get(axis))
+        name = " ".join([first.benchmark, *map(str, named)])
         if not stderr.is_terminal:
             remark(f"[{self._done}/{self._total}] {name}")
         self._bar.update(self._task, description=name, refresh=True)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import chain
-from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from hwoptim import layout
 from hwoptim.plan import Plan
-from hwoptim.rule import Rows, Rule, Scalar
+from hwoptim.rule import GroupTensors, Rule, Scalar
 
 Group = dict[str, Any]
 
@@ -65,7 +64,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step_group(self, index: int, group: Group, *, fuse: bool) -> None:
-        params = group["params"]
+        params = list(group["params"])
         grads = [grad for param in params if (grad := param.grad) is not None]
         if len(grads) < len(params):
             params = [param for param in params if param.grad is not None]
@@ -79,23 +78,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             0.0 if found_inf is None else found_inf,
             1.0 if grad_scale is None else grad_scale,
         )
+        states = list(map(self.state.__getitem__, params))
+        tensors = GroupTensors(params, grads, states, [*self._state_keys(group), "step"])
         plan = self._plans.get(index)
-        try:
-            rows = self._rows(group, params, grads)
-        except KeyError:
-            plan = None
-        if plan and (plan.unscale, plan.fuse) == (unscale, fuse) and plan.try_run(rows, settings):
+        same_kind = plan and (plan.unscale, plan.fuse) == (unscale, fuse)
+        if plan and same_kind and plan.try_run(tensors, settings):
             return
         for param, grad in zip(params, grads, strict=True):
             self._prepare_state(group, param, grad)
-        rows = self._rows(group, params, grads)
-        plan = self._plans[index] = Plan(self._rule, rows, unscale=unscale, fuse=fuse)
-        plan.try_run(rows, settings)
-
-    def _rows(self, group: Group, params: list[Tensor], grads: list[Tensor]) -> Rows:
-        states = list(map(self.state.__getitem__, params))
-        keys = [*self._state_keys(group), "step"]
-        return [list(params), grads, *(list(map(itemgetter(key), states)) for key in keys)]
+        plan = self._plans[index] = Plan(self._rule, tensors, unscale=unscale, fuse=fuse)
+        plan.try_run(tensors, settings)
 
     def _prepare_state(self, group: Group, param: Tensor, grad: Tensor) -> None:
         """Create missing state, and refuse what would take a kernel outside its tensors."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hwoptim import layout
 from hwoptim.backends import fused_kernel
-from hwoptim.rule import GRAD, PARAM, STEP, AddressTable, Kernel, Rows, Rule, Variant
-from hwoptim.survey import survey
+from hwoptim.rule import GRAD, PARAM, STEP, AddressTable, GroupTensors, Kernel, Rule, Variant
+from hwoptim.survey import fastest_survey
 
 # The row, the launch's column and the wanted strides of a tensor that goes through a flat copy.
 _Staged = tuple[int, int, tuple[int, ...]]
@@ -29,10 +29,10 @@ class _Launch:
 class Plan:
     """The launches for one group. It holds no tensor, so moving or dropping one frees it."""
 
-    def __init__(self, rule: Rule, rows: Rows, *, unscale: bool, fuse: bool) -> None:
+    def __init__(self, rule: Rule, tensors: GroupTensors, *, unscale: bool, fuse: bool) -> None:
         self._rule, self.unscale, self.fuse = rule, unscale, fuse
         self._launches: list[_Launch] = []
-        columns = list(zip(*rows, strict=True))
+        columns = tensors.columns()
         addressed = [
             index
             for index, column in enumerate(columns)
@@ -41,45 +41,49 @@ class Plan:
         self._plain = sorted(set(range(len(columns))) - set(addressed))
 
         # Parameters that share memory are updated one after another, as torch's loop does.
-        shared = layout.overlapping([rows[PARAM][index] for index in addressed])
+        shared = layout.overlapping([tensors.params[index] for index in addressed])
         batches: defaultdict[tuple[torch.device, Variant, int], list[int]] = defaultdict(list)
         for index, alone in zip(addressed, shared, strict=True):
             dtypes = tuple(map(layout.element_dtype, columns[index][:STEP]))
             variant = Variant(rule.name, dtypes, unscale)
-            batches[rows[PARAM][index].device, variant, index if alone else -1].append(index)
+            batches[tensors.params[index].device, variant, index if alone else -1].append(index)
         for (device, variant, _), batch in batches.items():
-            sizes = [layout.element_count(rows[PARAM][index]) for index in batch]
+            sizes = [layout.element_count(tensors.params[index]) for index in batch]
             if kernel := fused_kernel(device, variant, sizes):
                 staged = _to_stage([columns[index] for index in batch])
                 self._launches.append(_Launch(kernel, np.array(batch), staged))
             else:
                 self._plain += batch
 
-        _, self._fingerprint = survey(rows)
+        self._survey = fastest_survey()
+        _, self._fingerprint = self._survey(tensors)
 
     @property
     def backends(self) -> set[str]:
         fused = {launch.kernel.description for launch in self._launches}
         return fused | {"plain torch"} if self._plain else fused
 
-    def try_run(self, rows: Rows, settings: Any) -> bool:
+    def try_run(self, tensors: GroupTensors, settings: Any) -> bool:
         """Take the step, or return False if these are not the tensors that were planned for."""
-        addresses, fingerprint = survey(rows)
+        addresses, fingerprint = self._survey(tensors)
         if fingerprint != self._fingerprint:
             return False
+        # Autograd cannot see writes through raw addresses, and would use stale saved weights.
+        torch.autograd.graph.increment_version(tensors.params)
         for launch in self._launches:
             whole = len(launch.columns) == addresses.shape[1]
-            self._run(launch, addresses if whole else addresses[:, launch.columns], rows, settings)
+            own = addresses if whole else addresses[:, launch.columns]
+            self._run(launch, own, tensors, settings)
         for index in self._plain:
-            self._rule.apply_plain([row[index] for row in rows], settings, self.unscale)
-        # Autograd cannot see writes through raw addresses, and would use stale saved weights.
-        torch.autograd.graph.increment_version(rows[PARAM])
+            self._rule.apply_plain(tensors.column(index), settings, self.unscale)
         return True
 
-    def _run(self, launch: _Launch, addresses: AddressTable, rows: Rows, settings: Any) -> None:
+    def _run(
+        self, launch: _Launch, addresses: AddressTable, tensors: GroupTensors, settings: Any
+    ) -> None:
         copies = []
         for row, column, strides in launch.staged:
-            tensor = rows[row][launch.columns[column]]
+            tensor = tensors.column(launch.columns[column])[row]
             flat = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
             addresses[row, column] = flat.data_ptr()
             copies.append((row, tensor, flat))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,11 +13,27 @@ Scalar = float | torch.Tensor
 # A launch sees its tensors as a table with one column per parameter. The rows are the streams
 # (the parameter, its gradient, each state tensor), and then the step count.
 PARAM, GRAD, STEP = 0, 1, -1
-Rows = list[list[torch.Tensor]]
 AddressTable = NDArray[np.int64]
 
 # Every rule's settings begin with these two, which come from GradScaler.
 FOUND_INF, GRAD_SCALE = 0, 1
+
+
+class GroupTensors(NamedTuple):
+    """The parameters of a group that have a gradient, with all that a step touches."""
+
+    params: list[torch.Tensor]
+    grads: list[torch.Tensor]
+    states: list[dict[str, torch.Tensor]]
+    # Of the state streams, and then of the step count.
+    keys: list[str]
+
+    def column(self, index: int) -> list[Any]:
+        """None stands for state that does not exist yet."""
+        return [self.params[index], self.grads[index], *map(self.states[index].get, self.keys)]
+
+    def columns(self) -> list[list[Any]]:
+        return list(map(self.column, range(len(self.params))))
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,31 @@ can be assumed to last, and a stale address would corrupt memory. Asking each te
 costs several times the update of a small one; `cpu.native_survey` asks torch's C interface.
 """
 
-from itertools import chain
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from torch import Tensor
 
 from hwoptim import layout
-from hwoptim.rule import GRAD, AddressTable, Rows
+from hwoptim.rule import GRAD, AddressTable, GroupTensors
+
+# Gives the address table, and a fingerprint of all but the gradients' addresses, which move.
+Survey = Callable[[GroupTensors], tuple[AddressTable, object]]
 
 
-def survey(rows: Rows) -> tuple[AddressTable, object]:
-    """The address table, and a fingerprint of all but the gradients' addresses, which move."""
+@cache
+def fastest_survey() -> Survey:
     from hwoptim.cpu.native_survey import native_survey
 
-    if ask_natively := native_survey():
-        return ask_natively(rows)
+    return native_survey() or portable_survey
 
-    traits = [_traits(tensor) for tensor in chain(*rows)]
-    found = [t.data_ptr() if known else 0 for t, known in zip(chain(*rows), traits, strict=True)]
-    addresses = np.array(found, np.int64).reshape(len(rows), -1)
+
+def portable_survey(tensors: GroupTensors) -> tuple[AddressTable, object]:
+    columns = tensors.columns()
+    found = [[t.data_ptr() if layout.has_address(t) else 0 for t in column] for column in columns]
+    addresses = np.array(found, np.int64).T
+    traits = [_traits(tensor) for column in columns for tensor in column]
     return addresses, (traits, np.delete(addresses, GRAD, axis=0).tobytes())
 
 

@@ -18,7 +18,7 @@ def _sources_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
-def compile_callback(function: Callable[..., None], signature: Any, variant: str = "") -> CFunc:
+def compile_callback(function: Callable[..., None], signature: Any, variant: str = "") -> Any:
     """Compile `function`, or load it from Numba's cache.
 
     Numba only notices edits to the file that defines a function, and keeps all closures of one

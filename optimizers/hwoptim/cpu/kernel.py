@@ -1,6 +1,7 @@
 """Launch a CPU rule over a table of tensors."""
 
 import platform
+from array import array
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -13,6 +14,7 @@ from numba.core.registry import cpu_target
 from hwoptim.cpu import walker
 from hwoptim.cpu.compiling import compile_callback
 from hwoptim.cpu.lanes import WIDTH
+from hwoptim.cpu.memory import address_of
 from hwoptim.cpu.threads import run_on_threads, threading_layer
 from hwoptim.rule import FOUND_INF, AddressTable, Scalar, Variant
 
@@ -38,26 +40,26 @@ class FusedKernel:
         self._walk, self._advance_steps = walker.compiled_walker()
         self._sizes = np.array(sizes, np.int64)
         self._ends = np.cumsum(-(-self._sizes // WIDTH) * WIDTH)
+        self._parallel = bool(self._ends[-1] > walker.CHUNK)
         self._itemsizes = np.array(variant.itemsizes, np.int64)
 
-        self._job = job = np.zeros(walker.ITEMSIZES + 1, np.int64)
+        self._job = job = array("q", [0] * (walker.ITEMSIZES + 1))
         job[walker.TENSORS] = len(sizes)
         job[walker.STREAMS] = len(variant.dtypes)
         job[walker.WRITES_GRAD] = variant.unscale
         job[walker.RULE] = compiled_rule(variant).address
-        job[walker.SIZES] = self._sizes.ctypes.data
-        job[walker.ENDS] = self._ends.ctypes.data
-        job[walker.ITEMSIZES] = self._itemsizes.ctypes.data
+        job[walker.SIZES] = address_of(self._sizes)
+        job[walker.ENDS] = address_of(self._ends)
+        job[walker.ITEMSIZES] = address_of(self._itemsizes)
 
     def launch(self, addresses: AddressTable, settings: Sequence[Scalar]) -> None:
-        values = np.array([float(value) for value in settings])
+        values = array("d", settings)  # type: ignore[type-var]
         if values[FOUND_INF]:
             return
         table = np.ascontiguousarray(addresses)
         job = self._job
         job[walker.CURSOR] = 0
-        job[walker.SETTINGS] = values.ctypes.data
-        job[walker.TABLE] = table.ctypes.data
-        job_address = job.ctypes.data
-        run_on_threads(self._walk.address, job_address, parallel=self._ends[-1] > walker.CHUNK)
-        run_on_threads(self._advance_steps.address, job_address, parallel=False)
+        job[walker.SETTINGS] = address_of(values)
+        job[walker.TABLE] = address_of(table)
+        run_on_threads(self._walk.address, address_of(job), parallel=self._parallel)
+        run_on_threads(self._advance_steps.address, address_of(job), parallel=False)

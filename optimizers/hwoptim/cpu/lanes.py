@@ -17,11 +17,11 @@ from numba.extending import intrinsic, models, overload, register_model
 from hwoptim.cpu.memory import emit_prefetch
 
 WIDTH = 32
-CACHE_LINE = 64
+_CACHE_LINE = 64
 
 # Hardware prefetchers stop at page boundaries and lose track behind a long divide. On a Zen 3,
-# fetching 512 to 2048 bytes ahead takes the 16-bit kernels from 70% of the ceiling to over 90%.
-PREFETCH_AHEAD = 1024
+# 512 bytes ahead gains about 8% in every precision, and 2048 loses as much in fp32 and fp64.
+_PREFETCH_AHEAD = 512
 
 # bfloat16 with the even elements in the lower lanes and the odd ones in the upper lanes, which
 # needs no shuffle. Lane order must agree between streams, so all of them use it or none does.
@@ -120,9 +120,9 @@ def load(_typing: Any, address: Any, index: Any, storage: Any, precision: Any) -
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         pointer = _pointer(builder, args[0], args[1], stored)
         value = builder.load(pointer, align=1)
-        for offset in range(0, context.get_abi_sizeof(value.type), CACHE_LINE):
+        for offset in range(0, context.get_abi_sizeof(value.type), _CACHE_LINE):
             first = builder.bitcast(pointer, cgutils.voidptr_t)
-            emit_prefetch(builder, builder.gep(first, [_INT32(PREFETCH_AHEAD + offset)]))
+            emit_prefetch(builder, builder.gep(first, [_INT32(_PREFETCH_AHEAD + offset)]))
         if stored == _BFLOAT16_PAIRS:
             value = _widen_pairs(builder, value)
         elif stored == "bfloat16":

@@ -1,5 +1,6 @@
-"""Numba intrinsics for working with raw addresses."""
+"""Raw addresses, and the Numba intrinsics that work with them."""
 
+import ctypes
 from typing import Any
 
 from llvmlite import ir
@@ -8,6 +9,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _INT64 = ir.IntType(64)
+
+
+def address_of(array: Any) -> int:
+    """Of a contiguous, writable array, at a fraction of the cost of `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
 @intrinsic

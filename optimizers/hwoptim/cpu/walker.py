@@ -13,13 +13,12 @@ import numpy as np
 from numba import carray, float32, float64, int64, types
 
 from hwoptim.cpu.compiling import compile_callback
-from hwoptim.cpu.lanes import CACHE_LINE, PREFETCH_AHEAD, WIDTH
+from hwoptim.cpu.lanes import WIDTH
 from hwoptim.cpu.memory import (
     call_address,
     copy_bytes,
     fetch_and_add,
     pointer_to,
-    prefetch,
     zeroed_stack,
 )
 from hwoptim.rule import GRAD
@@ -63,12 +62,6 @@ def _walk(job: Any) -> None:
             tail = count % WIDTH
             step = float64(pointer_to(float32, table[streams, tensor])[0]) + 1
 
-            if position < chunk_end:
-                # A rule prefetches within its own tensor, so the next one would start cold.
-                prefetch(table[streams, tensor + 1])
-                for offset in range(0, PREFETCH_AHEAD // 2, CACHE_LINE):
-                    for stream in range(streams):
-                        prefetch(table[stream, tensor + 1] + offset)
             if count > tail:
                 for stream in range(streams):
                     addresses[stream] = table[stream, tensor] + first * itemsizes[stream]

@@ -7,7 +7,7 @@ from hwoptim.cuda.tiles import divide, load, sqrt, store
 
 
 @triton.jit
-def prepare(settings, step, PRECISION: tl.constexpr):
+def prepare(settings: tl.tensor, step: tl.tensor, PRECISION: tl.constexpr) -> tl.tuple:
     """Work out in float64 the factors of w * decay - step_size * m / (sqrt(v) + eps)."""
     grad_scale, lr = tl.load(settings + 1), tl.load(settings + 2)
     beta1, beta2 = tl.load(settings + 3), tl.load(settings + 4)
@@ -34,14 +34,14 @@ def prepare(settings, step, PRECISION: tl.constexpr):
 
 @triton.jit
 def update(
-    streams,
-    offsets,
-    mask,
-    factors,
+    streams: tl.tuple,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    factors: tl.tuple,
     DTYPES: tl.constexpr,
     PRECISION: tl.constexpr,
     UNSCALE: tl.constexpr,
-):
+) -> None:
     grad_scale, beta1, grad_weight, beta2, square_weight, eps, decay, step_size = factors
     # All loads come first: the compiler cannot move one above a store that might alias it.
     w = load(streams[0], offsets, mask, DTYPES[0], PRECISION)
@@ -60,7 +60,7 @@ def update(
     store(streams[2], offsets, mask, DTYPES[2], m)
     store(streams[3], offsets, mask, DTYPES[3], v)
     if len(DTYPES) == 5:
-        v = tl.where((v > v_max) | (v != v), v, v_max)  # noqa: PLR0124  # NaN wins, as in torch.
+        v = tl.where((v > v_max) | (v != v), v, v_max)  # NaN wins, as in torch.
         store(streams[4], offsets, mask, DTYPES[4], v)
     w = tl.fma(divide(m, sqrt(v) + eps), -step_size, w * decay)
     store(streams[0], offsets, mask, DTYPES[0], w)

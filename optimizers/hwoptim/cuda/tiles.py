@@ -7,7 +7,9 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _pointers(address, offsets, mask, DTYPE: tl.constexpr):
+def _pointers(
+    address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
     base = address.to(tl.pointer_type(DTYPE))
     if mask is None:
         # Without this promise, an address that came from a table gets scalar accesses.
@@ -16,7 +18,13 @@ def _pointers(address, offsets, mask, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def load(address, offsets, mask, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+def load(
+    address: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
     """Read a tile. With no mask, `address` must be a multiple of 16."""
     value = tl.load(_pointers(address, offsets, mask, DTYPE), mask)
     if DTYPE != tl.float64:
@@ -25,20 +33,22 @@ def load(address, offsets, mask, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def store(address, offsets, mask, DTYPE: tl.constexpr, value):
+def store(
+    address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, value: tl.tensor
+) -> None:
     """Write a tile, rounded to nearest with ties to even."""
     if DTYPE != tl.float64:
         value = value.to(tl.float32)
     if _INTERPRETED and DTYPE == tl.bfloat16:
         # The interpreter's cast truncates, where the hardware's rounds.
         bits = value.to(tl.uint32, bitcast=True)
-        bits = tl.where(value == value, bits + 0x7FFF + ((bits >> 16) & 1), bits)  # noqa: PLR0124
+        bits = tl.where(value == value, bits + 0x7FFF + ((bits >> 16) & 1), bits)
         value = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     tl.store(_pointers(address, offsets, mask, DTYPE), value.to(DTYPE), mask)
 
 
 @triton.jit
-def divide(numerator, denominator):
+def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
     """Correctly rounded: `/` is approximate in fp32."""
     if numerator.dtype == tl.float32:
         quotient = tl.div_rn(numerator, denominator)
@@ -48,9 +58,9 @@ def divide(numerator, denominator):
 
 
 @triton.jit
-def sqrt(value):
+def sqrt(value: tl.tensor) -> tl.tensor:
     """Correctly rounded: `tl.sqrt` is approximate in fp32."""
-    if value.dtype == tl.float32:  # noqa: SIM108
+    if value.dtype == tl.float32:
         root = tl.sqrt_rn(value)
     else:
         root = tl.sqrt(value)

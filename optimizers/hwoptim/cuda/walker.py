@@ -13,10 +13,10 @@ WARPS = 4
 
 @triton.jit(do_not_specialize=["tensors"])
 def walk(
-    settings,
-    table,
-    chunk_map,
-    tensors,
+    settings: tl.tensor,
+    table: tl.tensor,
+    chunk_map: tl.tensor,
+    tensors: tl.tensor,
     PREPARE: tl.constexpr,
     UPDATE: tl.constexpr,
     DTYPES: tl.constexpr,
@@ -24,7 +24,7 @@ def walk(
     UNSCALE: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
-):
+) -> None:
     """`chunk_map` holds, per tensor, its size, first chunk and finished chunks; then each
     chunk's tensor. `table` holds, per tensor, each stream's address and then its step count's.
     """
@@ -41,7 +41,7 @@ def walk(
         low_bits = tl.zeros((), tl.int64)
         for stream in tl.static_range(len(DTYPES)):
             address = tl.load(entry + stream) + first * (DTYPES[stream].primitive_bitwidth // 8)
-            streams = streams + (address,)  # noqa: RUF005
+            streams = streams + (address,)  # type: ignore[assignment]
             low_bits |= address & 15
         counter = tl.load(entry + len(DTYPES)).to(tl.pointer_type(tl.float32))
         step = tl.load(counter) + 1

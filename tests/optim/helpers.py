@@ -1,0 +1,39 @@
+import torch
+
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+
+# Large enough for decay, eps and bias correction each to show in a 16-bit weight.
+REVEALING = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 2.0}
+
+
+def parameter(*shape, dtype=torch.float32, device="cpu"):
+    param = torch.randn(shape, dtype=dtype, device=device).requires_grad_()
+    param.grad = torch.randn_like(param)
+    return param
+
+
+def twins(params):
+    """Contiguous copies, with the same gradients."""
+    copies = [_copy(param).requires_grad_() for param in params]
+    copy_gradients(params, copies)
+    return copies
+
+
+def copy_gradients(params, copies):
+    for param, copy in zip(params, copies, strict=True):
+        copy.grad = None if param.grad is None else _copy(param.grad)
+
+
+def new_gradients(params, *all_copies):
+    for param in params:
+        param.grad = torch.randn_like(param)
+    for copies in all_copies:
+        copy_gradients(params, copies)
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def _copy(tensor):
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

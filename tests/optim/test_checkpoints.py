@@ -1,0 +1,122 @@
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+
+from hwoptim import AdamW
+from tests.optim.helpers import REVEALING, assert_same, new_gradients, parameter, twins
+
+
+def through_a_file(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def take_steps(count, *optimizers):
+    for _ in range(count):
+        new_gradients(*(optimizer.param_groups[0]["params"] for optimizer in optimizers))
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fp32_state_of_16_bit_weights_survives_bit_for_bit(device, dtype):
+    unbroken = [parameter(70, dtype=dtype, device=device)]
+    first = AdamW(unbroken, state_dtype=torch.float32, amsgrad=True, mode="huggingface")
+    take_steps(3, first)
+    resumed = twins(unbroken)
+    second = AdamW(resumed)
+    second.load_state_dict(through_a_file(first))
+    take_steps(3, first, second)
+    assert_same(resumed, unbroken)
+    assert_same(second.state_dict()["state"], first.state_dict()["state"])
+
+
+def test_an_earlier_checkpoint_replaces_the_live_state(device):
+    params = [parameter(70, device=device)]
+    optimizer = AdamW(params, **REVEALING)
+    take_steps(1, optimizer)
+    earlier, copies = through_a_file(optimizer), twins(params)
+    reference = torch.optim.AdamW(copies)
+    reference.load_state_dict(copy.deepcopy(earlier))
+    take_steps(2, optimizer)
+    params[0].data.copy_(copies[0])
+    optimizer.load_state_dict(earlier)
+    take_steps(1, optimizer, reference)
+    torch.testing.assert_close(params, copies)
+    torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
+
+
+@pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize(
+    ("saver", "loader"), list(itertools.permutations((AdamW, torch.optim.AdamW)))
+)
+def test_checkpoints_load_in_both_directions(device, saver, loader, flags):
+    params = [parameter(70, device=device), parameter(3, 5, device=device)]
+    first = saver(params, amsgrad=True, **REVEALING, **flags)
+    take_steps(3, first)
+    copies = twins(params)
+    second = loader(copies)
+    second.load_state_dict(through_a_file(first))
+    take_steps(3, first, second)
+    torch.testing.assert_close(copies, params)
+    torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"])
+
+
+def test_a_torch_checkpoint_leaves_our_own_options_as_they_were():
+    params = [parameter(5, dtype=torch.bfloat16)]
+    theirs = torch.optim.AdamW(params, lr=0.25)
+    theirs.step()
+    own = {"mode": "huggingface", "correct_bias": False, "state_dtype": torch.float32}
+    ours = AdamW([{"params": params, **own}])
+    checkpoint = through_a_file(theirs)
+    ours.load_state_dict(checkpoint)
+    assert ours.param_groups[0].items() >= (own | {"lr": 0.25}).items()
+    assert_same(ours.state[params[0]]["exp_avg"], theirs.state[params[0]]["exp_avg"].float())
+    assert "mode" not in checkpoint["param_groups"][0]
+
+
+@pytest.mark.parametrize("step", [4, torch.tensor(4), torch.tensor(4.0, dtype=torch.float64)])
+def test_step_counts_of_older_checkpoints(device, step):
+    optimizer = AdamW([parameter(5, device=device)])
+    optimizer.step()
+    checkpoint = through_a_file(optimizer)
+    checkpoint["state"][0]["step"] = copy.deepcopy(step)
+    optimizer.load_state_dict(checkpoint)
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["step"] == 5
+
+
+def test_load_hooks_see_and_make_what_is_loaded():
+    params = [parameter(5, dtype=torch.bfloat16)]
+    optimizer = AdamW(params, state_dtype=torch.float32)
+    optimizer.step()
+    third, seen = torch.full((5,), 1 / 3), []
+    optimizer.register_load_state_dict_pre_hook(
+        lambda _, checkpoint: checkpoint["state"][0].update(exp_avg=third)
+    )
+    optimizer.register_load_state_dict_post_hook(
+        lambda o: seen.append(o.state[params[0]]["exp_avg"])
+    )
+    optimizer.load_state_dict(through_a_file(optimizer))
+    assert_same(seen, [third])
+
+
+def test_a_deep_copy_steps_its_own_tensors(device):
+    optimizer = AdamW([parameter(40, device=device)], mode="huggingface")
+    optimizer.step()
+    clone = copy.deepcopy(optimizer)
+    take_steps(2, optimizer, clone)
+    assert_same(clone.param_groups[0]["params"], optimizer.param_groups[0]["params"])
+    clone.add_param_group({"params": [parameter(1, device=device)]})
+    assert clone.param_groups[1]["mode"] == "huggingface"
+
+
+def test_a_checkpoint_of_another_model_is_refused():
+    optimizer = AdamW([{"params": [parameter(1)]}, {"params": [parameter(1)]}])
+    with pytest.raises(ValueError, match="different number of parameter groups"):
+        optimizer.load_state_dict(AdamW([parameter(1)]).state_dict())

@@ -1,0 +1,174 @@
+"""What a training loop expects of `torch.optim.AdamW`."""
+
+import doctest
+import warnings
+
+import pytest
+import torch
+
+import hwoptim.adamw
+from hwoptim import AdamW
+from tests.optim.helpers import REVEALING, assert_same, new_gradients, parameter, twins
+
+KINDS = AdamW, torch.optim.AdamW
+
+
+def network(device):
+    torch.manual_seed(1)
+    layers = torch.nn.Linear(4, 9), torch.nn.Tanh(), torch.nn.Linear(9, 1)
+    return torch.nn.Sequential(*layers).to(device), torch.randn(16, 4, device=device)
+
+
+def test_groups_schedulers_and_closures(device):
+    def train(kind):
+        model, inputs = network(device)
+        groups = [{"params": model[0].named_parameters("first"), "amsgrad": True}]
+        optimizer = kind(groups, weight_decay=0.3)
+        optimizer.add_param_group({"params": model[2].named_parameters("last"), "maximize": True})
+        # This scheduler moves beta1 as well as lr.
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.05, 0.01], total_steps=12)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = model(inputs).square().mean()
+            loss.backward()
+            return loss
+
+        losses = []
+        for _ in range(10):
+            losses.append(optimizer.step(closure))
+            scheduler.step()
+        return losses, model.state_dict()
+
+    torch.testing.assert_close(*map(train, KINDS), rtol=1e-5, atol=1e-5)
+
+
+def test_each_parameter_keeps_its_own_step_count(device):
+    ours = [parameter(5, device=device) for _ in range(3)]
+    theirs = twins(ours)
+    optimizers = AdamW(ours, **REVEALING), torch.optim.AdamW(theirs, **REVEALING)
+    for idle in ([0, 2], [2], [1, 2], [0, 1, 2]):
+        new_gradients(ours, theirs)
+        for params, optimizer in zip((ours, theirs), optimizers, strict=True):
+            for index in idle:
+                params[index].grad = None
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+    assert ours[2] not in optimizers[0].state
+
+
+@pytest.mark.parametrize("clipping", [False, True])
+def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping):
+    def train(kind):
+        model, inputs = network(device)
+        optimizer, scaler = kind(model.parameters(), **REVEALING), torch.amp.GradScaler(device)
+        for step in range(5):
+            optimizer.zero_grad()
+            scaler.scale(model(inputs).square().mean()).backward()
+            if step in (0, 2):
+                model[0].bias.grad[0] = float("inf")
+            if clipping:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+        steps = [int(state["step"]) for state in optimizer.state.values()]
+        assert steps == [3] * 4
+        return model.state_dict(), [p.grad for p in model.parameters()], scaler.get_scale()
+
+    torch.testing.assert_close(*map(train, KINDS))
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_tensor_lr_is_read_at_every_step_and_never_written(device, shape):
+    ours = [parameter(40, device=device)]
+    theirs = twins(ours)
+    optimizer = AdamW(ours, lr=torch.full(shape, 0.5, device=device))
+    reference = torch.optim.AdamW(theirs)
+    group = optimizer.param_groups[0]
+    for lr, in_place in ((0.5, True), (0.125, True), (0.25, False)):
+        group["lr"] = group["lr"].fill_(lr) if in_place else torch.full(shape, lr, device=device)
+        reference.param_groups[0]["lr"] = lr
+        optimizer.step()
+        reference.step()
+        assert_same(group["lr"], torch.full(shape, lr, device=device))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_tensor_betas(device):
+    ours = [parameter(40, device=device)]
+    theirs = twins(ours)
+    betas = torch.tensor(0.5, device=device), torch.tensor(0.75, device=device)
+    for optimizer in (AdamW(ours, betas=betas), torch.optim.AdamW(theirs, betas=(0.5, 0.75))):
+        optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_backward_through_a_graph_from_before_the_step_raises(device):
+    weight = parameter(40, device=device)
+    loss = weight.square().sum()
+    AdamW([weight]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_differentiable_step_has_torchs_gradients():
+    def sensitivities(kind):
+        torch.manual_seed(0)
+        leaves = torch.randn(2, 5, dtype=torch.float64).requires_grad_()
+        param = leaves[0].clone()
+        param.grad = leaves[1].clone()
+        kind([param], **REVEALING, amsgrad=True, differentiable=True).step()
+        return torch.autograd.grad(param.square().sum(), leaves)
+
+    torch.testing.assert_close(*map(sensitivities, KINDS))
+
+
+def test_a_step_inside_torch_compile():
+    ours = [parameter(40)]
+    theirs = twins(ours)
+    optimizer, reference = AdamW(ours), torch.optim.AdamW(theirs)
+    compiled = torch.compile(lambda: optimizer.step(), backend="eager")
+    for _ in range(2):
+        compiled()
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_defaults_are_torchs():
+    ours, theirs = (kind([parameter(1)]) for kind in KINDS)
+    own = {"mode": "pytorch", "correct_bias": True, "state_dtype": None}
+    assert ours.defaults == theirs.defaults | own
+    assert isinstance(ours, torch.optim.AdamW)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mode": "torch"}, "use 'pytorch' or 'huggingface'"),
+        ({"correct_bias": False}, "pass mode='huggingface'"),
+        ({"state_dtype": torch.int8}, "Invalid state_dtype"),
+        ({"state_dtype": "fp32"}, "torch.float32"),
+    ],
+)
+def test_bad_options_are_refused_in_defaults_and_in_groups(options, message):
+    with pytest.raises(ValueError, match=message):
+        AdamW([parameter(1)], **options)
+    with pytest.raises(ValueError, match=message):
+        AdamW([{"params": [parameter(1)], **options}])
+
+
+@pytest.mark.parametrize(("state_dtype", "count"), [(None, 1), (torch.float32, 0)])
+def test_fp16_state_warns_once(state_dtype, count):
+    params = [parameter(3, dtype=torch.float16) for _ in range(2)]
+    optimizer = AdamW(params, state_dtype=state_dtype)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        optimizer.step()
+        optimizer.step()
+    assert sum("state_dtype=torch.float32" in str(each.message) for each in caught) == count
+
+
+def test_the_docstring_example():
+    assert doctest.testmod(hwoptim.adamw) == (0, 5)

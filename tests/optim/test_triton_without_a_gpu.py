@@ -1,0 +1,106 @@
+"""What can be known of the Triton kernels from their compiler and their interpreter."""
+
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from hwoptim import AdamW, backends
+from hwoptim.base import backends_used
+from hwoptim.rule import Variant
+from hwoptim.settings import AdamWSettings
+from tests.optim.helpers import parameter, twins
+from tests.processes import environment, python
+
+pytest.importorskip("triton")
+
+from hwoptim.cuda import kernel, walker
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("needs Triton's interpreter")
+    monkeypatch.setitem(backends.KERNEL_MODULES, "cpu", "hwoptim.cuda.kernel")
+    kernel.can_run.cache_clear()
+    yield
+    kernel.can_run.cache_clear()
+
+
+def wide_accesses(instructions, kind):
+    return sum(bool(re.fullmatch(rf"{kind}\.global\.(v4\.b32|v2\.b64)", i)) for i in instructions)
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_variant_compiles_to_128_bit_accesses_and_exact_arithmetic(architecture, tmp_path):
+    env = environment(TRITON_CACHE_DIR=str(tmp_path))
+    finished = python("-m", "tests.optim.compile_for_gpus", architecture, env=env)
+    assert finished.returncode == 0, finished.stderr
+    kernels = json.loads(finished.stdout)
+    probe = kernels.pop("probe")
+    assert (wide_accesses(probe, "ld"), wide_accesses(probe, "st")) == (8, 6)
+    assert len(kernels) == 24
+
+    per_thread = walker.TILE // (32 * walker.WARPS)
+    for name, instructions in kernels.items():
+        param, state, moments, unscale = name.split()
+        param_words, state_words = (
+            getattr(torch, d).itemsize * per_thread // 16 for d in (param, state)
+        )
+        moment_words = int(moments) * state_words
+        written = param_words * (1 + (unscale == "True")) + moment_words
+        assert wide_accesses(instructions, "ld") >= 2 * param_words + moment_words, name
+        assert wide_accesses(instructions, "st") == written, name
+        inexact = [
+            i for i in instructions if re.match(r"(div|sqrt)\.(approx|full)|cvt\.rz\.b?f16", i)
+        ]
+        assert not inexact, name
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_one_launch_per_dtype_and_group_and_a_first_step_lands_once(monkeypatch):
+    dtypes = [torch.float32, torch.float64]
+    ours = [parameter(size, dtype=dtype) for size in (3, 9000, 0, 20) for dtype in dtypes]
+    theirs = twins(ours)
+    optimizer = AdamW([{"params": ours[:6]}, {"params": ours[6:]}], lr=0.1)
+    optimizer.step()
+    torch.optim.AdamW(theirs, lr=0.1).step()
+    torch.testing.assert_close(ours, theirs)
+
+    grids, launch = [], walker.walk.run
+    monkeypatch.setattr(
+        walker.walk, "run", lambda *a, **k: (grids.append(k["grid"]), launch(*a, **k))
+    )
+    optimizer.step()
+    assert grids == [(4,), (4,), (1,), (1,)]
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_offsets_are_64_bit():
+    # Only the last chunk of a tensor of 2^31 + 8 elements runs, so only that chunk has to exist.
+    fused = kernel.FusedKernel(torch.device("cpu"), Variant("adamw", ("float32",) * 4, False), [8])
+    fused._chunk_map[:2] = torch.tensor([2**31 + 8, -(2**31) // walker.CHUNK])
+    weight, grad, mean, square = torch.ones(8), torch.ones(8), torch.zeros(8), torch.zeros(8)
+    step = torch.zeros(())
+    addresses = [[tensor.data_ptr() - 4 * 2**31] for tensor in (weight, grad, mean, square)]
+    settings = AdamWSettings(0, 1, 0.25, 0.9, 0.999, 0, 0, False, False, True)
+    fused.launch(np.array([*addresses, [step.data_ptr()]]), settings)
+    torch.testing.assert_close(weight, torch.full((8,), 0.75))
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_where_triton_cannot_run_plain_torch_does(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(walker.walk, "run", refuse)
+    ours = [parameter(9)]
+    theirs, optimizer = twins(ours), AdamW(ours)
+    with pytest.warns(UserWarning, match="Triton cannot run.*C compiler"):
+        optimizer.step()
+    torch.optim.AdamW(theirs).step()
+    torch.testing.assert_close(ours, theirs)
+    assert backends_used(optimizer) == ["plain torch"]
