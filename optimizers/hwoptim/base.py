@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -64,33 +65,28 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step_group(self, index: int, group: Group, *, fuse: bool) -> None:
-        params = list(group["params"])
-        grads = [grad for param in params if (grad := param.grad) is not None]
-        if len(grads) < len(params):
-            params = [param for param in params if param.grad is not None]
-        if not params:
-            return
-
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        unscale = grad_scale is not None
         settings = self._settings(
             group,
             0.0 if found_inf is None else found_inf,
             1.0 if grad_scale is None else grad_scale,
         )
-        states = list(map(self.state.__getitem__, params))
-        tensors = GroupTensors(params, grads, states, [*self._state_keys(group), "step"])
-        plan = self._plans.get(index)
-        same_kind = plan and (plan.unscale, plan.fuse) == (unscale, fuse)
-        if plan and same_kind and plan.try_run(tensors, settings):
-            return
-        for param, grad in zip(params, grads, strict=True):
-            self._prepare_state(group, param, grad)
-        plan = self._plans[index] = Plan(self._rule, tensors, unscale=unscale, fuse=fuse)
-        plan.try_run(tensors, settings)
+        params = group["params"]
+        tensors = GroupTensors(
+            params if isinstance(params, list) else list(params),
+            self.state,
+            [*self._state_keys(group), "step"],
+            partial(self._prepare_state, group),
+        )
+        kind = {"unscale": grad_scale is not None, "fuse": fuse}
+        if index not in self._plans or not self._plans[index].try_run(tensors, settings, **kind):
+            self._plans[index] = Plan(self._rule, tensors, **kind)
+            self._plans[index].try_run(tensors, settings, **kind)
 
-    def _prepare_state(self, group: Group, param: Tensor, grad: Tensor) -> None:
+    def _prepare_state(self, group: Group, param: Tensor) -> None:
         """Create missing state, and refuse what would take a kernel outside its tensors."""
+        grad = param.grad
+        assert grad is not None
         if grad.layout != torch.strided:
             raise RuntimeError(
                 f"{type(self).__name__} does not support sparse gradients: "

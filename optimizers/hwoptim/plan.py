@@ -29,26 +29,32 @@ class _Launch:
 class Plan:
     """The launches for one group. It holds no tensor, so moving or dropping one frees it."""
 
-    def __init__(self, rule: Rule, tensors: GroupTensors, *, unscale: bool, fuse: bool) -> None:
-        self._rule, self.unscale, self.fuse = rule, unscale, fuse
+    def __init__(self, rule: Rule, group: GroupTensors, *, unscale: bool, fuse: bool) -> None:
+        self._rule, self._kind = rule, (unscale, fuse)
         self._launches: list[_Launch] = []
-        columns = tensors.columns()
-        addressed = [
-            index
-            for index, column in enumerate(columns)
-            if fuse and all(map(layout.has_address, column))
-        ]
-        self._plain = sorted(set(range(len(columns))) - set(addressed))
+        self._plain: list[int] = []
+        self._ran_plain = False
+
+        columns: dict[int, list[Tensor]] = {}
+        for index, param in enumerate(group.params):
+            if not (fuse and layout.has_address(param)):
+                self._plain.append(index)
+            elif param.grad is not None:
+                group.prepare(param)
+                column = group.column(index)
+                if all(map(layout.has_address, column)):
+                    columns[index] = column
+                else:
+                    self._plain.append(index)
 
         # Parameters that share memory are updated one after another, as torch's loop does.
-        shared = layout.overlapping([tensors.params[index] for index in addressed])
+        shared = layout.overlapping([column[PARAM] for column in columns.values()])
         batches: defaultdict[tuple[torch.device, Variant, int], list[int]] = defaultdict(list)
-        for index, alone in zip(addressed, shared, strict=True):
-            dtypes = tuple(map(layout.element_dtype, columns[index][:STEP]))
-            variant = Variant(rule.name, dtypes, unscale)
-            batches[tensors.params[index].device, variant, index if alone else -1].append(index)
+        for (index, column), alone in zip(columns.items(), shared, strict=True):
+            variant = Variant(rule.name, tuple(map(layout.element_dtype, column[:STEP])), unscale)
+            batches[column[PARAM].device, variant, index if alone else -1].append(index)
         for (device, variant, _), batch in batches.items():
-            sizes = [layout.element_count(tensors.params[index]) for index in batch]
+            sizes = [layout.element_count(group.params[index]) for index in batch]
             if kernel := fused_kernel(device, variant, sizes):
                 staged = _to_stage([columns[index] for index in batch])
                 self._launches.append(_Launch(kernel, np.array(batch), staged))
@@ -56,41 +62,56 @@ class Plan:
                 self._plain += batch
 
         self._survey = fastest_survey()
-        _, self._fingerprint = self._survey(tensors)
+        _, self._fingerprint = self._survey(group)
 
     @property
     def backends(self) -> set[str]:
         fused = {launch.kernel.description for launch in self._launches}
-        return fused | {"plain torch"} if self._plain else fused
+        return fused | {"plain torch"} if self._ran_plain else fused
 
-    def try_run(self, tensors: GroupTensors, settings: Any) -> bool:
-        """Take the step, or return False if these are not the tensors that were planned for."""
-        addresses, fingerprint = self._survey(tensors)
-        if fingerprint != self._fingerprint:
+    def try_run(self, group: GroupTensors, settings: Any, *, unscale: bool, fuse: bool) -> bool:
+        """Take the step, or return False if it is not the one that was planned for."""
+        addresses, fingerprint = self._survey(group)
+        if fingerprint != self._fingerprint or (unscale, fuse) != self._kind:
             return False
-        # Autograd cannot see writes through raw addresses, and would use stale saved weights.
-        torch.autograd.graph.increment_version(tensors.params)
+        # The survey cannot see into these, so they are checked at every step.
+        plain = [index for index in self._plain if group.params[index].grad is not None]
+        self._ran_plain = bool(plain)
+        for index in plain:
+            group.prepare(group.params[index])
+
         for launch in self._launches:
-            whole = len(launch.columns) == addresses.shape[1]
-            own = addresses if whole else addresses[:, launch.columns]
-            self._run(launch, own, tensors, settings)
-        for index in self._plain:
-            self._rule.apply_plain(tensors.column(index), settings, self.unscale)
+            _run(launch, group, addresses, settings, writes_grad=unscale)
+        for index in plain:
+            self._rule.apply_plain(group.column(index), settings, unscale)
         return True
 
-    def _run(
-        self, launch: _Launch, addresses: AddressTable, tensors: GroupTensors, settings: Any
-    ) -> None:
-        copies = []
-        for row, column, strides in launch.staged:
-            tensor = tensors.column(launch.columns[column])[row]
-            flat = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-            addresses[row, column] = flat.data_ptr()
-            copies.append((row, tensor, flat))
-        launch.kernel.launch(addresses, settings)
-        for row, tensor, flat in copies:
-            if row != GRAD or self.unscale:
-                tensor.copy_(flat)
+
+def _run(
+    launch: _Launch,
+    group: GroupTensors,
+    addresses: AddressTable,
+    settings: Any,
+    *,
+    writes_grad: bool,
+) -> None:
+    params = group.params
+    if len(launch.columns) < len(params):
+        params = list(map(params.__getitem__, launch.columns.tolist()))
+        addresses = addresses[:, launch.columns]
+    # Autograd cannot see writes through raw addresses, and would use stale saved weights.
+    torch.autograd.graph.increment_version(params)
+
+    copies = []
+    for row, column, strides in launch.staged:
+        tensor = group.column(launch.columns[column])[row]
+        flat = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        addresses[row, column] = flat.data_ptr()
+        copies.append((row, tensor, flat))
+    launch.kernel.launch(addresses, settings)
+    for row, tensor, flat in copies:
+        if row != GRAD or writes_grad:
+            tensor.copy_(flat)
 
 
 def _to_stage(columns: Sequence[Sequence[Tensor]]) -> list[_Staged]:

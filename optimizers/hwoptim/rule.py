@@ -20,20 +20,19 @@ FOUND_INF, GRAD_SCALE = 0, 1
 
 
 class GroupTensors(NamedTuple):
-    """The parameters of a group that have a gradient, with all that a step touches."""
+    """All that a step of one parameter group touches."""
 
     params: list[torch.Tensor]
-    grads: list[torch.Tensor]
-    states: list[dict[str, torch.Tensor]]
+    state: dict[torch.Tensor, Any]
     # Of the state streams, and then of the step count.
     keys: list[str]
+    # Creates a parameter's missing state, and raises if its tensors do not fit together.
+    prepare: Callable[[torch.Tensor], None]
 
     def column(self, index: int) -> list[Any]:
-        """None stands for state that does not exist yet."""
-        return [self.params[index], self.grads[index], *map(self.states[index].get, self.keys)]
-
-    def columns(self) -> list[list[Any]]:
-        return list(map(self.column, range(len(self.params))))
+        """None stands for a gradient or state that does not exist."""
+        param = self.params[index]
+        return [param, param.grad, *map(self.state.get(param, {}).get, self.keys)]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 Users swap `.data`, offload state and replace gradients between steps, so nothing about a tensor
 can be assumed to last, and a stale address would corrupt memory. Asking each tensor in Python
-costs several times the update of a small one; `cpu.native_survey` asks torch's C interface.
+costs several times the update of a small one; `cpu.native_survey` asks torch's library.
 """
 
 from collections.abc import Callable
@@ -25,10 +25,10 @@ def fastest_survey() -> Survey:
     return native_survey() or portable_survey
 
 
-def portable_survey(tensors: GroupTensors) -> tuple[AddressTable, object]:
-    columns = tensors.columns()
+def portable_survey(group: GroupTensors) -> tuple[AddressTable, object]:
+    columns = list(map(group.column, range(len(group.params))))
     found = [[t.data_ptr() if layout.has_address(t) else 0 for t in column] for column in columns]
-    addresses = np.array(found, np.int64).T
+    addresses = np.array(found, np.int64).reshape(len(columns), 2 + len(group.keys)).T
     traits = [_traits(tensor) for column in columns for tensor in column]
     return addresses, (traits, np.delete(addresses, GRAD, axis=0).tobytes())
 
