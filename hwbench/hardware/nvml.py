@@ -20,7 +20,11 @@ class Card:
     """Found by UUID, because NVML's numbering ignores CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, uuid: str) -> None:
-        _ask("nvmlInit")
+        self._handle = None
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError:
+            return
         bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
         self._handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{bare}")
         if self._handle is None and (part := _ask("nvmlDeviceGetHandleByUUID", f"MIG-{bare}")):
@@ -31,7 +35,7 @@ class Card:
 
     def driver_version(self) -> str | None:
         version: str | None = _ask("nvmlSystemGetDriverVersion")
-        return version
+        return None if self._handle is None else version
 
     def power_limit_w(self) -> int | None:
         milliwatts = self._ask("nvmlDeviceGetPowerManagementLimit")

@@ -23,9 +23,7 @@ class Reading:
 
 
 def sample_interleaved(
-    samplers: Sequence[Callable[[], Reading]],
-    settings: Settings,
-    now: Callable[[], float] = time.monotonic,
+    samplers: Sequence[Callable[[], Reading]], settings: Settings
 ) -> list[list[Reading]]:
     """Each sampler's readings, one per round. Every round has a new order."""
     shuffler = random.Random(0)
@@ -36,13 +34,13 @@ def sample_interleaved(
         return [taken[index] for index in range(len(samplers))]
 
     # Callers have compiled by now, but clocks and thread pools only wake up under load.
-    warm_at = now() + WARM_UP_S
-    while now() < warm_at:
+    warm_at = time.monotonic() + WARM_UP_S
+    while time.monotonic() < warm_at:
         one_round()
 
     readings: list[list[Reading]] = [[] for _ in samplers]
-    deadline = now() + settings.sample_s
-    while not _enough(readings, settings, out_of_time=now() >= deadline):
+    deadline = time.monotonic() + settings.sample_s
+    while not _enough(readings, settings, out_of_time=time.monotonic() >= deadline):
         for series, reading in zip(readings, one_round(), strict=True):
             series.append(reading)
     return readings

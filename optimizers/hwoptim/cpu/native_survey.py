@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ _PYTHON_SYMBOLS = {
     "HASHED_ITEM": "_PyDict_GetItem_KnownHash",
 }
 # Positions in the array that gives compiled code this process's addresses.
-_Api: Any = IntEnum(  # type: ignore[misc]
+_Api = cast(Any, IntEnum)(
     "_Api", [*_TORCH_SYMBOLS, *_PYTHON_SYMBOLS, "TENSOR", "PARAMETER", "STRIDED"], start=0
 )
 

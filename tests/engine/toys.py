@@ -1,0 +1,56 @@
+"""A user's benchmark, in which `impl` chooses how to misbehave."""
+
+import ctypes
+import itertools
+import time
+
+import hwbench
+
+BEHAVIOURS = [
+    *("good", "peer", "one-thread", "prints"),
+    *("wrong", "wrong-peer", "raises", "segfaults", "segfaults-later", "hangs", "exhausts"),
+    *("unsupported", "huge"),
+]
+
+
+@hwbench.benchmark(
+    axes={"n": list(range(1, 41)), "impl": BEHAVIOURS},
+    defaults={"n": 1},
+    metrics={"total": ("", "neither")},
+    peers=["peer", "wrong-peer"],
+    memory=lambda case: 1 << 50 if case["impl"] == "huge" else 0,
+)
+def toy(case):
+    """Adds numbers up."""
+    import torch
+
+    impl, calls = case["impl"], itertools.count()
+    if impl == "unsupported":
+        raise NotImplementedError("not on this device")
+    if impl == "one-thread":
+        torch.set_num_threads(1)
+    threads = torch.get_num_threads()
+    numbers = case.shared("numbers", lambda: torch.ones(case["n"], device=case.device))
+
+    def run():
+        assert torch.get_num_threads() == threads
+        if impl == "segfaults" or (impl == "segfaults-later" and next(calls) > 4):
+            ctypes.string_at(0)
+        elif impl == "hangs":
+            time.sleep(600)
+        elif impl == "raises":
+            raise OSError(f"cannot open {__file__}")
+        elif impl == "exhausts":
+            torch.empty(1 << 55, device=case.device)
+        elif impl == "prints":
+            print("chatter", flush=True)
+        elif impl.startswith("wrong"):
+            numbers.mul_(2)
+        return numbers.sum()
+
+    def check():
+        total = float(run())
+        assert total == case["n"], f"got {total:g}"
+        return {"total": total}
+
+    return hwbench.Timed(run=run, check=check, bytes_moved=numbers.nbytes, flops=case["n"])

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+from hwbench.hardware.device import cache_bytes
+from hwsuites.hardware import streams
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_probes_do_their_work_on_four_times_the_cache(device):
+    buffers = streams.Streams(device)
+    names = ["copy", "triad", "inplace", *["inplace-prefetch"] * (device == "cpu")]
+    probes = [buffers.probe(name) for name in names]
+    for probe in probes:
+        probe.check()
+    stream = probes[0].bytes_moved // 2
+    assert 2 * stream >= 4 * cache_bytes(device)
+    assert [probe.bytes_moved for probe in probes[:3]] == [2 * stream, 3 * stream, 7 * stream]
+
+
+def test_a_probe_that_does_nothing_fails_its_check(monkeypatch):
+    monkeypatch.setattr(streams, "_in_place", lambda *_, **__: lambda: None)
+    with pytest.raises(AssertionError):
+        streams.Streams("cpu").probe("inplace").check()
+
+
+@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="needs Triton's interpreter")
+def test_the_gpu_probe_in_the_interpreter():
+    pytest.importorskip("triton")
+    from hwsuites.hardware.inplace_cuda import TILE, launch
+
+    data = torch.rand(4, 3 * TILE)
+    wanted = torch.cat([data[:1], data[0] - data[1:]])
+    launch(list(data))
+    assert torch.equal(data, wanted)

@@ -1,0 +1,148 @@
+"""The optimizer benchmark: its shapes, its data, and whether its check can fail."""
+
+import pytest
+import torch
+
+import hwoptim
+from hwbench import Case
+from hwsuites.optimizer.adamw import DTYPES, adamw_step
+from hwsuites.optimizer.shapes import SHAPES, sizes_of
+
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+IMPLS = ["hwoptim", "torch-fused", "torch-foreach", "torch-forloop"]
+
+
+def case_of(shapes="flat-4k", dtype="fp32", impl="hwoptim", state_dtype="param", device="cpu"):
+    return Case(
+        {"shapes": shapes, "dtype": dtype, "impl": impl, "state_dtype": state_dtype}, device
+    )
+
+
+# As transformers and torchvision count them.
+@pytest.mark.parametrize(
+    ("name", "tensors", "parameters"),
+    [
+        ("gpt2", 148, 124_439_808),
+        ("bert-base", 199, 109_482_240),
+        ("resnet50", 161, 25_557_032),
+        ("llama-7b", 291, 6_738_415_616),
+        ("many-small", 1000, 1_024_000),
+        ("flat-256k", 1, 262_144),
+        ("flat-1g", 1, 2**30),
+    ],
+)
+def test_shapes_have_the_published_counts(name, tensors, parameters):
+    assert (len(SHAPES[name]), sum(sizes_of(name))) == (tensors, parameters)
+
+
+def test_the_translation_model_has_the_shapes_of_torchs_layers():
+    with torch.device("meta"):
+        layers = torch.nn.Embedding(30_000, 512), torch.nn.GRU(512, 1024, bidirectional=True)
+    encoder = [tuple(param.shape) for layer in layers for param in layer.parameters()]
+    assert SHAPES["gru-nmt"][: len(encoder)] == encoder
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("impl", IMPLS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_right_implementations_pass(device, impl, dtype):
+    timed = adamw_step(case_of("flat-256k", dtype, impl, device=device))
+    found, width = timed.check(), DTYPES[dtype].itemsize
+    assert timed.bytes_moved == 7 * width * 262_144
+    assert found["state_bytes_per_param"] == pytest.approx(2 * width, rel=1e-4)
+    assert 0 < found["rel_error"] < 200 * torch.finfo(DTYPES[dtype]).eps
+    if impl == "hwoptim":
+        assert found["max_error_ulp"] < (0.51 if width == 2 else 8)
+        assert timed.details["backend"].startswith("numba" if device == "cpu" else "triton")
+    assert timed.check().keys() == found.keys()
+
+
+def test_fp32_state_is_counted_and_torch_cannot_match_it():
+    timed = adamw_step(case_of(dtype="bf16", state_dtype="fp32"))
+    assert timed.check()["state_bytes_per_param"] == pytest.approx(8, rel=1e-3)
+    assert timed.bytes_moved == 22 * 4096
+    with pytest.raises(NotImplementedError):
+        adamw_step(case_of(dtype="bf16", state_dtype="fp32", impl="torch-fused"))
+
+
+def with_options(**options):
+    def step(optimizer, real_step):
+        optimizer.param_groups[0].update(options)
+        real_step()
+
+    return step
+
+
+def sparing(pick, part):
+    """Leaves a part of the last, large tensor, or of its state, as it was."""
+
+    def step(optimizer, real_step):
+        param = optimizer.param_groups[0]["params"][-1]
+        spared = pick(param, optimizer.state[param]).detach().view(-1)[part]
+        before = spared.clone()
+        real_step()
+        spared.copy_(before)
+
+    return step
+
+
+def scribbling(optimizer, real_step):
+    real_step()
+    optimizer.param_groups[0]["params"][0].grad.mul_(2)
+
+
+FAULTS = {
+    "does nothing": lambda *_: None,
+    "steps twice": lambda _, real_step: (real_step(), real_step()),
+    "other mode": with_options(mode="huggingface"),
+    "no decay": with_options(weight_decay=0),
+    "no eps": with_options(eps=0),
+    "ascends": with_options(maximize=True),
+    "NaN": with_options(lr=float("nan")),
+    "skips the tail": sparing(lambda param, _: param, slice(-1, None)),
+    "skips a far chunk": sparing(lambda param, _: param, slice(50 * 8192, 51 * 8192)),
+    "forgets a moment": sparing(lambda _, state: state["exp_avg_sq"], slice(None)),
+    "forgets the count": sparing(lambda _, state: state["step"], slice(None)),
+    "writes the gradient": scribbling,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_wrong_kernels_fail_in_every_precision(monkeypatch, fault, dtype):
+    class Faulty(hwoptim.AdamW):
+        def step(self, closure=None):
+            fault(self, super().step)
+
+    monkeypatch.setattr(hwoptim, "AdamW", Faulty)
+    with pytest.raises(AssertionError):
+        adamw_step(case_of("flat-1m", dtype)).check()
+
+
+@pytest.mark.parametrize("impl", ["hwoptim", "torch-forloop"])
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_data_stays_realistic_however_long_the_timing(impl, dtype):
+    case = case_of(dtype=dtype, impl=impl)
+    timed, model = adamw_step(case), case.shared("model", None)
+    addresses = []
+    for _ in range(3000):
+        timed.before()
+        addresses.append(model.params[0].grad.data_ptr())
+        timed.run()
+    assert all(map(int.__ne__, addresses, addresses[1:]))
+    weight, grad, _, square = model.read_sample()
+    assert weight.isfinite().all()
+    assert min(grad.abs().min(), square.min()) > torch.finfo(DTYPES[dtype]).smallest_normal
+
+
+def test_data_is_seeded_random_and_described():
+    samples = []
+    for _ in range(2):
+        case = case_of(dtype="bf16")
+        assert "normal" in adamw_step(case).details["distribution"]
+        samples.append(case.shared("model", None).read_sample())
+        torch.rand(1)
+    for first, second in zip(*samples, strict=True):
+        assert torch.equal(first, second)
+        assert first.all()
+        assert len(first.unique()) > 100

@@ -1,0 +1,58 @@
+"""What users' programs rely on. These lists may grow, and nothing in them may change."""
+
+import inspect
+
+import typer
+
+import hwbench
+import hwoptim
+from hwbench.cli.app import app
+from tests.output.test_run_files import GOLDEN
+
+
+def arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    return " ".join(
+        "*" * (p.kind is p.KEYWORD_ONLY) + p.name for p in parameters if p.name[0] != "_"
+    )
+
+
+def test_names():
+    assert hwbench.__all__ == ["Case", "Timed", "__version__", "benchmark", "load"]
+    assert hwoptim.__all__ == ["AdamW"]
+
+
+def test_arguments():
+    assert arguments(hwoptim.AdamW) == (
+        "params lr betas eps weight_decay amsgrad *maximize *foreach *fused *capturable "
+        "*differentiable *mode *correct_bias *state_dtype"
+    )
+    assert arguments(hwbench.benchmark) == (
+        "*axes *name *defaults *metrics *peers *ceiling *memory *method_version"
+    )
+    assert arguments(hwbench.Timed) == "*run *check *before *bytes_moved *flops *counts *details"
+    assert arguments(hwbench.Case) == "axes device seed"
+    assert arguments(hwbench.Case.shared) == "self key build"
+    assert arguments(hwbench.load) == "paths"
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    assert {name: " ".join(p.opts[0] for p in c.params) for name, c in commands.items()} == {
+        "run": "suite --device --select --out --budget --resume --dry-run",
+        "list": "",
+        "info": "",
+        "show": "path",
+        "export": "path --format --out",
+        "dashboard": "paths --out",
+    }
+
+
+def test_columns():
+    assert " ".join(hwbench.load(GOLDEN).columns) == (
+        "run_id device benchmark status reason provenance "
+        "optimizer shapes dtype state_dtype impl cache "
+        "median_ms median_low_ms median_high_ms rounds gb_per_s params params_per_s "
+        "ceiling_gb_per_s ceiling_pct rel_error max_error_ulp state_bytes_per_param "
+        "peak_extra_bytes speedup speedup_low speedup_high backend distribution threads baseline"
+    )
