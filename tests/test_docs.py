@@ -1,0 +1,40 @@
+"""The manual's examples run."""
+
+import re
+
+import pytest
+
+import hwsuites
+from hwbench import Case
+from hwbench.planning import protocol
+from hwbench.planning.cases import make_plan
+from hwbench.planning.discovery import load_benchmarks
+from hwbench.planning.suite_file import read_suite
+from tests.processes import CHECKOUT
+
+
+def example(page, language):
+    text = (CHECKOUT / "docs" / page).read_text(encoding="utf-8")
+    (code,) = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+    return code
+
+
+def test_the_suite_file(tmp_path):
+    load_benchmarks(hwsuites.MODULES)
+    (tmp_path / "suite.toml").write_text(example("running.md", "toml"))
+    assert len(make_plan(read_suite(tmp_path / "suite.toml")).cases) == 4
+
+
+@pytest.mark.parametrize("impl", ["mine", "torch"])
+def test_the_benchmark(monkeypatch, impl):
+    monkeypatch.setattr(protocol, "REGISTRY", {})
+    exec(example("running.md", "python"), {})
+    timed = protocol.REGISTRY["softplus"].set_up(Case({"size": 64, "impl": impl}, "cpu"))
+    timed.check()
+    assert timed.bytes_moved == 512
+
+
+def test_the_training_step():
+    names = {}
+    exec(example("adamw.md", "python"), names)
+    assert [state["step"] for state in names["optimizer"].state.values()] == [1, 1]
