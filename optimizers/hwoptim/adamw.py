@@ -44,6 +44,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     """
 
     _rule = Rule("adamw", apply_adamw)
+    _own_defaults = FusedOptimizer._own_defaults | {"mode": "pytorch", "correct_bias": True}
 
     def __init__(
         self,
@@ -63,9 +64,8 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         correct_bias: bool = True,
         state_dtype: torch.dtype | None = None,
     ) -> None:
-        self._own_options = {"mode": mode, "correct_bias": correct_bias, "state_dtype": state_dtype}
-        self._plans = {}
         super().__init__(
+            {"mode": mode, "correct_bias": correct_bias, "state_dtype": state_dtype},
             params,
             lr,
             betas,
@@ -81,9 +81,9 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
 
     def _check_options(self, group: Group) -> None:
         super()._check_options(group)
-        if group["mode"] not in _MODES:
-            raise ValueError(f"Invalid mode {group['mode']!r}: use 'pytorch' or 'huggingface'")
-        if group["mode"] == "pytorch" and not group["correct_bias"]:
+        if (mode := self._option(group, "mode")) not in _MODES:
+            raise ValueError(f"Invalid mode {mode!r}: use 'pytorch' or 'huggingface'")
+        if mode == "pytorch" and not self._option(group, "correct_bias"):
             raise ValueError("PyTorch always corrects bias: pass mode='huggingface' to turn it off")
 
     def _state_keys(self, group: Group) -> Sequence[str]:
@@ -91,6 +91,8 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         return (*moments, "max_exp_avg_sq") if group["amsgrad"] else moments
 
     def _settings(self, group: Group, found_inf: Scalar, grad_scale: Scalar) -> AdamWSettings:
+        if not group.get("decoupled_weight_decay", True):
+            raise ValueError("AdamW's decay is always decoupled: use torch.optim.Adam for L2 decay")
         beta1, beta2 = group["betas"]
         return AdamWSettings(
             found_inf=found_inf,
@@ -100,7 +102,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
             beta2=beta2,
             eps=group["eps"],
             weight_decay=group["weight_decay"],
-            maximize=group["maximize"],
-            huggingface=group["mode"] == "huggingface",
-            correct_bias=group["correct_bias"],
+            maximize=bool(group["maximize"]),
+            huggingface=self._option(group, "mode") == "huggingface",
+            correct_bias=bool(self._option(group, "correct_bias")),
         )

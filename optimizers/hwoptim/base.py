@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from hwoptim import layout
 from hwoptim.plan import Plan
@@ -16,19 +16,28 @@ from hwoptim.rule import GroupTensors, Rule, Scalar
 Group = dict[str, Any]
 
 _STATE_DTYPES = (None, torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_SPELT_DTYPES = {str(dtype): dtype for dtype in _STATE_DTYPES}
 
 
 class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its rule, its state tensors and its settings."""
 
     _rule: ClassVar[Rule]
-    # Group options that torch's optimizers lack, and so their checkpoints too.
-    _own_options: dict[str, Any]
-    _plans: dict[int, Plan]
+    # Options that torch lacks. A group holds one only if it differs from its default here, so
+    # that tools which match checkpoints key by key, as torch.distributed's do, see torch's keys.
+    _own_defaults: ClassVar[Group] = {"state_dtype": None}
 
     # GradScaler then hands over `grad_scale` and `found_inf` instead of waiting for the device.
     _step_supports_amp_scaling = True
     _warned_of_fp16_state = False
+
+    def __init__(self, own_options: Group, /, *args: Any, **kwargs: Any) -> None:
+        self._plans: dict[int, Plan] = {}
+        self._chosen = {k: v for k, v in own_options.items() if v != self._own_defaults[k]}
+        super().__init__(*args, **kwargs)
+
+    def _option(self, group: Group, name: str) -> Any:
+        return group.get(name, self.defaults.get(name, self._own_defaults[name]))
 
     def _state_keys(self, group: Group) -> Sequence[str]:
         raise NotImplementedError
@@ -37,14 +46,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _check_options(self, group: Group) -> None:
-        if group["state_dtype"] not in _STATE_DTYPES:
+        if (dtype := self._option(group, "state_dtype")) not in _STATE_DTYPES:
             choices = ", ".join(map(str, _STATE_DTYPES))
-            raise ValueError(f"Invalid state_dtype {group['state_dtype']!r}: use one of {choices}")
+            raise ValueError(f"Invalid state_dtype {dtype!r}: use one of {choices}")
 
     def add_param_group(self, param_group: Group) -> None:
-        self.defaults.update(self._own_options)
+        # torch's constructor makes `defaults` from its own arguments, and then comes here.
+        self.defaults.update(vars(self).pop("_chosen", {}))
         if isinstance(param_group, dict):
-            self._check_options(self.defaults | param_group)
+            self._check_options(param_group)
         super().add_param_group(param_group)
 
     @torch.compiler.disable
@@ -58,10 +68,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         if capturing and not all(group["capturable"] for group in self.param_groups):
             raise RuntimeError("To capture step() in a CUDA graph, pass capturable=True")
-        with torch.set_grad_enabled(self.defaults["differentiable"]):
+        differentiable = bool(self.defaults["differentiable"])
+        # Nothing that records torch's operations sees a write through a raw address, and a CUDA
+        # graph would replay the upload of a table that has since been freed.
+        traced = torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0
+        with torch.set_grad_enabled(differentiable):
             for index, group in enumerate(self.param_groups):
-                # A graph would replay the upload of a table that has since been freed.
-                self._step_group(index, group, fuse=not (capturing or torch.is_grad_enabled()))
+                self._step_group(index, group, fuse=not (differentiable or traced or capturing))
         return loss
 
     def _step_group(self, index: int, group: Group, *, fuse: bool) -> None:
@@ -106,11 +119,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         step = state.get("step", 0)
         if not isinstance(step, Tensor):
             state["step"] = torch.full((), step, dtype=torch.float32, device=device)
-        elif (step.dtype, step.device) != (torch.float32, device):
+            return
+        if step.numel() != 1:
+            raise RuntimeError(f"The step count must be one number, not {list(step.shape)}")
+        layout.require_storage("step count", step)
+        if (step.dtype, step.device) != (torch.float32, device):
             state["step"] = step.to(device, torch.float32)
 
     def _state_dtype(self, group: Group, param: Tensor) -> torch.dtype:
-        dtype: torch.dtype = group["state_dtype"] or param.dtype
+        dtype: torch.dtype = self._option(group, "state_dtype") or param.dtype
         if dtype == torch.float16 and not self._warned_of_fp16_state:
             self._warned_of_fp16_state = True
             warnings.warn(
@@ -123,7 +140,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return dtype
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_move_steps_to_host, prepend=True):
+        with self.register_state_dict_post_hook(_spell_dtypes, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -133,8 +150,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         def keep_own_options(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             groups = list(checkpoint["param_groups"])
             for index, group in enumerate(self.param_groups[: len(groups)]):
-                groups[index] = {key: group[key] for key in self._own_options} | groups[index]
-                self._check_options(groups[index])
+                own = {key: group[key] for key in self._own_defaults if key in group}
+                merged = groups[index] = own | groups[index]
+                if (spelt := merged.get("state_dtype")) in _SPELT_DTYPES:
+                    merged["state_dtype"] = _SPELT_DTYPES[spelt]
+                self._check_options(merged)
             loaded.update(checkpoint, param_groups=groups)
             return loaded
 
@@ -154,9 +174,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_own_options": self._own_options}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._plans = {}
@@ -167,11 +184,8 @@ def backends_used(optimizer: FusedOptimizer) -> list[str]:
     return sorted({name for plan in optimizer._plans.values() for name in plan.backends})
 
 
-def _move_steps_to_host(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-    """Torch's unfused steps read each count on the host, and would wait for a GPU every time."""
-    unfused = (g for g in checkpoint["param_groups"] if not (g["fused"] or g["capturable"]))
-    states = checkpoint["state"]
-    for key in chain.from_iterable(group["params"] for group in unfused):
-        step = states.get(key, {}).get("step")
-        if isinstance(step, Tensor) and step.is_cuda:
-            states[key] = states[key] | {"step": step.cpu()}
+def _spell_dtypes(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
+    """torch.distributed.checkpoint takes only tensors and plain values."""
+    for group in checkpoint["param_groups"]:
+        if group.get("state_dtype") is not None:
+            group["state_dtype"] = str(group["state_dtype"])

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 _ELEMENT_DTYPES = {
     torch.float64: "float64",
@@ -19,12 +20,13 @@ _ELEMENT_DTYPES = {
 
 
 def has_address(tensor: Tensor) -> bool:
-    """False for subclasses too: a DTensor, for one, reports address 0."""
+    """False for all that reports address 0: a DTensor, say, or autograd's lazy zero gradient."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
         and tensor.dtype in _ELEMENT_DTYPES
-        and not tensor.is_nested
+        and not (tensor.is_nested or tensor._is_zerotensor())
+        and not (torch._is_functional_tensor(tensor) or is_functorch_wrapped_tensor(tensor))
     )
 
 
@@ -81,6 +83,10 @@ def require_match(name: str, tensor: Tensor, param: Tensor) -> None:
             f"The {name} is {_describe(tensor)}, but its parameter is {_describe(param)}. "
             "Load a checkpoint of this model, and move the state when you move the model."
         )
+    require_storage(name, tensor)
+
+
+def require_storage(name: str, tensor: Tensor) -> None:
     if has_address(tensor) and tensor.numel() and not tensor.is_meta:
         needed = tensor.storage_offset() * tensor.itemsize + _extent(tensor)
         if tensor.untyped_storage().nbytes() < needed:

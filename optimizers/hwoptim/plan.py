@@ -13,7 +13,7 @@ from torch import Tensor
 from hwoptim import layout
 from hwoptim.backends import fused_kernel
 from hwoptim.rule import GRAD, PARAM, STEP, AddressTable, GroupTensors, Kernel, Rule, Variant
-from hwoptim.survey import fastest_survey
+from hwoptim.survey import survey
 
 # The row, the launch's column and the wanted strides of a tensor that goes through a flat copy.
 _Staged = tuple[int, int, tuple[int, ...]]
@@ -42,13 +42,14 @@ class Plan:
             elif param.grad is not None:
                 group.prepare(param)
                 column = group.column(index)
-                if all(map(layout.has_address, column)):
+                if all(map(layout.has_address, column)) and isinstance(group.state[param], dict):
                     columns[index] = column
                 else:
                     self._plain.append(index)
 
-        # Parameters that share memory are updated one after another, as torch's loop does.
+        # Parameters that share memory or a step count are updated in turn, as in torch's loop.
         shared = layout.overlapping([column[PARAM] for column in columns.values()])
+        shared |= layout.overlapping([column[STEP] for column in columns.values()])
         batches: defaultdict[tuple[torch.device, Variant, int], list[int]] = defaultdict(list)
         for (index, column), alone in zip(columns.items(), shared, strict=True):
             variant = Variant(rule.name, tuple(map(layout.element_dtype, column[:STEP])), unscale)
@@ -61,8 +62,7 @@ class Plan:
             else:
                 self._plain += batch
 
-        self._survey = fastest_survey()
-        _, self._fingerprint = self._survey(group)
+        _, self._fingerprint = survey(group)
 
     @property
     def backends(self) -> set[str]:
@@ -71,7 +71,7 @@ class Plan:
 
     def try_run(self, group: GroupTensors, settings: Any, *, unscale: bool, fuse: bool) -> bool:
         """Take the step, or return False if it is not the one that was planned for."""
-        addresses, fingerprint = self._survey(group)
+        addresses, fingerprint = survey(group)
         if fingerprint != self._fingerprint or (unscale, fuse) != self._kind:
             return False
         # The survey cannot see into these, so they are checked at every step.

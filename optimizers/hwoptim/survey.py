@@ -14,12 +14,14 @@ from torch import Tensor
 from hwoptim import layout
 from hwoptim.rule import GRAD, AddressTable, GroupTensors
 
-# Gives the address table, and a fingerprint of all but the gradients' addresses, which move.
-Survey = Callable[[GroupTensors], tuple[AddressTable, object]]
+
+def survey(group: GroupTensors) -> tuple[AddressTable, object]:
+    """The address table, and a fingerprint of all but the gradients' addresses, which move."""
+    return fastest_survey()(group) if isinstance(group.state, dict) else portable_survey(group)
 
 
 @cache
-def fastest_survey() -> Survey:
+def fastest_survey() -> Callable[[GroupTensors], tuple[AddressTable, object]]:
     from hwoptim.cpu.native_survey import native_survey
 
     return native_survey() or portable_survey
@@ -36,5 +38,12 @@ def portable_survey(group: GroupTensors) -> tuple[AddressTable, object]:
 def _traits(t: Tensor) -> tuple[object, ...]:
     if not layout.has_address(t):
         return ()
-    freed = not t.untyped_storage().nbytes()
-    return t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), freed
+    return (
+        t.dtype,
+        t.device,
+        t.shape,
+        t.stride(),
+        t.is_neg(),
+        t.is_conj(),
+        t.untyped_storage().nbytes(),
+    )

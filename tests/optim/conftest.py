@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from hwoptim import backends, plan, survey
+from hwoptim import backends, survey
 from hwoptim.cpu import threads
 
 # "portable" is the Numba kernel as it runs where torch's C interface and OpenMP are out of reach.
@@ -19,7 +19,7 @@ def backend(request, monkeypatch):
     elif request.param == "plain":
         monkeypatch.delitem(backends.KERNEL_MODULES, "cpu")
     elif request.param == "portable":
-        monkeypatch.setattr(plan, "fastest_survey", lambda: survey.portable_survey)
+        monkeypatch.setattr(survey, "fastest_survey", lambda: survey.portable_survey)
         monkeypatch.setattr(threads, "_gomp_parallel", lambda: None)
     return request.param
 

@@ -35,5 +35,11 @@ def assert_same(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+def assert_states_close(found, wanted, **tolerances):
+    # Our step counts live beside their parameters, and torch's may be on the host.
+    states = found.state_dict()["state"], wanted.state_dict()["state"]
+    torch.testing.assert_close(*states, check_device=False, **tolerances)
+
+
 def _copy(tensor):
     return tensor.detach().clone(memory_format=torch.contiguous_format)

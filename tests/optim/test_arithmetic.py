@@ -8,7 +8,15 @@ import torch
 from hwoptim import AdamW
 from hwoptim.base import backends_used
 from hwoptim.reference.adamw import AdamWState, adamw_step
-from tests.optim.helpers import DTYPES, REVEALING, assert_same, new_gradients, parameter, twins
+from tests.optim.helpers import (
+    DTYPES,
+    REVEALING,
+    assert_same,
+    assert_states_close,
+    new_gradients,
+    parameter,
+    twins,
+)
 from tests.processes import CHECKOUT
 
 ORT_VECTORS = CHECKOUT.parent / "shared" / "data" / "ort-adamw"
@@ -90,8 +98,7 @@ def test_follows_torch_for_1000_steps(device, dtype, atol):
             param.grad = param.detach() - drift + noise
             optimizer.step()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)
-    states = [optimizer.state_dict()["state"] for optimizer in optimizers]
-    torch.testing.assert_close(*states, rtol=0, atol=atol)
+    assert_states_close(*optimizers, rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize(

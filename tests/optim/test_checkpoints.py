@@ -4,9 +4,18 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as dcp_state
 
 from hwoptim import AdamW
-from tests.optim.helpers import REVEALING, assert_same, new_gradients, parameter, twins
+from tests.optim.helpers import (
+    REVEALING,
+    assert_same,
+    assert_states_close,
+    new_gradients,
+    parameter,
+    twins,
+)
 
 
 def through_a_file(optimizer):
@@ -48,7 +57,7 @@ def test_an_earlier_checkpoint_replaces_the_live_state(device):
     optimizer.load_state_dict(earlier)
     take_steps(1, optimizer, reference)
     torch.testing.assert_close(params, copies)
-    torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
+    assert_states_close(optimizer, reference)
 
 
 @pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"fused": True}])
@@ -64,7 +73,7 @@ def test_checkpoints_load_in_both_directions(device, saver, loader, flags):
     second.load_state_dict(through_a_file(first))
     take_steps(3, first, second)
     torch.testing.assert_close(copies, params)
-    torch.testing.assert_close(second.state_dict()["state"], first.state_dict()["state"])
+    assert_states_close(second, first)
 
 
 def test_a_torch_checkpoint_leaves_our_own_options_as_they_were():
@@ -120,3 +129,23 @@ def test_a_checkpoint_of_another_model_is_refused():
     optimizer = AdamW([{"params": [parameter(1)]}, {"params": [parameter(1)]}])
     with pytest.raises(ValueError, match="different number of parameter groups"):
         optimizer.load_state_dict(AdamW([parameter(1)]).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(
+    ("saver", "options"), [(torch.optim.AdamW, {}), (AdamW, {"state_dtype": torch.float32})]
+)
+def test_torchs_distributed_checkpoints(tmp_path, saver, options, flatten):
+    models = [torch.nn.Linear(3, 2).bfloat16() for _ in range(2)]
+    first = saver(models[0].parameters(), **options)
+    second = AdamW(models[1].parameters(), **options)
+    take_steps(2, first)
+    how = dcp_state.StateDictOptions(cpu_offload=True, flatten_optimizer_state_dict=flatten)
+    saved = dcp_state.get_optimizer_state_dict(models[0], first, options=how)
+    dcp.save(saved, checkpoint_id=tmp_path)
+    loaded = dcp_state.get_optimizer_state_dict(models[1], second, options=how)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    dcp_state.set_optimizer_state_dict(models[1], second, loaded, options=how)
+    assert_states_close(second, first, rtol=0, atol=0)
+    assert second.param_groups[0].get("state_dtype") == options.get("state_dtype")

@@ -5,10 +5,18 @@ import warnings
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import hwoptim.adamw
 from hwoptim import AdamW
-from tests.optim.helpers import REVEALING, assert_same, new_gradients, parameter, twins
+from tests.optim.helpers import (
+    REVEALING,
+    assert_same,
+    assert_states_close,
+    new_gradients,
+    parameter,
+    twins,
+)
 
 KINDS = AdamW, torch.optim.AdamW
 
@@ -54,7 +62,7 @@ def test_each_parameter_keeps_its_own_step_count(device):
                 params[index].grad = None
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+    assert_states_close(*optimizers)
     assert ours[2] not in optimizers[0].state
 
 
@@ -136,10 +144,36 @@ def test_a_step_inside_torch_compile():
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_traced_step_records_its_update():
+    def stepped(kind, weight, grad):
+        weight = weight.clone()
+        weight.grad = grad
+        kind([weight], **REVEALING).step()
+        return weight
+
+    inputs = torch.randn(2, 5)
+    graph = make_fx(lambda weight, grad: stepped(AdamW, weight, grad))(*torch.randn(2, 5))
+    torch.testing.assert_close(graph(*inputs), stepped(torch.optim.AdamW, *inputs))
+
+
+def test_groups_taken_from_torch_use_the_constructors_options():
+    ours = [parameter(5)]
+    copies = twins(ours)
+    optimizer = AdamW(ours, mode="huggingface")
+    optimizer.param_groups = torch.optim.AdamW(ours, **REVEALING, maximize=None).param_groups
+    optimizer.step()
+    AdamW(copies, mode="huggingface", **REVEALING).step()
+    assert_same(ours, copies)
+
+
+def test_coupled_decay_is_refused_not_ignored():
+    with pytest.raises(ValueError, match="always decoupled"):
+        AdamW([{"params": [parameter(1)], "decoupled_weight_decay": False}]).step()
+
+
 def test_defaults_are_torchs():
     ours, theirs = (kind([parameter(1)]) for kind in KINDS)
-    own = {"mode": "pytorch", "correct_bias": True, "state_dtype": None}
-    assert ours.defaults == theirs.defaults | own
+    assert ours.defaults == theirs.defaults
     assert isinstance(ours, torch.optim.AdamW)
 
 

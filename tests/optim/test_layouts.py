@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from collections import UserDict
 
 import psutil
 import pytest
@@ -183,14 +184,55 @@ def test_state_of_the_wrong_shape_is_refused_before_anything_moves(device):
     assert_same(params, before)
 
 
-@pytest.mark.parametrize("freed", [lambda p: p, lambda p: p.grad])
-def test_freed_storage_is_refused(device, freed):
+@pytest.mark.parametrize(
+    ("name", "size"), [("param", 0), ("grad", 0), ("grad", 8), ("exp_avg", 0), ("step", 0)]
+)
+def test_freed_storage_is_refused(device, name, size):
     param = parameter(4000, device=device)
     optimizer = AdamW([param])
     optimizer.step()
-    freed(param).untyped_storage().resize_(0)
+    tensors = {"param": param, "grad": param.grad, **optimizer.state[param]}
+    tensors[name].untyped_storage().resize_(size)
     with pytest.raises(RuntimeError, match="storage has been freed"):
         optimizer.step()
+
+
+def test_autograds_lazy_zero_gradient(device):
+    ours = [parameter(40, device=device)]
+    theirs = twins(ours)
+    for (param,), kind in ((ours, AdamW), (theirs, torch.optim.AdamW)):
+        optimizer = kind([param], **REVEALING, foreach=False)
+        for loss in (torch.square, torch.sgn, torch.square):
+            optimizer.zero_grad()
+            loss(param).sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_an_idle_parameter_replaced_by_a_subclass_is_updated(device):
+    class Tagged(torch.nn.Parameter):
+        pass
+
+    optimizer = AdamW([torch.ones(4, device=device)], lr=0.25, weight_decay=0)
+    optimizer.step()
+    param = optimizer.param_groups[0]["params"][0] = Tagged(torch.ones(4, device=device))
+    param.grad = torch.ones(4, device=device)
+    optimizer.step()
+    assert param.tolist() == pytest.approx([0.75] * 4)
+
+
+def test_state_in_other_mappings_and_with_a_shared_count(device):
+    ours = [parameter(9, device=device) for _ in range(3)]
+    theirs = twins(ours)
+    for params, kind in ((ours, AdamW), (theirs, torch.optim.AdamW)):
+        optimizer = kind(params, **REVEALING, foreach=False)
+        optimizer.step()
+        optimizer.state[params[1]]["step"] = optimizer.state[params[0]]["step"]
+        optimizer.state[params[2]] = UserDict(optimizer.state[params[2]])
+        optimizer.step()
+        optimizer.state = UserDict(optimizer.state)
+        optimizer.step()
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_a_sparse_gradient_is_refused_as_in_torch(device):

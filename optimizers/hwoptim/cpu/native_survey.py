@@ -87,7 +87,7 @@ def _prefetch_behind(holder: int, word: int, size: int) -> None:
 
 @register_jitable
 def _gather(api: Any, group: Any, rows: int, columns: int, table: Any) -> None:
-    """Fill the table with handles. A parameter without a gradient leaves its column empty."""
+    """Fill the table with handles. A parameter without a gradient is alone in its column."""
     params, state, keys = group
     answer = zeroed_stack(8)
     for column in range(columns):
@@ -115,7 +115,7 @@ def _gather(api: Any, group: Any, rows: int, columns: int, table: Any) -> None:
     for column in range(columns):
         grad = table[GRAD, column]
         active = grad and _ask(api, _Api.DEFINED, grad, answer, int32)
-        for row in range(rows):
+        for row in range(GRAD, rows):
             if not active:
                 table[row, column] = 0
             elif row > GRAD:
@@ -138,7 +138,7 @@ def _traits(api: Any, handle: int, answer: int, row: int) -> Any:
         # For the other rows, an unchanged address vouches for these.
         traits = _mix(traits, _ask(api, _Api.DEVICE_TYPE, handle, answer, int32))
         traits = _mix(traits, _ask(api, _Api.DEVICE_INDEX, handle, answer, int32))
-        traits = _mix(traits, _ask(api, _Api.STORAGE_SIZE, handle, answer, int64) > 0)
+        traits = _mix(traits, _ask(api, _Api.STORAGE_SIZE, handle, answer, int64))
     return traits
 
 

@@ -55,9 +55,10 @@ def apply_adamw(tensors: Sequence[Tensor], settings: AdamWSettings, unscale: boo
 
 
 def _beside(scalar: Any, step: Tensor) -> Any:
-    """A scalar in float64: a tensor if reading it would stall a GPU or cut a gradient."""
+    """A scalar in float64: a tensor if reading it would stall a GPU or escape a trace."""
     if not isinstance(scalar, Tensor):
         return scalar
     if scalar.is_cuda and step.is_cuda:
         return scalar.reshape(()).to(step.device, torch.float64)
-    return scalar.reshape(()).double() if scalar.requires_grad else scalar.item()
+    recorded = scalar.requires_grad or torch._C._len_torch_dispatch_stack()
+    return scalar.reshape(()).double() if recorded else scalar.item()
