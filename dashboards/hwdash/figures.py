@@ -1,4 +1,4 @@
-"""The figures of the optimizer suite. Each device has its own panel, on a shared scale."""
+"""The figures of the optimizer suite. Each device has its own panel."""
 
 import io
 import textwrap
@@ -96,7 +96,7 @@ def _speedups(data: pd.DataFrame) -> Figure:
             rows["row"],
             rows["speedup"],
             height=0.7,
-            xerr=spread,
+            xerr=[side.clip(lower=0).fillna(0) for side in spread],
             color=[_COLOURS.get(dtype, _OTHER_COLOUR) for dtype in rows["dtype"]],
             error_kw={"ecolor": "#888888", "capsize": 2, "linewidth": 1},
         )
@@ -105,7 +105,7 @@ def _speedups(data: pd.DataFrame) -> Figure:
         panel.bar_label(bars, labels, padding=4)
         panel.axvline(1, color="#555555", linewidth=0.8, linestyle="--", zorder=0.6)
         panel.margins(x=0.15 if len(baselines) == 1 else 0.5)
-        panel.set_xlabel("Times as fast, with 95% interval (higher is better)")
+        panel.set_xlabel("Times as fast in device time, with 95% interval (higher is better)")
     return figure
 
 

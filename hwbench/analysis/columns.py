@@ -1,10 +1,19 @@
 """The columns of a results table: what each means, and how its values are written."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hwbench.analysis.latest import Result
+
+_WIDEST_INTERVAL = 1.25
+# Metrics that have a column below, or that only explain one.
+_COVERED = re.compile(
+    r"median.*_ms|rounds|wall_ms|(wall_)?speedup.*|(ceiling_)?gb_per_s|tflop_per_s|params(_per_s)?"
+    r"|(ceiling|cpu_wait|throttled|host_bound)_pct|state_bytes_per_param|peak_extra_bytes"
+    r"|rel_error|max_error_ulp"
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,9 @@ def _metric(name: str, write: Callable[[float], str]) -> Callable[[Result], str]
 
 
 def _time(result: Result) -> str:
-    status = result.record.status
-    return _metric("median_ms", significant)(result) if status == "ok" else status
+    if result.record.status != "ok":
+        return result.record.status
+    return "(!) " * result.disturbed + _metric("median_ms", significant)(result)
 
 
 def _interval(result: Result) -> str:
@@ -53,15 +63,39 @@ def _interval(result: Result) -> str:
 
 
 def _speedup(result: Result) -> str:
-    if result.values.get("baseline") == result.impl:
+    if _is_base(result):
         return "base"
-    return _metric("speedup", "{:.2f}x".format)(result)
+    low, high = result.values.get("speedup_low"), result.values.get("speedup_high")
+    vague = bool(low and high and high > _WIDEST_INTERVAL * low)
+    return "~" * vague + _metric("speedup", "{:.2f}x".format)(result)
 
 
 def _speedup_interval(result: Result) -> str:
     low, high = result.values.get("speedup_low"), result.values.get("speedup_high")
-    is_base = result.values.get("baseline") == result.impl
-    return f"{low:.2f}–{high:.2f}" if low and high and not is_base else ""
+    return f"{low:.2f}–{high:.2f}" if low and high and not _is_base(result) else ""
+
+
+def _wall_speedup(result: Result) -> str:
+    return "" if _is_base(result) else _metric("wall_speedup", "{:.2f}x".format)(result)
+
+
+def _is_base(result: Result) -> bool:
+    return bool(result.values.get("baseline") == result.impl)
+
+
+def other_metrics(results: Iterable[Result]) -> list[Column]:
+    """Columns for what a benchmark declared itself."""
+    metrics = {name: m for result in results for name, m in result.record.metrics.items()}
+    return [
+        Column(
+            name,
+            f"Unit: {m.unit or 'none'}. Better: {m.better}.",
+            _metric(name, "{:.4g}".format),
+            rank=4,
+        )
+        for name, m in metrics.items()
+        if not _COVERED.fullmatch(name)
+    ]
 
 
 def _percent(value: float) -> str:
@@ -86,7 +120,8 @@ CEILING = Column(
 )
 SPEEDUP = Column(
     "speed-up",
-    "Median of the per-round ratios to the row marked base, which has the same state dtype.",
+    "Median of the per-round ratios to the row marked base, which has the same state dtype. "
+    "~ marks one whose interval spans more than 25%.",
     _speedup,
 )
 
@@ -101,6 +136,7 @@ COLUMNS = (
     ),
     SPEEDUP,
     Column("interval", "The speed-up's 95% interval.", _speedup_interval, rank=8),
+    Column("wall speed-up", "The same ratio in wall time.", _wall_speedup, rank=2),
     RATE,
     CEILING,
     Column("TFLOP/s", "Higher is better.", _metric("tflop_per_s", significant), rank=1),

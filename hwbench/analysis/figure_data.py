@@ -1,5 +1,6 @@
 """The numbers behind the figures."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -14,7 +15,7 @@ _METRICS = (
 
 
 def optimizer_steps(devices: Sequence[DeviceResults]) -> pd.DataFrame:
-    """Measured, cold-cache optimizer steps. `sweep` marks the single tensors of the size sweep."""
+    """Measured, undisturbed, cold-cache steps. `sweep` marks the size sweep's single tensors."""
     rows = [
         {
             **{name: result.values.get(name) for name in (*_AXES, *_METRICS)},
@@ -25,9 +26,13 @@ def optimizer_steps(devices: Sequence[DeviceResults]) -> pd.DataFrame:
         }
         for device in devices
         for result in device.results
-        if (result.record.benchmark, result.record.status) == ("optimizer", "ok")
+        if not result.disturbed
+        and (result.record.benchmark, result.record.status) == ("optimizer", "ok")
         and (result.values["provenance"], result.values.get("cache", "cold"))
         == ("measured", "cold")
     ]
     frame = pd.DataFrame(rows, columns=[*_AXES, *_METRICS, "device", "state", "peer", "sweep"])
-    return frame.astype(dict.fromkeys(_METRICS, float) | {"peer": bool, "sweep": bool})
+    frame = frame.astype(dict.fromkeys(_METRICS, float) | {"peer": bool, "sweep": bool})
+    frame = frame.replace([math.inf, -math.inf], math.nan)
+    # For fp32 weights, "param" and "fp32" state are the same thing.
+    return frame.drop_duplicates(["device", "shapes", "dtype", "state", "impl"])

@@ -1,12 +1,14 @@
 """Each device's newest results."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hwbench.store.frame import to_row
 from hwbench.store.schema import OUT_OF_BUDGET, Record, Run
+
+_MOST_CPU_WAIT_PCT = 5
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,14 @@ class Result:
     record: Record
     # The case as a row of the export: axes, metrics and details by name.
     values: dict[str, Any]
-    # The axes that tell its group from others, such as "adamw gpt2 bf16".
+    # Equal for cases that differ only in `impl`, in any run.
+    group: Hashable
     label: str
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether other processes kept its threads from the cores while it was sampled."""
+        return bool((self.values.get("cpu_wait_pct") or 0) > _MOST_CPU_WAIT_PCT)
 
     @property
     def impl(self) -> str:
@@ -39,8 +47,7 @@ def latest_by_device(runs: Sequence[Run]) -> list[DeviceResults]:
     """A group comes whole from one run, so its times and ratios agree. `runs` is oldest first."""
     by_device: dict[tuple[str, str], list[Run]] = {}
     for run in runs:
-        device = run.header.device
-        by_device.setdefault((device.device_class, device.id), []).append(run)
+        by_device.setdefault(run.header.device.identity, []).append(run)
     alike = Counter(device_class for device_class, _ in by_device)
     return [
         _latest(f"{name} #{identity[:6]}" if alike[name] > 1 else name, own)
@@ -49,23 +56,26 @@ def latest_by_device(runs: Sequence[Run]) -> list[DeviceResults]:
 
 
 def _latest(name: str, runs: list[Run]) -> DeviceResults:
-    groups: dict[tuple[str, str], list[Result]] = {}
+    groups: dict[object, list[Result]] = {}
     for run in runs:
-        newer: dict[tuple[str, str], list[Result]] = {}
+        newer: dict[object, list[Result]] = {}
         for record in run.in_plan_order():
             if record.reason != OUT_OF_BUDGET:
-                result = Result(record, to_row(run, record), _label(run, record))
-                newer.setdefault((record.benchmark, record.group), []).append(result)
-        groups |= newer
+                result = _result(run, record)
+                newer.setdefault(result.group, []).append(result)
+        for key, group in newer.items():
+            if key not in groups or any(result.record.status != "skipped" for result in group):
+                groups[key] = group
     results = [result for group in groups.values() for result in group]
     used = {result.values["run_id"] for result in results} | {runs[-1].header.run_id}
     return DeviceResults(name, [run for run in runs if run.header.run_id in used], results)
 
 
-def _label(run: Run, record: Record) -> str:
-    defaults = run.header.plan.axis_defaults.get(record.benchmark, {})
-    return " ".join(
-        value if isinstance(value, str) else f"{axis}={value}"
-        for axis, value in record.axes.items()
-        if axis not in ("impl", "state_dtype") and value != defaults.get(axis)
-    )
+def _result(run: Run, record: Record) -> Result:
+    plan = run.header.plan
+    axes = plan.telling_axes(record.benchmark, record.axes)
+    axes.pop("impl", None)
+    group = record.benchmark, frozenset(axes.items())
+    # It has a column of its own.
+    axes.pop("state_dtype", None)
+    return Result(record, to_row(run, record), group, plan.label(record.benchmark, axes))

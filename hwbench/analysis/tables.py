@@ -43,7 +43,7 @@ def device_tables(device: DeviceResults) -> list[Table]:
     """One table per benchmark, with the columns that have something to show."""
     tables = []
     for benchmark, results in _by_benchmark(device.results).items():
-        shown = _in_use(columns.COLUMNS, results)
+        shown = _in_use([*columns.COLUMNS, *columns.other_metrics(results)], results)
         rows = [
             Row(_cells(shown, result, first), first, result.record.status in FAILURES)
             for result, first in _with_group_starts(results)
@@ -56,7 +56,7 @@ def comparison_tables(devices: Sequence[DeviceResults]) -> list[Table]:
     """Devices side by side. Only the same case, measured in the same way, shares a row."""
 
     def key(result: Result) -> tuple[object, ...]:
-        return result.record.method_version, result.label, result.state_dtype, result.impl
+        return result.record.method_version, result.group, result.impl
 
     tables = []
     for benchmark, results in _by_benchmark([r for d in devices for r in d.results]).items():
@@ -113,7 +113,7 @@ def _in_use(candidates: Sequence[Column], results: list[Result]) -> list[Column]
 def _with_group_starts(results: list[Result]) -> list[tuple[Result, bool]]:
     groups: dict[tuple[object, ...], list[Result]] = {}
     for result in results:
-        groups.setdefault((result.record.method_version, result.record.group), []).append(result)
+        groups.setdefault((result.record.method_version, result.group), []).append(result)
     return [(result, result is group[0]) for group in groups.values() for result in group]
 
 
@@ -129,6 +129,8 @@ def _notes(results: list[Result]) -> list[str]:
         if record.status != "ok":
             remarks.append(f"{record.status}: {record.reason}")
         remarks += [remark for flag, remark in _GPU_FLAGS.items() if result.values.get(flag)]
+        if result.disturbed:
+            remarks.append("(!) other work took the cores, so do not trust these: run them again")
         if "plain torch" in str(result.values.get("backend")):
             remarks.append("ran in plain torch, not in a fused kernel")
         for remark in remarks:

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need themselves, so that `--help` is instant."""
 
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -143,6 +144,8 @@ def _writable(out: Path, inputs: list[Path]) -> Path:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     warnings.showwarning = lambda message, *_, **__: remark(f"warning: {message}", "yellow")
     try:
         app(prog_name="hwbench")

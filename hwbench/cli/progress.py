@@ -8,7 +8,7 @@ from hwbench.store.schema import FAILURES, PlannedCase, Record, Run
 
 class RunProgress:
     def __init__(self, run: Run) -> None:
-        self._defaults = run.header.plan.axis_defaults
+        self._plan = run.header.plan
         self._total = len(run.header.plan.cases)
         self._done = self._total - len(run.pending)
         self._bar = Progress(
@@ -34,9 +34,7 @@ class RunProgress:
 
     def group_started(self, group: list[PlannedCase]) -> None:
         first = group[0]
-        defaults = self._defaults.get(first.benchmark, {})
-        named = (v for axis, v in first.axes.items() if axis != "impl" and v != defaults.get(axis))
-        name = " ".join([first.benchmark, *map(str, named)])
+        name = f"{first.benchmark} {self._plan.label(first.benchmark, first.axes)}".strip()
         if not stderr.is_terminal:
             remark(f"[{self._done}/{self._total}] {name}")
         self._bar.update(self._task, description=name, refresh=True)

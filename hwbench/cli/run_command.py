@@ -21,7 +21,7 @@ from hwbench.running.devices import parse_device, pick_devices
 from hwbench.running.driver import Driver
 from hwbench.running.headers import new_header, require_same_machine, require_same_plan
 from hwbench.running.worker import Worker
-from hwbench.store.runfile import create_run_file, mend_last_line, read_run, runs_in
+from hwbench.store.runfile import create_run_file, mend_last_line, read_run, runs_in, sole_writer
 from hwbench.store.schema import Device, Plan, PlannedCase, Run
 
 DEFAULT_SUITE = "quick"
@@ -70,7 +70,8 @@ def _start(
             run = Run(new_header(plan, device, machine.packages, _command(request)))
             path = create_run_file(_output_folder(request.out), run.header)
             now = time.monotonic()
-            _finish(run, path, device, worker, now + (deadline - now) / (len(devices) - done))
+            with sole_writer(path):
+                _finish(run, path, device, worker, now + (deadline - now) / (len(devices) - done))
             runs[path] = run
     return runs
 
@@ -83,7 +84,9 @@ def _resume(
         raise InputError("--resume adds to its file where it lies: leave out --out")
     asked = _plan(request) if request.suite or request.select else None
     require_same_plan(run.header.plan, asked)
-    with Worker(modules) as worker:
+    with sole_writer(path), Worker(modules) as worker:
+        # The run that held the lock may have added to the file.
+        run = read_run(path)
         machine = worker.describe_machine()
         device = pick_devices(spec or run.header.device.spec, machine.devices)[0]
         require_same_machine(run.header, device, machine.packages)
@@ -120,7 +123,7 @@ def _output_folder(out: Path | None) -> Path:
 
 
 def _finish(run: Run, path: Path, device: Device, worker: Worker, deadline: float) -> None:
-    remark(f"{len(run.pending)} cases on {device.device_class}, into {path}")
+    remark(f"{_count(run.pending)} on {device.device_class}, into {path}")
     try:
         with RunProgress(run) as progress:
             Driver(run, path, device, worker, progress).finish(deadline)
@@ -134,14 +137,18 @@ def _finish(run: Run, path: Path, device: Device, worker: Worker, deadline: floa
 def _report(runs: dict[Path, Run]) -> None:
     from hwbench.cli.report import write_report
 
-    print_runs(list(runs.values()))
-    for path in runs:
-        say(f"Run file: {path}")
     # The page shows this run, beside the newest results of the folder's other devices.
-    measured = {run.header.device.id for run in runs.values()}
-    others = [run for run in runs_in(path.parent) if run.header.device.id not in measured]
-    for what, written in write_report([*runs.values(), *others], path):
-        say(f"{what}: {written.resolve() if what == 'Page' else written}")
+    last = [*runs][-1]
+    measured = {run.header.device.identity for run in runs.values()}
+    others = [run for run in runs_in(last.parent) if run.header.device.identity not in measured]
+    written = write_report([*runs.values(), *others], last)
+    print_runs(list(runs.values()))
+    for what, path in [*(("Run file", path) for path in runs), *written]:
+        say(f"{what}: {path.resolve() if what == 'Page' else path}")
+
+
+def _count(cases: Sequence[PlannedCase]) -> str:
+    return f"{len(cases)} case{'s' * (len(cases) != 1)}"
 
 
 def _print_cases(
@@ -158,4 +165,4 @@ def _print_cases(
             rows.append((case.benchmark, axes, f"{memory_needed(case, device) / 1e9:.2f}", cost))
     print_grid(("benchmark", "axes", "GB", "seconds"), rows)
     limit = f", which --budget cuts to {budget:g} s" if budget and budget < total else ""
-    say(f"{len(cases)} cases on {device.device_class}: roughly {total:.0f} s{limit} (an estimate)")
+    say(f"{_count(cases)} on {device.device_class}: roughly {total:.0f} s{limit} (an estimate)")

@@ -14,7 +14,8 @@ MAX_CASES = 10_000
 
 def make_plan(suite: Suite, selections: Sequence[str] = ()) -> Plan:
     grids = suite.grids
-    for axis, wanted in _parse_selections(selections).items():
+    # Twice, because one selection can remove the last case with a value that another names.
+    for axis, wanted in [*_parse_selections(selections).items()] * 2:
         grids = _narrow(grids, axis, wanted)
     count = sum(math.prod(map(len, grid.values.values())) for grid in grids)
     if count > MAX_CASES:
@@ -22,6 +23,12 @@ def make_plan(suite: Suite, selections: Sequence[str] = ()) -> Plan:
             f"{suite.name} has {count:,} cases, and the limit is {MAX_CASES:,}. "
             "Split the suite, or narrow it with --select"
         )
+    for grid in grids:
+        if grid.benchmark.ceiling not in (None, *REGISTRY):
+            raise InputError(
+                f"the benchmark {grid.benchmark.name} names the ceiling "
+                f"{grid.benchmark.ceiling!r}, which is none of: {', '.join(REGISTRY)}"
+            )
     unique = {case.key: case for grid in grids for case in expand(grid)}
     cases = [case for group in group_cases(unique.values()) for case in group]
     defaults = {grid.benchmark.name: dict(grid.benchmark.defaults) for grid in grids}

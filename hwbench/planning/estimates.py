@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hwbench.errors import InputError
 from hwbench.planning.protocol import REGISTRY, Case
 from hwbench.store.schema import Device, PlannedCase, Settings
 
@@ -15,7 +16,10 @@ _UNTIMED_CALLS = 3
 
 
 def memory_needed(case: PlannedCase, device: Device) -> int:
-    return REGISTRY[case.benchmark].memory(Case(case.axes, device.spec))
+    try:
+        return REGISTRY[case.benchmark].memory(Case(case.axes, device.spec))
+    except Exception as error:
+        raise InputError(f"fix the memory estimate of {case.benchmark}: {error!r}") from error
 
 
 def memory_shortfall(case: PlannedCase, device: Device, free_bytes: int) -> str | None:

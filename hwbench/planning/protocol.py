@@ -43,8 +43,8 @@ class Timed:
 
     Args:
         run: one call of the code under test.
-        check: runs that code and raises AssertionError if its result is wrong. It may return
-            values of the metrics that the benchmark declared.
+        check: runs that code and raises AssertionError if its result is wrong. It returns
+            None, or a dict with values of the metrics that the benchmark declared.
         before: called, untimed, ahead of every `run`.
         bytes_moved: the fewest bytes that one call must read and write; gives `gb_per_s`.
         flops: floating-point operations in one call; gives `tflop_per_s`.

@@ -30,7 +30,7 @@ class Driver:
         self._run, self._path, self._device = run, path, device
         self._worker, self._observer = worker, observer
         self._pending = {case.key for case in run.pending}
-        self._with_ceiling = True
+        self._without_ceiling: set[str] = set()
 
     def finish(self, deadline: float) -> None:
         """Run what is pending, until `deadline` on the monotonic clock."""
@@ -48,7 +48,7 @@ class Driver:
         self._store(bare_record(case, "skipped", OUT_OF_BUDGET) for case in self._run.pending)
 
     def _run_group(self, cases: list[PlannedCase], deadline: float, groups_left: int) -> None:
-        settings = self._run.header.plan.settings
+        benchmark, settings = cases[0].benchmark, self._run.header.plan.settings
         share = _SAMPLING_SHARE * (deadline - time.monotonic()) / groups_left
         settings = replace(settings, sample_s=min(settings.sample_s, share))
         while any(case.key in self._pending for case in cases):
@@ -57,7 +57,7 @@ class Driver:
                 cases,
                 settings,
                 with_noise=self._run.noise is None,
-                with_ceiling=self._with_ceiling,
+                with_ceiling=benchmark not in self._without_ceiling,
             )
             reply = self._worker.measure(task, deadline, self._observer.waiting)
             if not isinstance(reply, Failure):
@@ -65,8 +65,10 @@ class Driver:
             elif reply.reason == OUT_OF_BUDGET:
                 return
             elif reply.culprit == CEILING:
-                warnings.warn(f"going on without a ceiling: {reply.reason}", stacklevel=2)
-                self._with_ceiling = False
+                warnings.warn(
+                    f"{benchmark} goes on without a ceiling: {reply.reason}", stacklevel=2
+                )
+                self._without_ceiling.add(benchmark)
             elif reply.culprit >= 0:
                 self._store([bare_record(cases.pop(reply.culprit), reply.status, reply.reason)])
             else:

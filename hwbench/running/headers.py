@@ -41,7 +41,7 @@ def require_same_plan(stored: Plan, asked: Plan | None) -> None:
 
 def require_same_machine(header: Header, device: Device, packages: dict[str, str]) -> None:
     before = header.device
-    if (before.device_class, before.id) != (device.device_class, device.id):
+    if before.identity != device.identity:
         raise InputError(
             f"that run is from another device: {before.device_class} (id {before.id}), not "
             f"{device.device_class} (id {device.id}). Resume it there, or start a new run"

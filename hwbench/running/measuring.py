@@ -3,7 +3,7 @@
 import gc
 import random
 import statistics
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,11 +17,13 @@ from hwbench.planning.estimates import memory_shortfall
 from hwbench.planning.protocol import REGISTRY, Case, Timed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import metrics
-from hwbench.running.switches import Switches
+from hwbench.running.switches import Switches, current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
+from hwbench.store.privacy import scrub
 from hwbench.store.schema import Device, Metric, PlannedCase, Record, Settings
 from hwbench.timing.cache import CacheFlusher
 from hwbench.timing.clocks import Clock, CpuClock, CudaClock
+from hwbench.timing.contention import CpuWait
 from hwbench.timing.memory import peak_extra_bytes
 from hwbench.timing.sampling import Reading, sample_interleaved
 
@@ -80,7 +82,11 @@ class Bench:
         if not passed:
             return records
         twins = passed[:1] if task.with_noise else []
+        cpu_wait = CpuWait()
         readings = self._sample([*passed, *twins, *([probe] if probe else [])], task.settings)
+        if (waited := cpu_wait.percent_of(self._device.threads)) is not None:
+            for checked in passed:
+                checked.metrics["cpu_wait_pct"] = Metric(waited, "%", "lower")
         rates = _rates(probe, readings[-1]) if probe else None
         timed = [_record(c, series, rates) for c, series in zip(passed, readings, strict=False)]
         records += _with_speedups(timed)
@@ -112,14 +118,16 @@ class Bench:
         case = Case(planned.axes, self._device.spec, _shared=shared)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(case.seed)
-        with Switches.current().applied():
+        with switched_to(current_switches()):
             timed = benchmark.set_up(case)
-            switches = Switches.current()
+            switches = current_switches()
             self._activity.enter(culprit)
             try:
-                values = timed.check() or {}
+                values = timed.check()
             except AssertionError as error:
                 raise _WrongResultError(error) from error
+            if not isinstance(values := {} if values is None else values, Mapping):
+                raise TypeError("a check must assert, and return None or a dict of metrics")
             self._activity.enter(culprit)
             timed.before()
             peak = peak_extra_bytes(timed.run, case.device)
@@ -156,18 +164,18 @@ class Bench:
             timed.before()
             if checked.case.axes["cache"] == "cold":
                 # With the device's own thread count, so that every core's cache is flushed.
-                with engine_switches.applied():
+                with switched_to(engine_switches):
                     self._flush()
             else:
                 timed.run()
                 timed.before()
 
-        engine_switches = Switches.current()
+        engine_switches = current_switches()
         self._activity.enter(checked.culprit)
         # A collection would charge one case for the garbage of all.
         gc.disable()
         try:
-            with checked.switches.applied():
+            with switched_to(checked.switches):
                 return self._clock.measure(timed.run, prepare)
         finally:
             gc.enable()
@@ -184,13 +192,13 @@ def _record(checked: _Checked, readings: list[Reading], ceiling: list[float] | N
         found |= metrics.ceiling_metrics(found["gb_per_s"].value or 0.0, ceiling)
         samples["ceiling_gb_per_s"] = ceiling
     details = {
-        name: value if type(value) in (int, bool) else str(value)
+        name: value if type(value) in (int, bool, float) else scrub(str(value))
         for name, value in checked.timed.details.items()
     }
     return replace(
         bare_record(checked.case, "ok"),
         metrics=found | checked.metrics,
-        details=details | {"threads": checked.switches.threads},
+        details=details | {"threads": checked.switches["threads"]},
         samples=samples,
     )
 

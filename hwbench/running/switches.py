@@ -1,33 +1,74 @@
 """Process-wide settings, which must not leak from one case into another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
+Switches = dict[str, Any]
 
-@dataclass(frozen=True)
-class Switches:
-    threads: int
-    default_dtype: torch.dtype
-    grad_enabled: bool
 
-    @classmethod
-    def current(cls) -> "Switches":
-        return cls(torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled())
+class _Switch(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        found = Switches.current()
-        self._set()
-        try:
-            yield
-        finally:
-            found._set()
 
-    def _set(self) -> None:
-        if torch.get_num_threads() != self.threads:
-            torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_grad_enabled(self.grad_enabled)
+def _attribute(owner: Any, name: str) -> _Switch:
+    return _Switch(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _reduction(name: str) -> _Switch:
+    """Set as a pair, of which the getter only returns the first half."""
+    matmul = torch.backends.cuda.matmul
+    return _Switch(
+        lambda: (getattr(matmul, name), getattr(matmul, f"{name}_split_k")),
+        partial(setattr, matmul, name),
+    )
+
+
+def _legacy_matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        # It cannot be read while the newer switches disagree with it.
+        return None
+
+
+_backends: Any = torch.backends
+# A switch that overwrites others comes before them.
+_SWITCHES = {
+    "threads": _Switch(torch.get_num_threads, torch.set_num_threads),
+    "default dtype": _Switch(torch.get_default_dtype, torch.set_default_dtype),
+    "grad mode": _Switch(torch.is_grad_enabled, torch.set_grad_enabled),
+    "mkldnn": _attribute(_backends.mkldnn, "enabled"),
+    "legacy precision": _Switch(_legacy_matmul_precision, torch.set_float32_matmul_precision),
+    "precision": _attribute(_backends, "fp32_precision"),
+    "cuBLAS precision": _attribute(_backends.cuda.matmul, "fp32_precision"),
+    "mkldnn precision": _attribute(_backends.mkldnn.matmul, "fp32_precision"),
+    "fp16 accumulation": _attribute(_backends.cuda.matmul, "allow_fp16_accumulation"),
+    "fp16 reduction": _reduction("allow_fp16_reduced_precision_reduction"),
+    "bf16 reduction": _reduction("allow_bf16_reduced_precision_reduction"),
+}
+
+
+def current_switches() -> Switches:
+    return {name: switch.read() for name, switch in _SWITCHES.items()}
+
+
+@contextmanager
+def switched_to(wanted: Switches) -> Iterator[None]:
+    """Afterwards every switch is as it was found, whatever the code inside did to it."""
+    found = current_switches()
+    _write(wanted)
+    try:
+        yield
+    finally:
+        _write(found)
+
+
+def _write(values: Switches) -> None:
+    for name, switch in _SWITCHES.items():
+        if values[name] is not None and switch.read() != values[name]:
+            switch.write(values[name])

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from cattrs.preconf.json import make_converter
 
-from hwbench.store.schema import Header, Record
+from hwbench.store.schema import AxisValue, Header, Record
 
 T = TypeVar("T", Header, Record)
 
@@ -20,6 +20,7 @@ def spell_float(value: float) -> float | str:
 
 _converter = make_converter()
 _converter.register_unstructure_hook(float, spell_float)
+_converter.register_unstructure_hook(AxisValue, lambda v: spell_float(v) if type(v) is float else v)
 
 
 def encode(item: Header | Record) -> str:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +39,27 @@ def _write(path: Path, mode: str, lines: str) -> None:
         os.fsync(file.fileno())
 
 
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Two processes on one run would each spoil the other's timings."""
+    with path.open("ab") as file:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{path}: is still being run. Wait, or stop that run") from None
+            except OSError:
+                pass  # Some cluster file systems have no locks.
+        yield
+
+
 def mend_last_line(path: Path) -> None:
     """Get ready to append: end a whole last line, and cut off a torn one."""
     with path.open("r+b") as file:
         content = file.read().rstrip()
-        start = content.rfind(b"\n") + 1
+        start = len(content) - len(content.splitlines()[-1])
         if _parse(content[start:]) is None:
             file.truncate(start)
         else:

@@ -30,6 +30,10 @@ class Device:
     threads: int
     details: dict[str, AxisValue | None] = field(default_factory=dict)
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.device_class, self.id
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -64,6 +68,20 @@ class Plan:
     cases: list[PlannedCase]
     # Per benchmark. An axis at its default is the same series as that axis left out.
     axis_defaults: dict[str, Axes] = field(default_factory=dict)
+
+    def telling_axes(self, benchmark: str, axes: Axes) -> Axes:
+        """The axes that are not at their default."""
+        defaults = self.axis_defaults.get(benchmark, {})
+        return {axis: value for axis, value in axes.items() if value != defaults.get(axis)}
+
+    def label(self, benchmark: str, axes: Axes) -> str:
+        """A short name for a group, such as "adamw gpt2 bf16 cache=warm"."""
+        optional = self.axis_defaults.get(benchmark, {})
+        return " ".join(
+            value if isinstance(value, str) and axis not in optional else f"{axis}={value}"
+            for axis, value in self.telling_axes(benchmark, axes).items()
+            if axis != "impl"
+        )
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,7 @@ def test_too_many_cases_are_refused(cli, tmp_path):
         (["--select", "shape=gpt2"], "unknown axis 'shape': did you mean 'shapes'?"),
         (["--select", "fp32"], "write it as in --select dtype=fp32,bf16"),
         (["--select", "shapes=llama-7b"], "--select only narrows"),
+        (["--select", "impl=copy,hwoptim", "--select", "dtype=bf16"], "has impl=copy"),
         (["--budget", "0"], "above 0"),
         (["--budget", "nan"], "above 0"),
         (["--resume", "gone.jsonl"], "no such run file"),

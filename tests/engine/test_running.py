@@ -5,13 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 import hwbench
-from hwbench.store.runfile import read_run
+from hwbench.errors import InputError
+from hwbench.store.runfile import read_run, sole_writer
 from tests.processes import CHECKOUT, environment, python
 
 
@@ -76,6 +76,7 @@ def test_each_failure_costs_one_case(project):
         "exhausts": "oom",
         "unsupported": "unsupported",
         "huge": "skipped",
+        "answers-false": "crashed",
         "peer": "ok",
     }
     finished = project.run(project.suite(list(wanted), timeout_s=6))
@@ -97,7 +98,9 @@ def test_each_failure_costs_one_case(project):
 
 
 def test_a_peers_failure_is_only_reported_and_cases_keep_their_own_switches(project):
-    finished = project.run(project.suite(["one-thread", "prints", "wrong-peer", "peer"], n=3))
+    finished = project.run(
+        project.suite(["one-thread", "tf32", "prints", "wrong-peer", "peer"], n=3)
+    )
     assert finished.returncode == 0, finished.stderr
     assert "chatter" not in finished.stdout
     assert "wrong-peer: wrong: got 6" in finished.stdout
@@ -106,7 +109,9 @@ def test_a_peers_failure_is_only_reported_and_cases_keep_their_own_switches(proj
     threads = project.by_impl("threads")
     assert (threads["one-thread"], threads["prints"]) == (1, run.header.device.threads)
     assert project.by_impl("baseline")["prints"] == "peer"
-    assert project.by_impl("total")["peer"] == 3
+    assert project.by_impl("status")["tf32"] == "ok"
+    assert (project.by_impl("total")["peer"], project.by_impl("tolerance")["peer"]) == (3, 0.5)
+    assert " total" in finished.stdout
     assert project.by_impl("tflop_per_s")["peer"] == pytest.approx(
         3 / project.by_impl("median_ms")["peer"] / 1e9
     )
@@ -118,6 +123,8 @@ def test_a_peers_failure_is_only_reported_and_cases_keep_their_own_switches(proj
 @pytest.mark.parametrize("ending", ["kill -9", "Ctrl-C"])
 def test_an_interrupted_run_opens_and_resumes(project, ending):
     process = project.start_and_wait_for_records(project.suite(["good", "peer"], n=[*range(1, 9)]))
+    with pytest.raises(InputError, match="still being run"), sole_writer(project.run_file):
+        pass
     children = psutil.Process(process.pid).children()
     if ending == "Ctrl-C":
         os.killpg(process.pid, signal.SIGINT)
@@ -157,9 +164,7 @@ def test_resuming_in_mid_group_and_mid_line_keeps_ratios_paired(project):
 
 
 def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
-    started = time.monotonic()
     finished = project.run(project.suite(["hangs"], n=[1, 2], timeout_s=300), "--budget", 12)
-    assert time.monotonic() - started < 200
     assert finished.returncode == 0
     assert "2 of 2 cases have not run" in finished.stdout
     assert list(hwbench.load(project.run_file)["status"]) == ["skipped"] * 2

@@ -14,7 +14,7 @@ from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring, metrics
 from hwbench.running.tasks import Activity, GroupTask
 from hwbench.store.schema import Device, Settings
-from hwbench.timing import clocks, sampling
+from hwbench.timing import clocks, contention, sampling
 from hwbench.timing.memory import peak_extra_bytes
 from hwbench.timing.sampling import Reading, sample_interleaved
 from hwbench.timing.statistics import median_with_interval, paired_ratio
@@ -210,3 +210,15 @@ def test_code_that_waits_for_the_gpu_is_flagged_and_missing_telemetry_is_not_zer
     samples = metrics.samples_of([reading])
     assert samples["host_bound"] == [1]
     assert not {"throttled", "sm_clock_mhz"} & samples.keys()
+
+
+def test_waiting_for_a_core_is_a_share_of_the_threads_time(clock, monkeypatch, tmp_path):
+    monkeypatch.setattr(contention, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(contention, "_THREADS", tmp_path)
+    assert contention.CpuWait().percent_of(2) is None
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "schedstat").write_text("5 1000000000 9")
+    watch = contention.CpuWait()
+    clock.spend(4)
+    (tmp_path / "1" / "schedstat").write_text("7 3000000000 9")
+    assert watch.percent_of(2) == 25

@@ -7,9 +7,9 @@ import time
 import hwbench
 
 BEHAVIOURS = [
-    *("good", "peer", "one-thread", "prints"),
+    *("good", "peer", "one-thread", "prints", "tf32"),
     *("wrong", "wrong-peer", "raises", "segfaults", "segfaults-later", "hangs", "exhausts"),
-    *("unsupported", "huge"),
+    *("unsupported", "huge", "answers-false"),
 ]
 
 
@@ -29,11 +29,14 @@ def toy(case):
         raise NotImplementedError("not on this device")
     if impl == "one-thread":
         torch.set_num_threads(1)
+    if impl == "tf32":
+        torch.set_float32_matmul_precision("high")
     threads = torch.get_num_threads()
     numbers = case.shared("numbers", lambda: torch.ones(case["n"], device=case.device))
 
     def run():
         assert torch.get_num_threads() == threads
+        assert torch.backends.cuda.matmul.allow_tf32 == (impl == "tf32")
         if impl == "segfaults" or (impl == "segfaults-later" and next(calls) > 4):
             ctypes.string_at(0)
         elif impl == "hangs":
@@ -51,6 +54,12 @@ def toy(case):
     def check():
         total = float(run())
         assert total == case["n"], f"got {total:g}"
-        return {"total": total}
+        return False if impl == "answers-false" else {"total": total}
 
-    return hwbench.Timed(run=run, check=check, bytes_moved=numbers.nbytes, flops=case["n"])
+    return hwbench.Timed(
+        run=run,
+        check=check,
+        bytes_moved=numbers.nbytes,
+        flops=case["n"],
+        details={"source": __file__, "tolerance": 0.5, "limit": float("inf")},
+    )

@@ -78,6 +78,7 @@ def test_a_file_cut_at_any_byte_keeps_its_whole_lines_and_can_be_appended_to(run
     [
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
         lambda text: "\n" + text.replace("\n", "\n\n"),
         lambda text: text.replace('{"kind"', '{"from_the_future":[1],"kind"'),
         lambda text: text + '{"kind":"telemetry"}\n',
@@ -86,6 +87,8 @@ def test_a_file_cut_at_any_byte_keeps_its_whole_lines_and_can_be_appended_to(run
 def test_saving_habits_and_unknown_keys_change_nothing(run_file, as_saved):
     wanted = read_run(run_file)
     run_file.write_bytes(as_saved(run_file.read_text()).encode())
+    assert read_run(run_file) == wanted
+    mend_last_line(run_file)
     assert read_run(run_file) == wanted
 
 

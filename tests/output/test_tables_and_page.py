@@ -117,3 +117,43 @@ def test_throttling_and_the_plain_back_end_are_noted(cli, tmp_path):
 def test_a_run_with_no_finished_case_still_has_a_page(page, tmp_path):
     write_run(tmp_path, [])
     assert "No case has finished" in page().text
+
+
+def test_a_disturbed_or_vague_figure_is_marked(cli, page, tmp_path):
+    record = step_record()
+    record.metrics.update(
+        cpu_wait_pct=Metric(40.0, "%", "lower"), speedup_high=Metric(9.0, "x", "higher")
+    )
+    write_run(tmp_path, [record])
+    shown = cli("show", tmp_path).stdout
+    assert re.search(r"\(!\) 40\.0 .* ~2\.00x", shown)
+    assert "other work took the cores" in shown
+    assert "img" not in page().tags
+
+
+def test_a_skip_does_not_hide_an_older_measurement(cli, tmp_path):
+    write_run(tmp_path, [step_record()])
+    skipped = step_record(status="skipped", reason="no memory", metrics={})
+    write_run(tmp_path, [skipped], run_id="run-2", day=2)
+    assert "2.00x" in cli("show", tmp_path).stdout
+
+
+def test_cases_that_differ_keep_their_own_rows_and_labels(page, tmp_path):
+    plain = step_record(dtype="fp32")
+    changes = {}, {"state_dtype": "fp32"}, {"cache": "warm"}
+    records = [replace(plain, axes=plain.axes | change) for change in changes]
+    write_run(tmp_path, records, device="First")
+    write_run(tmp_path, [], device="Second", run_id="run-2")
+    labels = [row[0] for row in page().rows if "not run" in row]
+    assert labels == ["adamw gpt2 fp32", "adamw gpt2 fp32", "adamw gpt2 fp32 cache=warm"]
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), -1.0, 0.0, None])
+def test_any_value_that_the_format_allows_can_be_drawn(page, tmp_path, value):
+    records = [step_record(shapes=shapes) for shapes in ("gpt2", "resnet50", "flat-1m")]
+    for record in records[1:]:
+        record.metrics.update(
+            {name: Metric(value, "", "lower") for name in record.metrics if name != "speedup"}
+        )
+    write_run(tmp_path, records)
+    assert page().tags.count("img") >= 2

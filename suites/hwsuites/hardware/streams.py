@@ -23,7 +23,10 @@ _CHECK_STRIDE = 4093
 class Streams:
     def __init__(self, device: str) -> None:
         wanted = _CPU_STREAM_BYTES if device == "cpu" else _GPU_STREAM_BYTES
-        size = max(min(wanted, free_memory(device) // 32), _CACHE_MULTIPLE * cache_bytes(device))
+        free = free_memory(device)
+        size = max(min(wanted, free // 32), _CACHE_MULTIPLE * cache_bytes(device))
+        if 4 * size > free / 2:
+            raise NotImplementedError(f"{4 * size / 1e9:.1f} GB is over half of the free memory")
         count = (size // (4 * BLOCK) + _STAGGER_BLOCKS) * BLOCK
         block = torch.rand(4, BLOCK, dtype=torch.float32, device=device) + 1
         # The first stream is only ever read.
