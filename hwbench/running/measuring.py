@@ -4,7 +4,6 @@ import gc
 import random
 import statistics
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,12 +13,11 @@ import torch
 from hwbench.hardware.device import cache_bytes, card_of, free_memory
 from hwbench.planning.cases import expand
 from hwbench.planning.estimates import memory_shortfall
-from hwbench.planning.protocol import REGISTRY, Case, Timed
+from hwbench.planning.protocol import REGISTRY, Case
 from hwbench.planning.suite_file import grid_of
-from hwbench.running import metrics
-from hwbench.running.switches import Switches, current_switches, switched_to
+from hwbench.running.records import Checked, noise_record, probe_rates, timed_record, with_speedups
+from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
-from hwbench.store.privacy import scrub
 from hwbench.store.schema import Device, Metric, PlannedCase, Record, Settings
 from hwbench.timing.cache import CacheFlusher
 from hwbench.timing.clocks import Clock, CpuClock, CudaClock
@@ -34,17 +32,6 @@ class _WrongResultError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class _Checked:
-    """A case that gave the right answer, and is ready to be timed."""
-
-    culprit: int
-    case: PlannedCase
-    timed: Timed
-    switches: Switches
-    metrics: metrics.Metrics
-
-
 class Bench:
     """A device with its clock, its cache flusher and its best ceiling probes."""
 
@@ -56,7 +43,7 @@ class Bench:
             torch.cuda.set_device(device.spec)
             self._clock = CudaClock(card_of(device.spec))
         self._flush = CacheFlusher(device.spec, cache_bytes(device.spec))
-        self._probes: dict[str, _Checked] = {}
+        self._probes: dict[str, Checked] = {}
 
     def measure(self, task: GroupTask) -> list[Record] | Failure:
         try:
@@ -87,16 +74,18 @@ class Bench:
         if (waited := cpu_wait.percent_of(self._device.threads)) is not None:
             for checked in passed:
                 checked.metrics["cpu_wait_pct"] = Metric(waited, "%", "lower")
-        rates = _rates(probe, readings[-1]) if probe else None
-        timed = [_record(c, series, rates) for c, series in zip(passed, readings, strict=False)]
-        records += _with_speedups(timed)
+        rates = probe_rates(probe, readings[-1]) if probe else None
+        timed = [
+            timed_record(c, series, rates) for c, series in zip(passed, readings, strict=False)
+        ]
+        records += with_speedups(timed)
         if twins:
-            records.append(_noise_record(timed[0], readings[len(passed)]))
+            records.append(noise_record(timed[0], readings[len(passed)]))
         return records
 
     def _check_all(
         self, cases: list[PlannedCase], culprit: int | None = None
-    ) -> tuple[list[_Checked], list[Record]]:
+    ) -> tuple[list[Checked], list[Record]]:
         """The cases that passed, and the records of those that cannot run here."""
         passed, left_out = [], []
         shared: dict[Hashable, Any] = {}
@@ -113,7 +102,7 @@ class Bench:
         self._activity.enter(ENGINE)
         return passed, left_out
 
-    def _check(self, planned: PlannedCase, shared: dict[Hashable, Any]) -> _Checked:
+    def _check(self, planned: PlannedCase, shared: dict[Hashable, Any]) -> Checked:
         benchmark, culprit = REGISTRY[planned.benchmark], self._activity.culprit
         case = Case(planned.axes, self._device.spec, _shared=shared)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -139,9 +128,9 @@ class Bench:
             raise ValueError(f"declare {undeclared} in benchmark(metrics=...)")
         found = {name: Metric(float(v), *benchmark.metrics[name]) for name, v in values.items()}
         found["peak_extra_bytes"] = Metric(peak, "B", "lower")
-        return _Checked(culprit, planned, timed, switches, found)
+        return Checked(culprit, planned, timed, switches, found)
 
-    def _best_probe(self, name: str) -> _Checked:
+    def _best_probe(self, name: str) -> Checked:
         if name not in self._probes:
             self._activity.enter(CEILING)
             probes, left_out = self._check_all(expand(grid_of(REGISTRY[name], {})), CEILING)
@@ -149,15 +138,17 @@ class Bench:
             if not probes:
                 raise RuntimeError(left_out[0].reason)
             tried = zip(probes, self._sample(probes, _CHOOSING_A_PROBE), strict=True)
-            self._probes[name], _ = max(tried, key=lambda pair: statistics.median(_rates(*pair)))
+            self._probes[name], _ = max(
+                tried, key=lambda pair: statistics.median(probe_rates(*pair))
+            )
         return self._probes[name]
 
-    def _sample(self, cases: list[_Checked], settings: Settings) -> list[list[Reading]]:
+    def _sample(self, cases: list[Checked], settings: Settings) -> list[list[Reading]]:
         readings = sample_interleaved([partial(self._read, case) for case in cases], settings)
         self._activity.enter(ENGINE)
         return readings
 
-    def _read(self, checked: _Checked) -> Reading:
+    def _read(self, checked: Checked) -> Reading:
         timed = checked.timed
 
         def prepare() -> None:
@@ -179,46 +170,3 @@ class Bench:
                 return self._clock.measure(timed.run, prepare)
         finally:
             gc.enable()
-
-
-def _rates(probe: _Checked, readings: list[Reading]) -> list[float]:
-    return [round(probe.timed.bytes_moved / reading.seconds / 1e9, 4) for reading in readings]
-
-
-def _record(checked: _Checked, readings: list[Reading], ceiling: list[float] | None) -> Record:
-    samples = metrics.samples_of(readings)
-    found = metrics.time_metrics(samples, checked.timed)
-    if ceiling and "gb_per_s" in found:
-        found |= metrics.ceiling_metrics(found["gb_per_s"].value or 0.0, ceiling)
-        samples["ceiling_gb_per_s"] = ceiling
-    details = {
-        name: value if type(value) in (int, bool, float) else scrub(str(value))
-        for name, value in checked.timed.details.items()
-    }
-    return replace(
-        bare_record(checked.case, "ok"),
-        metrics=found | checked.metrics,
-        details=details | {"threads": checked.switches["threads"]},
-        samples=samples,
-    )
-
-
-def _with_speedups(records: list[Record]) -> list[Record]:
-    by_impl = {record.axes.get("impl"): record for record in records}
-    peer = next((peer for peer in REGISTRY[records[0].benchmark].peers if peer in by_impl), None)
-    if peer is None:
-        return records
-    return [
-        replace(
-            record,
-            metrics=record.metrics | metrics.speedup_metrics(record.samples, by_impl[peer].samples),
-            details=record.details | {"baseline": peer},
-        )
-        for record in records
-    ]
-
-
-def _noise_record(record: Record, twin: list[Reading]) -> Record:
-    samples = metrics.samples_of(twin)
-    ratio = metrics.speedup_metrics(samples, record.samples)
-    return replace(record, kind="noise", metrics=ratio, details={}, samples=samples)
