@@ -42,14 +42,16 @@ def specialise(variant: Variant) -> Callable[..., None]:
             if unscale:
                 g = g / grad_scale
                 store(g_at, i, g_as, g)
-            m = multiply_add(load(m_at, i, m_as, precision), beta1, g * grad_weight)
             v = multiply_add(g * (1 - beta2), g, load(v_at, i, v_as, precision) * beta2)
-            store(m_at, i, m_as, m)
-            store(v_at, i, v_as, v)
-            if amsgrad:
-                v = maximum(v, load(v_max_at, i, v_max_as, precision))
-                store(v_max_at, i, v_max_as, v)
+            m = multiply_add(load(m_at, i, m_as, precision), beta1, g * grad_weight)
+            v_max = maximum(v, load(v_max_at, i, v_max_as, precision)) if amsgrad else v
             w = load(w_at, i, w_as, precision) * decay
-            store(w_at, i, w_as, multiply_add(m / (sqrt(v) + eps), -step_size, w))
+            # The root and the division start first, and the moments are rounded while they run.
+            w = multiply_add(m / (sqrt(v_max) + eps), -step_size, w)
+            store(v_at, i, v_as, v)
+            store(m_at, i, m_as, m)
+            if amsgrad:
+                store(v_max_at, i, v_max_as, v_max)
+            store(w_at, i, w_as, w)
 
     return adamw

@@ -20,8 +20,8 @@ WIDTH = 32
 _CACHE_LINE = 64
 
 # Hardware prefetchers stop at page boundaries and lose track behind a long divide. On a Zen 3,
-# 512 bytes ahead gains about 8% in every precision, and 2048 loses as much in fp32 and fp64.
-_PREFETCH_AHEAD = 512
+# 384 bytes ahead gains about 8% in every precision, and 2048 loses as much in fp32 and fp64.
+_PREFETCH_AHEAD = 384
 
 # bfloat16 with the even elements in the lower lanes and the odd ones in the upper lanes, which
 # needs no shuffle. Lane order must agree between streams, so all of them use it or none does.

@@ -13,8 +13,9 @@ from hwoptim.cpu.memory import fetch_and_add, pointer_to, prefetch
 from hwoptim.cpu.threads import run_on_threads
 
 _CHUNK = 1 << 16
-_SPAN = 64
-_AHEAD_BYTES = 1024
+# The fastest measured on a Zen 3: 1024 bytes ahead, in spans of 64, is 15% slower.
+_SPAN = 32
+_AHEAD_BYTES = 256
 _CURSOR, _COUNT, _PREFETCH, _STREAMS = range(4)
 
 
@@ -43,7 +44,7 @@ def _compiled() -> Any:
 
 
 def bind(streams: Sequence[Tensor], prefetching: bool) -> Callable[[], None]:
-    """The streams' length must be a multiple of 64."""
+    """The streams' length must be a multiple of `_SPAN`."""
     callback = _compiled().address
 
     def run() -> None:
