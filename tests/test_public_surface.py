@@ -53,6 +53,8 @@ def test_columns():
         "run_id device benchmark status reason provenance "
         "optimizer shapes dtype state_dtype impl cache "
         "median_ms median_low_ms median_high_ms rounds gb_per_s params params_per_s "
-        "ceiling_gb_per_s ceiling_pct rel_error max_error_ulp state_bytes_per_param "
-        "peak_extra_bytes speedup speedup_low speedup_high backend distribution threads baseline"
+        "ceiling_gb_per_s ceiling_pct ceiling_low_pct ceiling_high_pct "
+        "rel_error max_error_ulp state_bytes_per_param "
+        "peak_extra_bytes cpu_wait_pct "
+        "speedup speedup_low speedup_high backend distribution threads baseline"
     )

@@ -11,7 +11,7 @@ _WIDEST_INTERVAL = 1.25
 # Metrics that have a column below, or that only explain one.
 _COVERED = re.compile(
     r"median.*_ms|rounds|wall_ms|(wall_)?speedup.*|(ceiling_)?gb_per_s|tflop_per_s|params(_per_s)?"
-    r"|(ceiling|cpu_wait|throttled|host_bound)_pct|state_bytes_per_param|peak_extra_bytes"
+    r"|(ceiling.*|cpu_wait|throttled|host_bound)_pct|state_bytes_per_param|peak_extra_bytes"
     r"|rel_error|max_error_ulp"
 )
 
@@ -65,9 +65,17 @@ def _interval(result: Result) -> str:
 def _speedup(result: Result) -> str:
     if _is_base(result):
         return "base"
-    low, high = result.values.get("speedup_low"), result.values.get("speedup_high")
-    vague = bool(low and high and high > _WIDEST_INTERVAL * low)
-    return "~" * vague + _metric("speedup", "{:.2f}x".format)(result)
+    return _if_vague(result, "speedup{}") + _metric("speedup", "{:.2f}x".format)(result)
+
+
+def _ceiling(result: Result) -> str:
+    text = _metric("ceiling_pct", _percent)(result)
+    return text if text.startswith("<") else _if_vague(result, "ceiling{}_pct") + text
+
+
+def _if_vague(result: Result, name: str) -> str:
+    low, high = (result.values.get(name.format(part)) for part in ("_low", "_high"))
+    return "~" if low and high and high > _WIDEST_INTERVAL * low else ""
 
 
 def _speedup_interval(result: Result) -> str:
@@ -114,8 +122,8 @@ RATE = Column(
 )
 CEILING = Column(
     "ceiling",
-    "GB/s as a share of the best bandwidth probe, sampled in the same rounds.",
-    _metric("ceiling_pct", _percent),
+    "Median of the per-round ratios to the best bandwidth probe. ~ is as for the speed-up.",
+    _ceiling,
     rank=1,
 )
 SPEEDUP = Column(

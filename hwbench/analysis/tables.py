@@ -131,12 +131,16 @@ def _notes(results: list[Result]) -> list[str]:
         remarks += [remark for flag, remark in _GPU_FLAGS.items() if result.values.get(flag)]
         if result.disturbed:
             remarks.append("(!) other work took the cores, so do not trust these: run them again")
+        if (result.values.get("ceiling_low_pct") or 0) > 100:
+            remarks.append("faster than the probe, so the true ceiling is higher than measured")
         if "plain torch" in str(result.values.get("backend")):
             remarks.append("ran in plain torch, not in a fused kernel")
         for remark in remarks:
             affected.setdefault(remark, []).append(f"{result.label} {result.impl}".strip())
 
     notes = []
+    if any("~" in columns.SPEEDUP.cell(r) + columns.CEILING.cell(r) for r in results):
+        notes.append("~ marks a figure whose 95% interval spans more than 25%: raise sample_s")
     for remark, cases in affected.items():
         named, others = cases[:_CASES_NAMED_PER_NOTE], len(cases) - _CASES_NAMED_PER_NOTE
         notes.append(f"{', '.join(named)}{f' and {others} more' * (others > 0)}: {remark}")

@@ -65,11 +65,13 @@ def speedup_metrics(own: dict[str, list[float]], baseline: dict[str, list[float]
     return metrics
 
 
-def ceiling_metrics(rate: float, ceiling_rates: Sequence[float]) -> Metrics:
-    ceiling = statistics.median(ceiling_rates)
+def ceiling_metrics(samples: dict[str, list[float]], bytes_moved: int) -> Metrics:
+    """Paired by round, because a shared machine's bandwidth changes from second to second."""
+    ceilings = samples["ceiling_gb_per_s"]
+    percents = [100 * bytes_moved / (ms * 1e6) for ms in samples["time_ms"]]
     return {
-        "ceiling_gb_per_s": Metric(ceiling, "GB/s", "higher"),
-        "ceiling_pct": Metric(100 * rate / ceiling, "%", "higher"),
+        "ceiling_gb_per_s": Metric(statistics.median(ceilings), "GB/s", "higher"),
+        **_with_interval("ceiling{}_pct", paired_ratio(percents, ceilings), "%", "higher"),
     }
 
 

@@ -30,8 +30,8 @@ def timed_record(checked: Checked, readings: list[Reading], ceiling: list[float]
     samples = metrics.samples_of(readings)
     found = metrics.time_metrics(samples, checked.timed)
     if ceiling and "gb_per_s" in found:
-        found |= metrics.ceiling_metrics(found["gb_per_s"].value or 0.0, ceiling)
         samples["ceiling_gb_per_s"] = ceiling
+        found |= metrics.ceiling_metrics(samples, checked.timed.bytes_moved)
     details = {
         name: value if type(value) in (int, bool, float) else scrub(str(value))
         for name, value in checked.timed.details.items()

@@ -105,13 +105,15 @@ def test_what_was_not_measured_is_labelled_and_not_plotted(page, tmp_path):
     assert "img" not in built.tags
 
 
-def test_throttling_and_the_plain_back_end_are_noted(cli, tmp_path):
+def test_throttling_the_plain_back_end_and_a_beaten_ceiling_are_noted(cli, tmp_path):
     record = step_record(details={"backend": "plain torch"})
     record.metrics["throttled_pct"] = Metric(30.0, "%", "lower")
+    record.metrics["ceiling_low_pct"] = Metric(104.0, "%", "higher")
     write_run(tmp_path, [record])
     shown = cli("show", tmp_path).stdout
     assert "adamw gpt2 bf16 hwoptim: sampled while the GPU was throttled" in shown
     assert "ran in plain torch" in shown
+    assert "faster than the probe" in shown
 
 
 def test_a_run_with_no_finished_case_still_has_a_page(page, tmp_path):
