@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from hwoptim.cpu.lanes import WIDTH, load, maximum, multiply_add, sqrt, storage_formats, store
+from hwoptim.cpu.lanes import WIDTHS, load, maximum, multiply_add, sqrt, storage_formats, store
 from hwoptim.rule import Variant
 
 
@@ -12,7 +12,7 @@ def specialise(variant: Variant) -> Callable[..., None]:
     """The rule for one mix of dtypes. It closes over plain values only, so Numba can cache it."""
     w_as, g_as, m_as, v_as, *amsgrad_as = storage_formats(variant.dtypes)
     amsgrad, v_max_as = bool(amsgrad_as), [v_as, *amsgrad_as][-1]
-    precision, unscale = variant.precision, variant.unscale
+    precision, width, unscale = variant.precision, WIDTHS[variant.precision], variant.unscale
 
     def adamw(streams: Any, count: int, step: float, settings: Any) -> None:
         grad_scale, lr, beta1, beta2 = settings[1], settings[2], settings[3], settings[4]
@@ -37,7 +37,7 @@ def specialise(variant: Variant) -> Callable[..., None]:
             streams[3],
             streams[4],
         )
-        for i in range(0, count, WIDTH):
+        for i in range(0, count, width):
             g = load(g_at, i, g_as, precision)
             if unscale:
                 g = g / grad_scale

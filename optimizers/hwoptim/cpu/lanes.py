@@ -2,7 +2,7 @@
 
 Numba has no 16-bit floats, and whether its auto-vectoriser fires depends on alias checks and
 cost models. An update rule written on `Lanes` is vector code on every CPU: LLVM only has to
-split the `WIDTH` lanes over the registers that the CPU has.
+split the lanes over the registers that the CPU has.
 """
 
 import operator
@@ -16,7 +16,9 @@ from numba.extending import intrinsic, models, overload, register_model
 
 from hwoptim.cpu.memory import emit_prefetch
 
-WIDTH = 32
+# 32 lanes of float64 overflow AVX2's registers, which costs 8% on a Zen 3.
+WIDTHS = {"float32": 32, "float64": 16}
+WIDTH = WIDTHS["float32"]
 _CACHE_LINE = 64
 
 # Hardware prefetchers stop at page boundaries and lose track behind a long divide. On a Zen 3,
@@ -42,12 +44,16 @@ _PAIRS = ir.VectorType(_INT32, WIDTH // 2)
 
 
 class Lanes(types.Type):
-    """`WIDTH` values of float32 or float64."""
+    """A vector of float32 or float64."""
 
     def __init__(self, precision: str) -> None:
         self.element = getattr(types, precision)
-        self.vector = ir.VectorType(_STORED_AS[precision], WIDTH)
+        self.width = WIDTHS[precision]
+        self.vector = self.stored_as(precision)
         super().__init__(name=f"Lanes({precision})")
+
+    def stored_as(self, storage: str) -> ir.VectorType:
+        return ir.VectorType(_STORED_AS[storage], self.width)
 
 
 @register_model(Lanes)
@@ -72,10 +78,11 @@ def _pick(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, order: Iterabl
     return builder.shuffle_vector(left, right, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _pointer(builder: ir.IRBuilder, address: ir.Value, index: ir.Value, stored: str) -> ir.Value:
-    element = _STORED_AS[stored]
-    first = builder.gep(builder.inttoptr(address, element.as_pointer()), [index])
-    return builder.bitcast(first, ir.VectorType(element, WIDTH).as_pointer())
+def _pointer(
+    builder: ir.IRBuilder, address: ir.Value, index: ir.Value, vector: ir.VectorType
+) -> ir.Value:
+    first = builder.gep(builder.inttoptr(address, vector.element.as_pointer()), [index])
+    return builder.bitcast(first, vector.as_pointer())
 
 
 def _widen_pairs(builder: ir.IRBuilder, shorts: ir.Value) -> ir.Value:
@@ -104,21 +111,22 @@ def _round_to_pairs(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _round_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    bits = builder.bitcast(value, _WORDS)
-    is_odd = builder.and_(builder.lshr(bits, _all(_WORDS, 16)), _all(_WORDS, 1))
-    nearest_even = builder.add(builder.add(bits, _all(_WORDS, 0x7FFF)), is_odd)
+    words, shorts = (ir.VectorType(ir.IntType(size), value.type.count) for size in (32, 16))
+    bits = builder.bitcast(value, words)
+    is_odd = builder.and_(builder.lshr(bits, _all(words, 16)), _all(words, 1))
+    nearest_even = builder.add(builder.add(bits, _all(words, 0x7FFF)), is_odd)
     # The carry would turn a NaN with a full payload into a zero.
     kept = builder.select(builder.fcmp_unordered("uno", value, value), bits, nearest_even)
-    return builder.trunc(builder.lshr(kept, _all(_WORDS, 16)), _SHORTS)
+    return builder.trunc(builder.lshr(kept, _all(words, 16)), shorts)
 
 
 @intrinsic(prefer_literal=True)
 def load(_typing: Any, address: Any, index: Any, storage: Any, precision: Any) -> Any:
-    """Read `WIDTH` elements, starting at element `index`, as lanes of `precision`."""
+    """Read lanes of `precision`, starting at element `index`."""
     stored, lanes = storage.literal_value, Lanes(precision.literal_value)
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        pointer = _pointer(builder, args[0], args[1], stored)
+        pointer = _pointer(builder, args[0], args[1], lanes.stored_as(stored))
         value = builder.load(pointer, align=1)
         for offset in range(0, context.get_abi_sizeof(value.type), _CACHE_LINE):
             first = builder.bitcast(pointer, cgutils.voidptr_t)
@@ -126,8 +134,9 @@ def load(_typing: Any, address: Any, index: Any, storage: Any, precision: Any) -
         if stored == _BFLOAT16_PAIRS:
             value = _widen_pairs(builder, value)
         elif stored == "bfloat16":
-            words = builder.shl(builder.zext(value, _WORDS), _all(_WORDS, 16))
-            value = builder.bitcast(words, _FLOATS)
+            words = ir.VectorType(_INT32, lanes.width)
+            bits = builder.shl(builder.zext(value, words), _all(words, 16))
+            value = builder.bitcast(bits, lanes.stored_as("float32"))
         return value if value.type == lanes.vector else builder.fpext(value, lanes.vector)
 
     return lanes(types.int64, types.int64, storage, precision), emit
@@ -140,15 +149,15 @@ def store(_typing: Any, address: Any, index: Any, storage: Any, lanes: Any) -> A
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         value = args[3]
-        if stored != "float64" and value.type != _FLOATS:
-            value = builder.fptrunc(value, _FLOATS)
+        if stored != "float64" and lanes.element == types.float64:
+            value = builder.fptrunc(value, lanes.stored_as("float32"))
         if stored == _BFLOAT16_PAIRS:
             value = _round_to_pairs(builder, value)
         elif stored == "bfloat16":
             value = _round_to_bfloat16(builder, value)
         elif stored == "float16":
-            value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), WIDTH))
-        builder.store(value, _pointer(builder, args[0], args[1], stored), align=1)
+            value = builder.fptrunc(value, lanes.stored_as(stored))
+        builder.store(value, _pointer(builder, args[0], args[1], lanes.stored_as(stored)), align=1)
 
     return types.void(types.int64, types.int64, storage, lanes), emit
 
@@ -163,7 +172,7 @@ def _lanewise(operands: tuple[Any, ...], operation: Callable[..., ir.Value]) -> 
                 return value
             scalar = context.cast(builder, value, kind, lanes.element)
             first = builder.insert_element(lanes.vector(ir.Undefined), scalar, _INT32(0))
-            return _pick(builder, first, first, [0] * WIDTH)
+            return _pick(builder, first, first, [0] * lanes.width)
 
         return operation(builder, *map(as_lanes, args, operands))
 
@@ -176,7 +185,7 @@ def _llvm_function(name: str) -> Callable[..., ir.Value]:
         function = cgutils.get_or_insert_function(
             builder.module,
             ir.FunctionType(vector, [vector] * len(values)),
-            f"llvm.{name}.v{WIDTH}{vector.element.intrinsic_name}",
+            f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}",
         )
         return builder.call(function, values)
 
