@@ -69,6 +69,10 @@ def _case_name(shapes: str, dtype: str, state: str) -> str:
     return f"{shapes} {dtype}, {state} state"
 
 
+def _warning(rows: pd.DataFrame) -> str:
+    return "\n(!) Disturbed by other work: see the table" if rows["disturbed"].any() else ""
+
+
 def _panels(data: pd.DataFrame, title: str) -> tuple[Figure, Iterator[tuple[Any, pd.DataFrame]]]:
     """A row per case and a panel per device. A case that a device lacks leaves its row empty."""
     order = {shapes: index for index, shapes in enumerate(data["shapes"].unique())}
@@ -81,8 +85,8 @@ def _panels(data: pd.DataFrame, title: str) -> tuple[Figure, Iterator[tuple[Any,
     panels = figure.subplots(1, len(devices), sharex=True, sharey=True, squeeze=False)[0]
     panels[0].set_yticks(range(len(cases)), cases)
     panels[0].set_ylim(len(cases) - 0.4, -0.6)
-    for panel, (device, _) in zip(panels, devices, strict=True):
-        panel.set_title(textwrap.fill(device, 50))
+    for panel, (device, rows) in zip(panels, devices, strict=True):
+        panel.set_title(textwrap.fill(device, 50) + _warning(rows))
     return figure, zip(panels, (rows for _, rows in devices), strict=True)
 
 
@@ -130,10 +134,10 @@ def _size_sweep(data: pd.DataFrame) -> Figure:
     figure.suptitle("One tensor, from a cold cache", fontweight="bold")
     bands = figure.subfigures(len(devices), 1, squeeze=False)[:, 0]
     for band, device in zip(bands, devices, strict=True):
-        band.suptitle(device, fontsize=9)
         panels = band.subplots(1, len(dtypes), sharex=True, sharey=True, squeeze=False)[0]
         panels[0].set_ylabel("GB/s (higher is better)")
         on_device = data[data["device"] == device].sort_values("params", kind="stable")
+        band.suptitle(device + _warning(on_device), fontsize=9)
         for panel, dtype in zip(panels, dtypes, strict=True):
             rows = on_device[on_device["dtype"] == dtype]
             for impl, own in rows.groupby("impl", sort=False):

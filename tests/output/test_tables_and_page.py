@@ -3,6 +3,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
+from matplotlib.axes import Axes
 
 from hwbench.cli import terminal
 from hwbench.store.schema import Metric
@@ -121,8 +122,8 @@ def test_a_run_with_no_finished_case_still_has_a_page(page, tmp_path):
     assert "No case has finished" in page().text
 
 
-def test_a_disturbed_or_vague_figure_is_marked(cli, page, tmp_path):
-    record = step_record()
+def test_a_disturbed_or_vague_figure_is_marked(cli, page, tmp_path, monkeypatch):
+    record, titles = step_record(), []
     record.metrics.update(
         cpu_wait_pct=Metric(40.0, "%", "lower"), speedup_high=Metric(9.0, "x", "higher")
     )
@@ -130,7 +131,9 @@ def test_a_disturbed_or_vague_figure_is_marked(cli, page, tmp_path):
     shown = cli("show", tmp_path).stdout
     assert re.search(r"\(!\) 40\.0 .* ~2\.00x", shown)
     assert "other work took the cores" in shown
-    assert "img" not in page().tags
+    monkeypatch.setattr(Axes, "set_title", lambda _, title: titles.append(title))
+    assert page().tags.count("img") == 2
+    assert titles == ["Made-up CPU\n(!) Disturbed by other work: see the table"] * 2
 
 
 def test_a_skip_does_not_hide_an_older_measurement(cli, tmp_path):
