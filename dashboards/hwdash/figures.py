@@ -143,7 +143,7 @@ def _size_sweep(data: pd.DataFrame) -> Figure:
             for impl, own in rows.groupby("impl", sort=False):
                 panel.plot(own["params"], own["gb_per_s"], **_impl_style(impl))
             ceilings = rows.groupby("params")["ceiling_gb_per_s"].first()
-            panel.plot(ceilings, color="#555555", linewidth=0.8, linestyle="--", label="ceiling")
+            panel.plot(ceilings, "_--", color="#555555", linewidth=0.8, label="ceiling")
             title = f"{dtype}: not run" if rows.empty else f"{dtype}, {dtype} state"
             panel.set(xscale="log", xlabel="Parameters", title=title)
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
