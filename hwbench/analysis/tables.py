@@ -8,7 +8,7 @@ from hwbench.analysis.columns import Column
 from hwbench.analysis.latest import DeviceResults, Result
 from hwbench.store.schema import FAILURES, Run
 
-_NAMING = (columns.CASE, columns.STATE)
+_NAMING = (columns.CASE, columns.STATE, columns.IMPL)
 _COMPARED = (columns.TIME, columns.RATE, columns.CEILING, columns.SPEEDUP)
 _CASES_NAMED_PER_NOTE = 3
 _GPU_FLAGS = {
@@ -58,13 +58,10 @@ def comparison_tables(devices: Sequence[DeviceResults]) -> list[Table]:
     def key(result: Result) -> tuple[object, ...]:
         return result.record.method_version, result.group, result.impl
 
+    lookups = [{key(r): r for r in device.results} for device in devices]
     tables = []
     for benchmark, results in _by_benchmark([r for d in devices for r in d.results]).items():
-        naming, compared = _in_use((*_NAMING, columns.IMPL), results), _in_use(_COMPARED, results)
-        lookups = [
-            {key(r): r for r in device.results if r.record.benchmark == benchmark}
-            for device in devices
-        ]
+        naming, compared = _in_use(_NAMING, results), _in_use(_COMPARED, results)
         missing = ["not run"] + [""] * (len(compared) - 1)
         rows = []
         for result, first in _with_group_starts(list({key(r): r for r in results}.values())):

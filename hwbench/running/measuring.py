@@ -18,7 +18,7 @@ from hwbench.planning.suite_file import grid_of
 from hwbench.running.records import Checked, noise_record, probe_rates, timed_record, with_speedups
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
-from hwbench.store.schema import Device, Metric, PlannedCase, Record, Settings
+from hwbench.store.schema import Device, Metric, PlannedCase, Record, Settings, Status
 from hwbench.timing.cache import CacheFlusher
 from hwbench.timing.clocks import Clock, CpuClock, CudaClock
 from hwbench.timing.contention import CpuWait
@@ -52,8 +52,9 @@ class Bench:
             return Failure(self._activity.culprit, "wrong", str(error) or "the check failed")
         except Exception as error:
             no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-            status = "oom" if no_memory or "can't allocate memory" in str(error) else "crashed"
-            return Failure(self._activity.culprit, status, f"{type(error).__name__}: {error}")  # type: ignore[arg-type]
+            no_memory = no_memory or "can't allocate memory" in str(error)
+            status: Status = "oom" if no_memory else "crashed"
+            return Failure(self._activity.culprit, status, f"{type(error).__name__}: {error}")
 
     def _measure(self, task: GroupTask) -> list[Record]:
         # Optimizers hold their tensors in reference cycles, which would outlive the last group.
@@ -115,7 +116,9 @@ class Bench:
                 values = timed.check()
             except AssertionError as error:
                 raise _WrongResultError(error) from error
-            if not isinstance(values := {} if values is None else values, Mapping):
+            if values is None:
+                values = {}
+            elif not isinstance(values, Mapping):
                 raise TypeError("a check must assert, and return None or a dict of metrics")
             self._activity.enter(culprit)
             timed.before()
