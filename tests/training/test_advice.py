@@ -143,6 +143,18 @@ def test_the_answer_on_a_real_reduction_switch(advice, excesses, answer):
 
 
 @pytest.mark.parametrize(
+    ("excesses", "gain", "advised"),
+    [((0, 0.1, -0.1), 1.0, False), ((0, 0.1, -0.1), 1.2, True), ((0.1, 0.2, 0.1), 1.0, True)],
+    ids=["idle", "same-bits-but-faster", "other-bits"],
+)
+def test_a_switch_that_does_nothing_is_not_advised(advice, excesses, gain, advised):
+    reduced = runs("bf16", 2.01, excesses, mode="reduced", metrics={"mode_speedup": gain})
+    text = advice(FP32, runs("bf16", 2), reduced, spec="cuda:0")
+    assert f"Use bf16 hwoptim{' reduced' * advised}: " in text
+    assert ("Rejected: the switch has no effect" in text) != advised
+
+
+@pytest.mark.parametrize(
     ("gemm", "step", "answer"),
     [(11, 3, "keeps 20% of its gain"), (11, 0.9, "keeps none"), (0.3, 0.4, "has no GEMM speed-up")],
 )

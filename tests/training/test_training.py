@@ -1,14 +1,16 @@
 """The workloads, the recipes, and what is measured of a run."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from hwbench import Case
 from hwsuites.convergence import outcome
 from hwsuites.convergence.bias_correction import CorrectedAdam, step_change
+from hwsuites.convergence.cases import training_run
 from hwsuites.convergence.history import History, train
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.convergence.sizes import SIZES
@@ -216,3 +218,9 @@ def test_correction_in_double_is_torchs_adam():
 )
 def test_a_step_moves_by_half_the_error_of_the_second_correction(beta2, correction, error_of_c2):
     assert step_change(beta2, correction, 10) == pytest.approx(error_of_c2 / 2, rel=0.1)
+
+
+def test_a_card_without_tf32_does_not_train_under_its_name(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    with pytest.raises(NotImplementedError, match="no TF32"):
+        training_run(Case(asdict(configuration(mode="tf32")), "cuda:0"))

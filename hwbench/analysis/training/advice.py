@@ -8,6 +8,8 @@ from hwbench.analysis.training.speeds import Speed, speed_of
 from hwbench.analysis.training.trials import Runs, Task, configuration_name
 from hwbench.store.incidence import binomial_interval_pct
 
+NO_EFFECT = "the switch has no effect: the loss curves equal strict mode's, bit for bit"
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -82,8 +84,18 @@ def advise(task: Task) -> Advice:
     base = max(bases, key=lambda result: counts[result.case.variant], default=None)
     variant = base.case.variant if base else ""
     candidates = [
-        Candidate(runs, verdict_on(runs), speed_of(runs, baseline=variant))
+        Candidate(runs, _verdict(runs, task), speed_of(runs, baseline=variant))
         for runs in task.configurations
     ]
     candidates.sort(key=lambda candidate: -candidate.speed.median if candidate.speed else 0)
     return Advice(task, configuration_name(base) if base else "fp32", candidates)
+
+
+def _verdict(runs: Runs, task: Task) -> Verdict:
+    """A switch that does nothing would be recommended whenever noise favoured it."""
+    verdict, gain = verdict_on(runs), speed_of(runs, "mode_speedup")
+    if verdict.kind != "matches" or runs.emulated or (gain and gain.low > 1):
+        return verdict
+    strict = configuration_name(runs.first, without="mode")
+    twins = (own for own in task.configurations if own.name == strict != runs.name)
+    return Verdict("rejected", NO_EFFECT) if any(map(runs.retraces, twins)) else verdict

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from hwbench.analysis.cells import ratio
-from hwbench.analysis.latest import DeviceResults, Result
-from hwbench.analysis.training.advice import Advice, Candidate
+from hwbench.analysis.latest import DeviceResults
+from hwbench.analysis.training.advice import NO_EFFECT, Advice, Candidate
 from hwbench.analysis.training.speeds import speed_of
-from hwbench.analysis.training.trials import Runs, configuration_name
+from hwbench.analysis.training.trials import configuration_name
 
 REDUCTION = "Is reduced-precision reduction safe here, and what does it gain?"
 SURVIVAL = "How much of fp16's GEMM speed-up survives in a whole training step?"
@@ -29,23 +29,12 @@ def on_reduction(advice: Advice) -> list[str]:
 
 def _safety(reduced: Candidate, strict: Candidate | None) -> str:
     kind, reason = reduced.verdict
-    if strict and _same_curves(reduced.runs, strict.runs):
-        return "the switch has no effect: the loss curves equal strict mode's, bit for bit."
+    if strict and reduced.runs.retraces(strict.runs):
+        return f"{NO_EFFECT}."
     if strict and strict.verdict.kind == kind == "rejected":
         return "not enough evidence, because it fails in strict mode too."
     answer = {"matches": "safe", "rejected": "not safe", "undecided": "not enough evidence"}[kind]
     return f"{answer}{' in emulation' * reduced.runs.emulated}: {reason}."
-
-
-def _same_curves(reduced: Runs, strict: Runs) -> bool:
-    def curve(result: Result) -> list[float]:
-        # A run that died at once has too short a curve to tell anything.
-        return [] if result.number("nonfinite") else result.record.curves["held_out_loss"]
-
-    own = {result.group: curve(result) for result in strict.results}
-    return all(
-        curve(result) and own.get(result.group) == curve(result) for result in reduced.results
-    )
 
 
 def _gain(reduced: Candidate) -> str:

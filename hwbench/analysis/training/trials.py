@@ -48,6 +48,16 @@ class Runs:
     def having(self, outcome: str) -> list[Result]:
         return [result for result in self.results if result.values.get("outcome") == outcome]
 
+    def retraces(self, other: "Runs") -> bool:
+        """Whether each run has the loss curve of the other's run on the same seed and rate."""
+
+        def curve(result: Result) -> list[float]:
+            # A run that died at once has too short a curve to tell anything.
+            return [] if result.number("nonfinite") else result.record.curves["held_out_loss"]
+
+        theirs = {result.group: curve(result) for result in other.results}
+        return all(curve(r) and theirs.get(r.group) == curve(r) for r in self.results)
+
     def numbers(self, name: str) -> list[float]:
         """The finite ones."""
         return [value for r in self.results if not math.isnan(value := r.number(name))]

@@ -66,6 +66,9 @@ def _require_support(configuration: Configuration, device: str) -> None:
     is_bf16 = configuration.parts.products == "bf16"
     if device != "cpu" and is_bf16 and not torch.cuda.is_bf16_supported():
         raise NotImplementedError("this GPU has no bf16")
+    is_tf32 = configuration.mode == "tf32"
+    if device != "cpu" and is_tf32 and torch.cuda.get_device_capability(device) < (8, 0):
+        raise NotImplementedError("this GPU has no TF32")
 
 
 def _judge(task: Task, configuration: Configuration, run: History, control: History) -> Verdict:
