@@ -7,10 +7,11 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from hwdash import gemm_figure, hardware_figures, training_figures
+from hwdash import gemm_figure, hardware_figures
 from hwdash.device_figure import devices_side_by_side
 from hwdash.optimizer_figures import optimizer_figures
 from hwdash.style import STYLE
+from hwdash.training_figures import training_figures
 
 # So that the same runs give the same files.
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -21,9 +22,6 @@ _SINGLE_FIGURES = (
     ("precisions", "precisions", hardware_figures.precision_ratios),
     ("sustained", "paces", hardware_figures.pace_under_load),
     ("gemm", "gemm", gemm_figure.speed_against_error),
-    ("loss-curves", "training", training_figures.loss_curves),
-    ("nan-incidence", "training", training_figures.nan_incidence),
-    ("time-to-target", "training", training_figures.time_against_loss),
 )
 
 
@@ -46,3 +44,5 @@ def _figures(frames: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Figure]]
     for name, frame, draw in _SINGLE_FIGURES:
         if frame in frames:
             yield name, draw(frames[frame])
+    if "training" in frames:
+        yield from training_figures(frames["training"])

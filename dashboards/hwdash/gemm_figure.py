@@ -48,8 +48,9 @@ def speed_against_error(data: pd.DataFrame) -> Figure:
     return figure
 
 
-def _style(dtype: str, mode: str) -> dict[str, Any]:
-    return {"color": colour_of(dtype), "marker": _MARKERS.get(mode, "P"), "linestyle": ""}
+def _style(rows: pd.DataFrame) -> dict[str, Any]:
+    precision, mode = rows[["precision", "mode"]].iloc[0]
+    return {"color": colour_of(precision), "marker": _MARKERS.get(mode, "P"), "linestyle": ""}
 
 
 def _measured(panel: Any, device: str, rows: pd.DataFrame) -> None:
@@ -60,7 +61,7 @@ def _measured(panel: Any, device: str, rows: pd.DataFrame) -> None:
         panel.plot(own["rel_error"], own["tflop_per_s"], color=colour_of(dtype), lw=0.5, alpha=0.5)
     for (dtype, mode), own in rows[~idle].groupby(["dtype", "mode"], sort=False):
         points = own["rel_error"], own["tflop_per_s"]
-        panel.plot(*points, label=f"{dtype} {mode}", ms=5, alpha=0.8, **_style(dtype, mode))
+        panel.plot(*points, label=f"{dtype} {mode}", ms=5, alpha=0.8, **_style(own))
     if idle.any():
         points = rows[idle]["rel_error"], rows[idle]["tflop_per_s"]
         panel.plot(*points, "+", color="#999999", ms=9, zorder=1.9, label="a switch with no effect")
@@ -72,6 +73,6 @@ def _emulated(panel: Any, device: str, rows: pd.DataFrame) -> None:
     panel.set_title("Emulated, so without a speed\n" + textwrap.fill(f"on {device}", 70))
     for (dtype, mode), own in rows.groupby(["dtype", "mode"], sort=False):
         names = [f"{dtype} {mode}"] * len(own)
-        panel.plot(own["rel_error"], names, ms=5, mfc="none", **_style(dtype, mode))
+        panel.plot(own["rel_error"], names, ms=5, mfc="none", **_style(own))
     panel.margins(y=0.12)
     panel.invert_yaxis()

@@ -21,6 +21,8 @@ _CURVES: dict[str, dict[str, Any]] = {
     "fast": {"label": "fastest tenth of samples", "color": "#0072B2", "marker": "."},
     "step": {"label": "measured step", "color": "#D55E00", "marker": "D", "linestyle": ""},
 }
+# How the columns begin that hold a band's lower edge, its ceiling and its upper edge.
+_LEVELS = ("low_", "", "high_")
 
 
 def bandwidth_by_size(data: pd.DataFrame) -> Figure:
@@ -65,22 +67,18 @@ def roofline(data: pd.DataFrame) -> Figure:
 
 
 def _roofs(panel: Any, roofs: pd.DataFrame, left: float, right: float) -> None:
-    def draw(span: list[float], low: Any, high: Any, colour: str, label: str) -> None:
-        panel.plot(span, high, color=colour, label=label)
+    def draw(span: list[float], rates: list[Any], colour: str, label: str) -> None:
+        low, ceiling, high = rates
+        panel.plot(span, ceiling, color=colour, label=label)
         panel.fill_between(span, low, high, color=colour, alpha=0.12, linewidth=0)
 
     span = [left, roofs["intensity"].max()]
-    low, high = (
-        np.array(span) * roofs[rate].iloc[0] / 1e3 for rate in ("low_gb_per_s", "gb_per_s")
-    )
-    draw(span, low, high, "#777777", "memory")
-    rates = (f"{roofs[rate].iloc[0]:,.0f}" for rate in ("low_gb_per_s", "gb_per_s"))
-    text = "–".join(dict.fromkeys(rates)) + " GB/s"
-    panel.text(0.02, 0.97, f"Memory: {text}", transform=panel.transAxes, va="top")
-    for roof in roofs.itertuples():
-        low, high = [roof.low_tflop_per_s] * 2, [roof.tflop_per_s] * 2
-        name = roof.precision
-        draw([roof.intensity, right], low, high, colour_of(name), f"{name} GEMM peak")
+    memory = [roofs[f"{end}gb_per_s"].iloc[0] for end in _LEVELS]
+    draw(span, [np.array(span) * rate / 1e3 for rate in memory], "#777777", "memory")
+    panel.text(0.02, 0.97, f"Memory: {memory[1]:,.0f} GB/s", transform=panel.transAxes, va="top")
+    for roof in roofs.to_dict("records"):
+        name, peaks = roof["precision"], [[roof[f"{end}tflop_per_s"]] * 2 for end in _LEVELS]
+        draw([roof["intensity"], right], peaks, colour_of(name), f"{name} GEMM peak")
 
 
 def _kernels(panel: Any, kernels: pd.DataFrame) -> None:

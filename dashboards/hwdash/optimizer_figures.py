@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from hwdash.colours import colour_of
+from hwdash.paging import Paging
 from hwdash.style import (
     GUIDE,
     add_legend,
@@ -21,6 +22,7 @@ from hwdash.style import (
 
 # More would not fit the width of a page.
 _PANELS_ACROSS = 2
+_BY_MODEL = Paging(together=["optimizer", "shapes"], row="case", most_rows=36)
 
 
 def optimizer_figures(steps: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
@@ -31,15 +33,14 @@ def optimizer_figures(steps: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
     paired = models[models["slowdown"] > 0]
     # Where the base is the only rival, the speed-ups have said it all.
     paired = paired if (paired["impl"] != paired["baseline"]).any() else paired[:0]
-    candidates = (
-        ("speedup", _speedups, models[~models["peer"]].dropna(subset="speedup")),
-        ("slowdown", _slowdowns, paired),
-        ("ceiling", _ceiling_shares, models.dropna(subset="ceiling_pct")),
-        ("sweep", _size_sweep, steps[steps["sweep"] & (steps["state"] == steps["dtype"])]),
-    )
-    for name, draw, data in candidates:
-        if not data.empty:
-            yield name, draw(data)
+    own = models[~models["peer"]].dropna(subset="speedup")
+    names = own["case"].where(own["impl"] == "hwoptim", own["case"] + ": " + own["impl"])
+    yield from _BY_MODEL.figures("speedup", own.assign(case=names), _speedups)
+    yield from _BY_MODEL.figures("slowdown", paired, _slowdowns)
+    yield from _BY_MODEL.figures("ceiling", models.dropna(subset="ceiling_pct"), _ceiling_shares)
+    sweep = steps[steps["sweep"] & (steps["state"] == steps["dtype"])]
+    if not sweep.empty:
+        yield "sweep", _size_sweep(sweep)
 
 
 def _case_name(optimizer: str, shapes: str, dtype: str, state: str) -> str:
@@ -73,7 +74,6 @@ def _speedups(data: pd.DataFrame) -> Figure:
     baselines = data["baseline"].unique()
     against = baselines[0] if len(baselines) == 1 else "the peer named"
     plain = data["impl"] == "hwoptim"
-    data = data.assign(case=data["case"].where(plain, data["case"] + ": " + data["impl"]))
     whose = "hwoptim's step" if plain.all() else "hwoptim's step, or the one named,"
     figure, panels = _panels(data, f"Speed-up of {whose} over {against}")
     for panel, rows in panels:

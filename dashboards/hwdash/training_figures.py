@@ -3,13 +3,13 @@
 import math
 import textwrap
 from collections.abc import Iterator
-from itertools import cycle
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from hwdash.colours import colour_of
+from hwdash.paging import Paging
 from hwdash.style import GUIDE, add_legend, warning
 
 _MARKERS = "osD^vP<>*phd"
@@ -17,6 +17,13 @@ _LINES = ("-", "--", ":", "-.")
 _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW = 4.6, 2.9, 0.2
 _LEGEND_COLUMNS = 3
 _HEADROOM = 1.12
+_BY_TASK = Paging(together=["device", "task"], row="task", most_rows=4)
+
+
+def training_figures(data: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
+    yield from _BY_TASK.figures("loss-curves", data, loss_curves)
+    yield from _BY_TASK.figures("nan-incidence", data, nan_incidence)
+    yield from _BY_TASK.figures("time-to-target", data, time_against_loss)
 
 
 def loss_curves(data: pd.DataFrame) -> Figure:
@@ -120,10 +127,16 @@ def _rates(rows: pd.DataFrame) -> list[float]:
 def _styles(data: pd.DataFrame) -> dict[str, dict[str, Any]]:
     """A configuration has its precision's colour, and a marker and a line of its own."""
     styles = {}
-    for precision, rows in data.groupby(data["recipe"].str.partition("-")[0]):
-        for name, marker, line in zip(rows["name"].unique(), cycle(_MARKERS), cycle(_LINES)):
-            look = {"color": colour_of(precision), "marker": marker, "linestyle": line}
-            styles[name] = look | {"label": name, "mfc": "none"}
+    for precision, rows in data.groupby("precision"):
+        for index, name in enumerate(rows["name"].unique()):
+            lap, marker = divmod(index, len(_MARKERS))
+            styles[name] = {
+                "label": name,
+                "color": colour_of(precision),
+                "marker": _MARKERS[marker],
+                "mfc": colour_of(precision) if lap % 2 else "none",
+                "linestyle": _LINES[index % len(_LINES)],
+            }
     return styles
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from hwbench.analysis.cache_steps import find_steps, reported_caches, undisturbed_curve
-from hwbench.analysis.ceilings import ceilings_of
+from hwbench.analysis.ceilings import MEMORY, ceilings_of
 from hwbench.analysis.latest import DeviceResults, Result, ids_of
 from hwbench.analysis.training.frames import training_summaries
 
@@ -92,29 +92,23 @@ def _is_plain_adamw(result: Result) -> bool:
 
 
 def _roofline(device: DeviceResults) -> Rows:
-    """`kind` is "roof" for a precision's peak beside the bandwidth, and else names the kernel.
-
-    The probes were sampled at several times in a run. A roof spans the range of their medians.
-    """
+    """`kind` is "roof" for a precision's peak beside the bandwidth, and else names the kernel."""
     steps = [r for r in _cold(device, "optimizer") if _is_plain_adamw(r)]
     kernels = [*steps, *_cold(device, "gemm")]
-    streams = [r.number("gb_per_s") for r in _cold(device, "bandwidth")]
-    streams += [r.number("ceiling_gb_per_s") for r in kernels]
-    probes = [(r, r.number("tflop_per_s")) for r in device.passed("peak_gemm")]
-    probes += [(r, r.number("ceiling_tflop_per_s")) for r in kernels]
-    peaks: dict[str, list[tuple[float, str]]] = {}
-    for result, rate in probes:
-        if rate > 0 and not result.has_no_effect:
-            peaks.setdefault(str(result.values.get("precision")), []).append((rate, result.id))
-    streams = [rate for rate in streams if rate > 0]
-    if not (peaks and streams):
+    peaks = {row["name"]: row for row in ceilings_of(device)}
+    memory = peaks.pop(MEMORY, None)
+    if not (memory and peaks):
         return
-    for name, rates in peaks.items():
-        (low, slowest), (high, fastest) = min(rates), max(rates)
-        highest = {"tflop_per_s": high, "gb_per_s": max(streams)}
-        lowest = {"low_tflop_per_s": low, "low_gb_per_s": min(streams)}
-        source = {"disturbed": False, "results": list(dict.fromkeys((fastest, slowest)))}
-        yield {"kind": "roof", "precision": name} | source | highest | lowest
+    for name, peak in peaks.items():
+        products = [r for r in kernels if r.values.get("precision") == name]
+        yield {
+            "kind": "roof",
+            "precision": name,
+            **_with_drift("gb_per_s", memory["value"], kernels),
+            **_with_drift("tflop_per_s", peak["value"], products),
+            "disturbed": peak["disturbed"] or memory["disturbed"],
+            "results": list(dict.fromkeys(peak["results"] + memory["results"])),
+        }
     for result in kernels:
         row = _row(result, (), ("tflop_per_s", "gb_per_s"))
         if row["tflop_per_s"] > 0 and row["gb_per_s"] > 0:
@@ -123,15 +117,25 @@ def _roofline(device: DeviceResults) -> Rows:
             yield row | {"kind": kind, "precision": values.get("precision", values.get("dtype"))}
 
 
+def _with_drift(rate: str, ceiling: float, cases: Sequence[Result]) -> dict[str, float]:
+    """A ceiling, and the range that it spans with the undisturbed probes beside these cases."""
+    probes = (case.number(f"ceiling_{rate}") for case in cases if not case.disturbed)
+    rates = [ceiling, *(probe for probe in probes if probe > 0)]
+    return {rate: ceiling, f"low_{rate}": min(rates), f"high_{rate}": max(rates)}
+
+
 def _gemm_errors(device: DeviceResults) -> Rows:
     for result in device.passed("gemm"):
         row = _row(result, ("dtype", "mode", "effect"), ("rel_error", "tflop_per_s"))
         if row["rel_error"] > 0 and (row["tflop_per_s"] > 0 or not result.measured):
-            yield row | {"case": result.label, "emulated": not result.measured}
+            named = {"case": result.label, "precision": result.precision}
+            yield row | named | {"emulated": not result.measured}
 
 
 def _paces(device: DeviceResults) -> Rows:
-    for result in device.passed("sustained"):
+    """The longest run in each precision, whose start a shorter one would only repeat."""
+    by_length = sorted(device.passed("sustained"), key=lambda result: result.number("seconds"))
+    for result in {result.precision: result for result in by_length}.values():
         curves, burst = result.record.curves, result.number("burst_tflop_per_s")
         name = f"{result.case.variant} {result.label}".strip()
         for seconds, rate in zip(

@@ -55,6 +55,15 @@ class Result:
         return self.values.get("effect") == "no effect"
 
     @property
+    def precision(self) -> str:
+        """The one that was asked for, or "" for a case without one."""
+        axes = self.record.axes
+        if axes.get("mode") == "tf32":
+            return "tf32"
+        recipe = str(axes.get("recipe", "")).partition("-")[0]
+        return str(axes.get("precision", axes.get("dtype", recipe)))
+
+    @property
     def state_dtype(self) -> str:
         state = self.record.axes.get("state_dtype", "")
         return str(self.record.axes.get("dtype", state) if state == "param" else state)

@@ -16,8 +16,10 @@ const SHAPES = new Map([
   ["hourglass", "M0 0h10L0 10h10z"],
 ]);
 
+// Once each has had its turn, they come again as outlines.
 function nthShape(index) {
-  return [...SHAPES.keys()][index % SHAPES.size];
+  const isOutline = Math.floor(index / SHAPES.size) % 2 === 1;
+  return [...SHAPES.keys()][index % SHAPES.size] + (isOutline ? "-open" : "");
 }
 
 // The darkest colours would vanish on a dark page, so there they are mixed with white.

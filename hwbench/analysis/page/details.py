@@ -23,7 +23,7 @@ def result_details(device: DeviceResults) -> Iterator[tuple[Result, dict[str, An
             "status": record.status,
             "reason": record.reason,
             "provenance": result.values["provenance"],
-            "precision": precision_of(result),
+            "precision": result.precision,
             "doubt": _doubt(result),
             "remarks": list(remarks_on(result)),
             "command": repeating_command(headers[run_id], result.case),
@@ -62,15 +62,6 @@ def case_name(result: Result) -> str:
     """With the dtype of the state, which decides how many bytes a step moves."""
     state = result.state_dtype and f"({result.state_dtype} state)"
     return " ".join(filter(None, (result.label, state, result.case.variant)))
-
-
-def precision_of(result: Result) -> str:
-    """The one that was asked for, or "" for a case without one."""
-    axes = result.record.axes
-    if axes.get("mode") == "tf32":
-        return "tf32"
-    recipe = str(axes.get("recipe", "")).partition("-")[0]
-    return str(axes.get("precision", axes.get("dtype", recipe)))
 
 
 def _doubt(result: Result) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hwbench.analysis.cells import launch_microseconds
 from hwbench.analysis.latest import DeviceResults, Result
-from hwbench.analysis.page.details import case_name, precision_of
+from hwbench.analysis.page.details import case_name
 from hwbench.grouping import grouped
 
 # Some benchmarks size their work to the device, so times cannot be compared, and rates can.
@@ -50,7 +50,7 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
         {
             "benchmark": example.record.benchmark,
             "name": case_name(example) + f" [{like.conditions}]" * (namesakes[_name(example)] > 1),
-            "precision": precision_of(example),
+            "precision": example.precision,
             "unit": like.unit,
             "cells": [
                 _cell(own.get(like) or failed.get(like.case))
@@ -87,7 +87,7 @@ def _lack(result: Result) -> str:
     if result.record.status != "ok":
         return result.record.status
     # A device that ignores a precision's switch would show fp32's rate under tf32's name.
-    is_a_switch = result.built_in == "peak_gemm" or precision_of(result) == "tf32"
+    is_a_switch = result.built_in == "peak_gemm" or result.precision == "tf32"
     return "no effect" if is_a_switch and result.has_no_effect else ""
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from hwbench.analysis.latest import DeviceResults, ids_of
-from hwbench.analysis.page.details import precision_of
 from hwbench.analysis.training import questions
 from hwbench.analysis.training.advice import Advice, Candidate, advise
 from hwbench.analysis.training.evidence import autopsy
@@ -37,7 +36,7 @@ def _task(advice: Advice, device: DeviceResults) -> dict[str, Any]:
 def _candidate(candidate: Candidate) -> dict[str, Any]:
     return {
         "name": candidate.runs.name,
-        "precision": precision_of(candidate.runs.first),
+        "precision": candidate.runs.first.precision,
         "verdict": candidate.verdict.kind,
         "reason": candidate.verdict.reason,
         "speed": candidate.speed and [x if x > 0 else None for x in candidate.speed],
@@ -57,7 +56,7 @@ def _causes(task: Task) -> list[dict[str, Any]]:
 def _cause(runs: Runs, died: Runs) -> dict[str, Any]:
     return {
         "name": runs.name,
-        "precision": precision_of(runs.first),
+        "precision": runs.first.precision,
         "lr": f"{runs.lr:g}",
         "seeds": len(runs.results),
         "autopsy": autopsy(died.first),

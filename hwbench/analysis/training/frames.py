@@ -18,7 +18,7 @@ def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
                 "task": task.name,
                 "lr": runs.lr,
                 "name": runs.name + " (emulated)" * runs.emulated,
-                "recipe": runs.first.values.get("recipe"),
+                "precision": runs.first.precision,
                 "seeds": len(runs.results),
                 **{outcome: len(runs.having(outcome)) for outcome in OUTCOMES},
                 **{name: runs.mean(name) for name in ("final_loss", "trivial_loss")},

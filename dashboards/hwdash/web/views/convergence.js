@@ -16,10 +16,7 @@ function convergenceView() {
       body: [notMeasured("No model was trained on this device", "convergence")],
     };
   }
-  const every = rowsOf("training", device.value).map((row) => ({
-    ...row,
-    precision: results.get(row.results[0]).precision,
-  }));
+  const every = rowsOf("training", device.value);
   const name = oneOf(
     "task",
     "Task",
@@ -70,8 +67,8 @@ function withLooks(rows) {
     const index = unique(
       rows.filter((own) => own.precision === row.precision).map((own) => own.name),
     ).indexOf(row.name);
-    const shape = nthShape(index) + (Math.floor(index / SHAPES.size) % 2 ? "-open" : "");
-    return { ...row, look: { name: row.name, colour: colourOf(row.precision), shape } };
+    const look = { name: row.name, colour: colourOf(row.precision), shape: nthShape(index) };
+    return { ...row, look };
   });
 }
 

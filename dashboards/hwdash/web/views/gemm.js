@@ -38,9 +38,9 @@ function modeName({ dtype, mode }) {
   return `${dtype} ${mode}`;
 }
 
-function modeLook({ dtype, mode }) {
+function modeLook({ precision, mode }) {
   return {
-    colour: colourOf(dtype),
+    colour: colourOf(precision),
     shape: nthShape(MODES.includes(mode) ? MODES.indexOf(mode) : MODES.length),
   };
 }

@@ -48,10 +48,9 @@ function roofline(rows, cards) {
   const roofs = rows
     .filter((row) => row.kind === "roof")
     .flatMap((row) => {
-      const [high, low] = [
-        corners(row.gb_per_s, row.tflop_per_s),
-        corners(row.low_gb_per_s, row.low_tflop_per_s),
-      ];
+      const [low, roof, high] = ["low_", "", "high_"].map((end) =>
+        corners(row[`${end}gb_per_s`], row[`${end}tflop_per_s`]),
+      );
       const [colour, label] = [colourOf(row.precision), `${significant(row.gb_per_s)} GB/s`];
       return [
         { colour, band: true, points: [...high, ...low.reverse()] },
@@ -59,7 +58,7 @@ function roofline(rows, cards) {
           name: `${row.precision} roof`,
           colour,
           line: true,
-          points: high.map((point) => ({ ...point, label, results: row.results })),
+          points: roof.map((point) => ({ ...point, label, results: row.results })),
         },
       ];
     });

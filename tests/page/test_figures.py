@@ -1,0 +1,87 @@
+"""What the figures show when a run varies every axis."""
+
+from dataclasses import replace
+
+import pytest
+
+from hwbench.analysis.figure_data import figure_frames
+from hwbench.analysis.latest import latest_by_device
+from hwbench.store.runfile import read_runs
+from hwdash.colours import COLOURS
+from hwdash.gemm_figure import speed_against_error
+from hwdash.optimizer_figures import optimizer_figures
+from hwdash.training_figures import loss_curves, training_figures
+from tests.page.fleet import hardware, products, steps, timed, training, with_metrics, write_night
+from tests.synthetic import made_up
+
+
+@pytest.fixture
+def frames_of(tmp_path):
+    def frames_of(records):
+        write_night(tmp_path, "A", list(records))
+        return figure_frames(latest_by_device(read_runs([tmp_path])))
+
+    return frames_of
+
+
+def varied(record, **axes):
+    return replace(record, axes=record.axes | axes)
+
+
+def test_a_roof_is_the_cards_ceiling_and_its_band_spans_the_undisturbed_probes(frames_of):
+    slow_kernel = timed("bandwidth", {"impl": "triad", "cache": "cold"}, 9, {"gb_per_s": 20})
+    low, high, disturbed, *_ = steps(1)
+    probed = [
+        with_metrics(low, ceiling_gb_per_s=45),
+        with_metrics(high, ceiling_gb_per_s=60),
+        with_metrics(disturbed, ceiling_gb_per_s=5, cpu_wait_pct=50),
+        with_metrics(next(products(1)), ceiling_tflop_per_s=0.3),
+    ]
+    rows = frames_of([*hardware(1), slow_kernel, *probed])["roofline"]
+    (roof,) = rows.query("kind == 'roof' and precision == 'fp32'").to_dict("records")
+    for rate, wanted in {"gb_per_s": [45, 50, 60], "tflop_per_s": [0.25, 0.25, 0.3]}.items():
+        assert [roof[end + rate] for end in ("low_", "", "high_")] == wanted
+
+
+def test_only_the_longest_load_in_each_precision_is_drawn(frames_of):
+    *_, load = hardware(1)
+    others = varied(load, seconds=60), varied(load, seconds=15), varied(load, precision="fp16")
+    names = frames_of([load, *others])["paces"].groupby("precision")["name"].unique()
+    assert [len(own) for own in names] == [1, 1]
+    assert "60" in names["fp32"][0]
+
+
+def test_tf32_keeps_its_colour_in_products_and_in_training(frames_of):
+    frames = frames_of(varied(next(made(1)), mode="tf32") for made in (products, training))
+    for figure in (speed_against_error(frames["gemm"]), loss_curves(frames["training"])):
+        (line,) = (line for line in figure.axes[0].lines if "tf32" in line.get_label())
+        assert line.get_color() == COLOURS["tf32"]
+
+
+def test_many_configurations_of_one_precision_look_different(frames_of):
+    frames = frames_of(varied(next(training(1)), eps=10.0**-power) for power in range(1, 21))
+    lines = [line for line in loss_curves(frames["training"]).axes[0].lines if line.get_markevery()]
+    assert len({(line.get_marker(), line.get_markerfacecolor()) for line in lines}) == 20
+
+
+def test_many_models_go_on_over_pages_and_none_is_split_or_lost(frames_of):
+    axes = {"optimizer": "adamw", "state_dtype": "param", "impl": "hwoptim"}
+    cases = [(f"model-{n}", dtype) for dtype in ("fp32", "fp16", "bf16") for n in range(13)]
+    frames = frames_of(
+        made_up("optimizer", axes | {"shapes": shapes, "dtype": dtype}, {"speedup": 2.0})
+        for shapes, dtype in cases
+    )
+    pages = {
+        name: [tuple(label.get_text().split(",")[0].split()[1:]) for label in labels]
+        for name, figure in optimizer_figures(frames["steps"])
+        for labels in [figure.axes[0].get_yticklabels()]
+    }
+    assert list(pages) == ["speedup", "speedup-2"]
+    assert {shapes for shapes, _ in pages["speedup-2"]} == {"model-12"}
+    assert sorted(pages["speedup"] + pages["speedup-2"]) == sorted(cases)
+
+
+def test_many_tasks_go_on_over_pages(frames_of):
+    frames = frames_of(varied(next(training(1)), workload=f"task-{n}") for n in range(5))
+    figures = dict(training_figures(frames["training"]))
+    assert [len(figures[name].axes) for name in ("loss-curves", "loss-curves-2")] == [4, 1]
