@@ -50,6 +50,18 @@ def test_16_bit_rounding_is_not_called_wrong(any_device):
     assert 1e-4 < timed.check()["rel_error"] < 0.05
 
 
+@pytest.mark.parametrize("impl", ["torch-sparse", "hwoptim"])
+def test_a_hot_row_may_round_as_it_is_summed_but_not_lose_an_entry(any_device, impl):
+    # Its hottest row has about 900 entries, and among 512 sums some nearly cancel.
+    case = case_of(impl, any_device, rows=9000, width=512, indices="zipf")
+    timed, table = rowwise_adagrad(case), cases.shared_table(case)
+    assert timed.check()["rel_error"] < 1e-5
+    hottest = table.sample_repeats.argmax()
+    table.sample_grad[(table.sample_indices == hottest).nonzero()[0]] = 0
+    with pytest.raises(AssertionError, match="outside the error bound"):
+        timed.check()
+
+
 def without_the_last(weight, state, indices, grad, **options):
     rowwise_adagrad_(weight, state, indices[:-1], grad[:-1], **options)
 

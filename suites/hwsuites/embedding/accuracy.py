@@ -30,11 +30,33 @@ def judge_update(update: Update, table: Table, options: Options) -> float:
     unit = roundoff(table.weight.dtype)
     share = touched * (_ARITHMETIC + unit * (1 + 2 * again))
     scale = torch.maximum(old.abs(), wanted.abs()).amax(1)
-    _require_within("weights", found, wanted, (share * scale)[:, None])
-    state_share = touched * (_ARITHMETIC + 2 * unit * again * bool(options["weight_decay"]))
     found_state, wanted_state = (s.view(len(old), -1) for s in (found_state, wanted_state))
-    _require_within("accumulators", found_state, wanted_state, state_share[:, None] * wanted_state)
+    sum_error, square_error = _summing_errors(update, table)
+    step_error = options["lr"] * sum_error / wanted_state.sqrt()
+    _require_within("weights", found, wanted, (share * scale)[:, None] + step_error)
+    state_share = touched * (_ARITHMETIC + 2 * unit * again * bool(options["weight_decay"]))
+    state_bound = state_share[:, None] * wanted_state + square_error
+    _require_within("accumulators", found_state, wanted_state, state_bound)
     return float((found - wanted).norm() / (wanted - old).norm())
+
+
+def _per_row(table: Table, entries: Tensor) -> Tensor:
+    totals = torch.zeros(len(table.sample), table.width, dtype=torch.float64)
+    return totals.index_add_(0, table.sample_indices, entries.double())
+
+
+def _summing_errors(update: Update, table: Table) -> tuple[Tensor, Tensor]:
+    """What adding up a row's entries in fp32 may cost their sum, and the accumulator.
+
+    It follows the size of the entries, and so is not small beside a sum in which they cancel.
+    """
+    additions = (table.sample_repeats - 1).clamp(min=0) * (update.rule != "in order")
+    share = additions.sqrt()[:, None] * roundoff(torch.float32)
+    sum_error = share * _per_row(table, table.sample_grad.abs())
+    square_error = sum_error * (2 * _per_row(table, table.sample_grad).abs() + sum_error)
+    if update.rule == "element-wise":
+        return sum_error, square_error
+    return sum_error, square_error.mean(1, keepdim=True)
 
 
 def _exact(
@@ -42,7 +64,7 @@ def _exact(
 ) -> tuple[Tensor, Tensor]:
     indices, grad = table.sample_indices, table.sample_grad.double()
     if update.rule == "element-wise":
-        total = torch.zeros_like(weight).index_add_(0, indices, grad)
+        total = _per_row(table, grad)
         state = state + total * total
         return weight - options["lr"] * total / (state.sqrt() + options["eps"]), state
     if update.rule == "summed":
