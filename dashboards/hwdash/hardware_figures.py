@@ -59,6 +59,9 @@ def roofline(data: pd.DataFrame) -> Figure:
         _roofs(panel, rows[rows["kind"] == "roof"], left, right)
         _kernels(panel, rows[rows["kind"] != "roof"])
         panel.set(xscale="log", yscale="log", xlim=(left, right))
+        # Room for the names below the optimizers' columns.
+        low, high = panel.get_ylim()
+        panel.set_ylim(bottom=low * (low / high) ** 0.16)
         panel.set(xlabel="Operations per byte", ylabel="TFLOP/s (higher is better)")
         plain_log_ticks(panel.xaxis, panel.yaxis)
         panel.grid()
@@ -94,7 +97,8 @@ def _kernels(panel: Any, kernels: pd.DataFrame) -> None:
     steps = kernels[kernels["kind"] != "gemm"]
     for intensity, own in steps.groupby(steps["intensity"].round(2)):
         place, names = (intensity, own["tflop_per_s"].min()), ", ".join(own["precision"].unique())
-        panel.annotate(names, place, xytext=(6, 4), textcoords="offset points", va="top")
+        upright = {"rotation": 90, "ha": "center", "va": "top", "size": 8}
+        panel.annotate(names, place, xytext=(0, -6), textcoords="offset points", **upright)
 
 
 def precision_ratios(data: pd.DataFrame) -> Figure:
@@ -124,9 +128,8 @@ def precision_ratios(data: pd.DataFrame) -> Figure:
 def pace_under_load(data: pd.DataFrame) -> Figure:
     figure, panels = device_panels(data, "Peak GEMM under unbroken load", height=2.8)
     for panel, rows in panels:
-        for name, own in rows.groupby("name", sort=False):
-            colour = colour_of(own["precision"].iloc[0])
-            panel.plot(own["seconds"], own["percent"], label=name, color=colour)
+        for name, own in rows.groupby("precision", sort=False):
+            panel.plot(own["seconds"], own["percent"], label=name, color=colour_of(name))
         panel.axhline(100, label="burst rate", **GUIDE)
         panel.set(xlabel="Seconds", ylabel="% of the burst rate")
         panel.set_ylim(bottom=0)

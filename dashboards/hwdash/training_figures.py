@@ -46,8 +46,9 @@ def loss_curves(data: pd.DataFrame) -> Figure:
                 _mark_death(panel, step, min(loss, top))
         if not math.isnan(trivial := rows["trivial_loss"].max()):
             panel.axhline(trivial, label="a trivial predictor", **GUIDE)
-        span = top - lowest
-        panel.set(ylim=(lowest - span / 20, top), xlabel="Step", ylabel="Loss (lower is better)")
+        margin = (top - lowest) / 20
+        panel.set_ylim(lowest - margin, top + margin)
+        panel.set(xlabel="Step", ylabel="Loss (lower is better)")
     add_legend(figure, _LEGEND_COLUMNS, in_order=True)
     return figure
 

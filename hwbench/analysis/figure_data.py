@@ -137,13 +137,12 @@ def _paces(device: DeviceResults) -> Rows:
     by_length = sorted(device.passed("sustained"), key=lambda result: result.number("seconds"))
     for result in {result.precision: result for result in by_length}.values():
         curves, burst = result.record.curves, result.number("burst_tflop_per_s")
-        name = f"{result.case.variant} {result.label}".strip()
         for seconds, rate in zip(
             curves.get("seconds", []), curves.get("tflop_per_s", []), strict=False
         ):
             if burst > 0:
                 point = {"seconds": seconds, "percent": 100 * rate / burst}
-                yield _row(result, ("precision",), ()) | point | {"name": name}
+                yield _row(result, ("precision",), ()) | point
 
 
 _SOURCES: dict[str, Callable[[DeviceResults], Rows]] = {

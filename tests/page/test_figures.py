@@ -45,10 +45,25 @@ def test_a_roof_is_the_cards_ceiling_and_its_band_spans_the_undisturbed_probes(f
 
 def test_only_the_longest_load_in_each_precision_is_drawn(frames_of):
     *_, load = hardware(1)
-    others = varied(load, seconds=60), varied(load, seconds=15), varied(load, precision="fp16")
-    names = frames_of([load, *others])["paces"].groupby("precision")["name"].unique()
-    assert [len(own) for own in names] == [1, 1]
-    assert "60" in names["fp32"][0]
+    loads = [
+        replace(
+            varied(load, precision=precision, seconds=seconds),
+            curves={"seconds": [1, seconds], "tflop_per_s": [0.2, 0.2]},
+        )
+        for precision, seconds in [("fp32", 3), ("fp32", 60), ("fp32", 15), ("fp16", 15)]
+    ]
+    drawn = frames_of(loads)["paces"].groupby("precision")["seconds"].agg(list)
+    assert drawn.to_dict() == {"fp32": [1, 60], "fp16": [1, 15]}
+
+
+def test_a_legend_of_long_names_stays_on_the_page(frames_of):
+    recipes = (f"fp16-{'long' * 12}-{number}" for number in range(6))
+    figure = loss_curves(
+        frames_of(varied(next(training(1)), recipe=r) for r in recipes)["training"]
+    )
+    (legend,) = figure.legends
+    assert sum("longlong" in text.get_text() for text in legend.texts) == 6
+    assert legend.get_window_extent().width <= figure.bbox.width
 
 
 def test_tf32_keeps_its_colour_in_products_and_in_training(frames_of):

@@ -180,9 +180,9 @@ function precisionRatios(rows, cards) {
 
 function paceUnderLoad(rows) {
   if (rows.length === 0) return null;
-  const series = grouped(rows, (row) => row.name).map(([name, own]) => ({
+  const series = grouped(rows, (row) => row.precision).map(([name, own]) => ({
     name,
-    colour: colourOf(own[0].precision),
+    colour: colourOf(name),
     line: true,
     points: own.map((row) => ({ x: row.seconds, y: row.percent, results: row.results })),
   }));
