@@ -61,7 +61,7 @@ def roofline(data: pd.DataFrame) -> Figure:
         panel.set(xscale="log", yscale="log", xlim=(left, right))
         # Room for the names below the optimizers' columns.
         low, high = panel.get_ylim()
-        panel.set_ylim(bottom=low * (low / high) ** 0.16)
+        panel.set_ylim(bottom=low * (low / high) ** 0.22)
         panel.set(xlabel="Operations per byte", ylabel="TFLOP/s (higher is better)")
         plain_log_ticks(panel.xaxis, panel.yaxis)
         panel.grid()
