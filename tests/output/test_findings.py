@@ -254,3 +254,13 @@ def test_any_value_that_the_format_allows_can_be_shown(cli, tmp_path, value):
     assert cli("dashboard", tmp_path, "--out", "page.html").returncode == 0
     assert "bandwidth" in plots(cli, tmp_path)
     assert "Findings" in cli("show", tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [(98, 122, "no slowdown shows"), (115, 212, "cannot show a slowdown")],
+)
+def test_bursts_slower_than_the_load_vouch_for_nothing(show, low, high, verdict):
+    pace = {"sustained_pct": (low + high) / 2, "sustained_low_pct": low, "sustained_high_pct": high}
+    shown = show([made_up("sustained", {"seconds": 15, "precision": "fp32"}, pace)])
+    assert verdict in " ".join(shown.split())

@@ -44,6 +44,8 @@ def _pace(result: Result) -> Finding:
         f"Under {result.values.get('seconds')} s of load, {result.case.variant} keeps "
         f"{percent(kept)} of its burst rate ({low:.0f}–{high:.0f}%)"
     )
+    if low > 100:
+        return Finding(f"{text}. The bursts were the slower, so they cannot show a slowdown.")
     if not high < 100:
         return Finding(f"{text}, so no slowdown shows.")
     cause = result.values.get("throttle_reasons", "none")
