@@ -5,6 +5,9 @@
 // `y` that only says where to draw it.
 // An axis has a `title`, and may have `better`, `log`, `zero`, `write`, `names` and plotly's `layout`.
 
+const FONT = { family: "system-ui, sans-serif", size: 12 };
+const ruler = el("canvas").getContext("2d");
+ruler.font = `${FONT.size}px ${FONT.family}`;
 const undrawn = [];
 
 function chart({
@@ -85,9 +88,9 @@ function drawPlot(plot, series, points, { x, y, shapes, annotations }) {
       showarrow: false,
       text: plotlyText(note.text),
     })),
-    font: { family: "system-ui, sans-serif", size: 12, color: colour("quiet") },
+    font: { ...FONT, color: colour("quiet") },
     hoverlabel: { bgcolor: colour("panel"), font: { color: colour("ink") }, align: "left" },
-    margin: { l: 56, r: 20, t: 8, b: 44 },
+    margin: { l: leftMargin(y.names), r: 20, t: 16, b: 48 },
     paper_bgcolor: colour("panel"),
     plot_bgcolor: colour("panel"),
     hovermode: "closest",
@@ -101,6 +104,11 @@ function drawPlot(plot, series, points, { x, y, shapes, annotations }) {
     const ids = series[hit.curveNumber].points[hit.pointNumber].results;
     if (ids?.length) openResults(ids);
   });
+}
+
+// plotly widens a margin that is too narrow, but draws the whole chart a second time to do so.
+function leftMargin(names) {
+  return names ? 32 + largest(names.map((name) => ruler.measureText(name).width)) : 72;
 }
 
 function axisLayout(axis, values, room) {
