@@ -112,8 +112,8 @@ function withUnits(units) {
   };
 }
 
-function comparisonTable(title, naming, rows, view) {
-  const options = { toCsv: withUnits(([first]) => view.measure.per(first.unit)), firstRows: 25 };
+function comparisonTable(title, naming, rows, view, firstRows = 25) {
+  const options = { toCsv: withUnits(([first]) => view.measure.per(first.unit)), firstRows };
   return table(`${view.measure.name} ${title}`, [...naming, ...deviceColumns(view)], rows, options);
 }
 
@@ -212,10 +212,12 @@ function casesPanel(rows, view) {
     ...comparedCells(row.cells, row.unit, view),
   ]);
   const hint = `${view.measure.name}; higher is better. ${METHODS[view.key]} A row holds only cases with the same axes, data and method.`;
+  // Each cell is a button and a bar, and a filter waits for all of them.
+  const firstRows = view.shown.length > 4 ? 10 : 25;
   const node = panel(
     "Case by case",
     hint,
-    comparisonTable("by case", [{ header: "case", wrap: true }], lines, view),
+    comparisonTable("by case", [{ header: "case", wrap: true }], lines, view, firstRows),
   );
   return Object.assign(node, { id: "cases", tabIndex: -1 });
 }
