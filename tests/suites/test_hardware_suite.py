@@ -123,6 +123,22 @@ def test_the_peak_product_is_sized_to_the_precisions_speed_in_its_best_layout(
     assert shape.flops / rate < 0.06
 
 
+@pytest.mark.parametrize("stall_s", [0.008, 0.016])
+@pytest.mark.parametrize("stalled", [{128}, {256}, {128, 256}, {256, 512}, {128, 256, 512, 1024}])
+def test_a_stall_at_small_sizes_does_not_pass_for_a_slow_precision(monkeypatch, stall_s, stalled):
+    true_rate = 7e10
+
+    def fake_rates(choices, *_):
+        ((_, shape),) = choices
+        return [shape.flops / (shape.flops / true_rate + stall_s * (shape.m in stalled))]
+
+    monkeypatch.setattr(pilot, "best_rates", fake_rates)
+    monkeypatch.setattr(pilot, "set_mode", lambda *_: None)
+    shape, rate = pilot.largest_square.__wrapped__("NT", "fp64", "strict", "cpu")
+    assert shape.m == 1024
+    assert rate > true_rate / 2
+
+
 def test_a_device_that_slows_under_load_shows_it(clock, monkeypatch):
     rested_at = [0.0]
 

@@ -14,6 +14,7 @@ from hwsuites.gemm.shapes import Shape
 _SMALLEST, _LARGEST = 128, 8192
 _LONGEST_CALL_S = 0.06
 _ROUNDS = 4
+_AGREEMENT = 2
 
 
 def plain_product(layout: str) -> Operation:
@@ -32,15 +33,25 @@ def best_rates(choices: Sequence[tuple[str, Shape]], dtype: str, device: str) ->
 
 @cache
 def largest_square(layout: str, dtype: str, mode: str, device: str) -> tuple[Shape, float]:
-    """The largest that takes a short time, and its rate. It may change the switches."""
+    """The largest that takes a short time, and a rate near that size. It may change the switches.
+
+    Threads that share a core for a moment add a time slice to every call, so that a small product
+    looks a hundred times as slow. A rate thus predicts the next size only if the last one bears it
+    out. Otherwise that size is tried.
+    """
     set_mode(mode, device)
-    size = _SMALLEST
+    shape = last_shape = Shape(_SMALLEST, _SMALLEST, _SMALLEST)
+    last_rate = 0.0
     while True:
-        shape = Shape(size, size, size)
         (rate,) = best_rates([(layout, shape)], dtype, device)
-        if size >= _LARGEST or 8 * shape.flops / rate > _LONGEST_CALL_S:
+        seconds = shape.flops / rate
+        if seconds > _LONGEST_CALL_S:
+            return last_shape, rate
+        borne_out = last_rate / _AGREEMENT < rate < last_rate * _AGREEMENT
+        if shape.m >= _LARGEST or (borne_out and 8 * seconds > _LONGEST_CALL_S):
             return shape, rate
-        size *= 2
+        last_shape, last_rate = shape, rate
+        shape = Shape(2 * shape.m, 2 * shape.n, 2 * shape.k)
 
 
 def predicted_seconds(op: str, shape: Shape, dtype: str, device: str) -> float:
