@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hwoptim import capture, clipping, masters, noise, options
+from hwoptim import capture, clipping, noise, options
 from hwoptim.offload.plan import OffloadedStep, OffloadPlan
 from hwoptim.plan import Plan, PlannedStep
 from hwoptim.rule import GroupTensors, Kind
@@ -35,8 +35,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, own_options: Group, /, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[int, Plan | OffloadPlan] = {}
-        # Of each group that has master weights: its parameters' versions after the last step.
-        self._versions: dict[int, list[int]] = {}
         self._chosen = {k: v for k, v in own_options.items() if v != self._own_defaults[k]}
         super().__init__(*args, **kwargs)
 
@@ -96,8 +94,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             key = noise.group_key(self._option(group, "seed") or 0, index)
             common = scaling._replace(noise_key=key, grad_factor=factors[index])
             step.run((*common, *own_settings[index]))
-        for index in self._versions.keys() & range(len(groups)):
-            self._versions[index] = masters.versions_of(groups[index]["params"])
 
     def _bind(
         self, index: int, group: Group, settings: Sequence[Scalar], *, unscale: bool
@@ -117,8 +113,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         recorded = bool(traced or torch.is_grad_enabled())
         if spec.offload and recorded:
             raise RuntimeError("An offloaded step cannot be traced or differentiated")
-        if spec.weight_update == "master" and not (recorded or capturing):
-            masters.follow_changes(tensors.params, self.state, self._versions.setdefault(index, []))
 
         kind = Kind(self._rule, spec.weight_update, unscale, not recorded, spec.offload)
         plan = self._plans.get(index)
@@ -212,18 +206,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._plans, self._versions = {}, {}
-
-
-def overlook_changed_weights(optimizer: torch.optim.Optimizer) -> None:
-    """For benchmarks, in which others step the same weights. Following their changes would make
-    a step with master weights several times as slow as it is in training.
-    """
-    if isinstance(optimizer, FusedOptimizer):
-        for index in optimizer._versions:
-            optimizer._versions[index] = masters.versions_of(
-                optimizer.param_groups[index]["params"]
-            )
+        self._plans = {}
 
 
 def backends_used(optimizer: FusedOptimizer) -> list[str]:

@@ -21,7 +21,12 @@ PARAM, GRAD, MOMENTS, STEP = 0, 1, 2, -1
 AddressTable = NDArray[np.int64]
 
 # The weight updates that keep a tensor beside a 16-bit weight, and its key in the state.
+# Anything may write to a weight between steps, and not every write bumps its version. So each step
+# drops the companion of an element whose weight it no longer rounds to.
 COMPANIONS = {"kahan": "compensation", "master": "master_param"}
+# Rounding can lift a remainder to exactly half a unit, where the sum may round either way. This
+# share of it stays on the weight's side, and this share of the next larger 16-bit value does not.
+JUST_UNDER = 1 - 2.0**-11
 
 
 class GroupTensors(NamedTuple):

@@ -57,6 +57,9 @@ class StateSpec:
                 if key == COMPANIONS["master"]:
                     state[key].copy_(param.detach())
             layout.require_match(key, state[key], param, device)
+            if key in COMPANIONS.values() and state[key].dtype != self.dtype_of(key, param):
+                # The model has been cast, and the old dtype may not hold its new values.
+                state[key] = state[key].to(self.dtype_of(key, param))
 
         beside = self.capturable or (param.is_cuda and layout.has_address(param))
         _prepare_step(state, device if beside else _HOST)

@@ -96,8 +96,8 @@ def test_a_tiles_copies_have_the_next_tiles_step_to_hide_behind(monkeypatch):
     pending = []
     monkeypatch.setattr(links, "link_to", lambda _: LateLink(pending))
     Lion([parameter(5 * 128, dtype=torch.bfloat16)], offload=True).step()
-    # A wait finds an upload and a download that were queued two tiles ago.
-    assert pending == [1, 1, 2, 2, 2, 1, 1]
+    # A wait finds an upload and two downloads that were queued two tiles ago.
+    assert pending == [2, 2, 3, 3, 3, 1, 1]
 
 
 def test_grad_scaler_unscales_and_skips(where):

@@ -56,11 +56,9 @@ def check_instructions(kernels, count):
 
     per_thread = walker.TILE // (32 * walker.WARPS)
     for name, instructions in kernels.items():
-        _, how, unscale, *dtypes = name.split()
+        _, _, unscale, *dtypes = name.split()
         param, grad, *state = (getattr(torch, d).itemsize * per_thread // 16 for d in dtypes)
-        assert wide_accesses(instructions, "ld") >= param * (how != "master") + grad + sum(state), (
-            name
-        )
+        assert wide_accesses(instructions, "ld") >= param + grad + sum(state), name
         assert wide_accesses(instructions, "st") == param + grad * (unscale == "True") + sum(
             state
         ), name

@@ -6,8 +6,7 @@ import numba
 import pytest
 import torch
 
-from hwbench.timing.memory import peak_extra_bytes
-from hwoptim import AdamW, Lion, backends, masters
+from hwoptim import AdamW, Lion, backends
 from hwoptim.cpu import kernel, rounding
 from hwoptim.noise import group_key, mix, step_key
 from tests.optim.helpers import REVEALING, assert_same, new_gradients, parameter, twins
@@ -246,32 +245,6 @@ def test_fp16_overflows_when_it_is_rounded_at_random_too(device):
     assert round_at_random(torch.float16, device, [-65504, 0], 7e4).unique().tolist() == [
         -torch.inf
     ]
-
-
-@pytest.mark.parametrize("options", [{"weight_update": "master"}, {"offload": True}])
-def test_weights_that_are_loaded_after_a_step_replace_their_master_values(options):
-    param = torch.ones(2, dtype=torch.bfloat16)
-    param.grad = torch.ones_like(param)
-    optimizer = Lion([param], lr=2.0**-12, **options)
-    optimizer.step()
-    param[1] = 7
-    optimizer.step()
-    assert optimizer.state[param]["master_param"].tolist() == [1 - 2.0**-11, 7 - 2.0**-12]
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
-@pytest.mark.parametrize("shape", [(1, 1, 300_001), (3, 501, 201)])
-def test_following_loaded_weights_takes_no_copy_of_a_large_tensor(monkeypatch, shape, order):
-    monkeypatch.setattr(masters, "_PIECE", 5000)
-    param = torch.ones(shape, dtype=torch.bfloat16).permute(order)
-    param.grad = torch.ones_like(param)
-    optimizer = Lion([param], lr=2.0**-12, weight_update="master")
-    optimizer.step()
-    loaded = torch.rand(param.shape, generator=torch.Generator().manual_seed(0)) < 0.5
-    param[loaded] = 7
-    assert peak_extra_bytes(optimizer.step, "cpu") < param.nbytes / 4
-    wanted = torch.where(loaded, 7 - 2.0**-12, 1 - 2.0**-11)
-    assert torch.equal(optimizer.state[param]["master_param"], wanted)
 
 
 def test_parameters_that_share_memory_cannot_have_master_weights():

@@ -13,11 +13,11 @@ from numba import float64, int64
 
 from hwoptim import noise
 from hwoptim.cpu.compiling import inlined
-from hwoptim.cpu.lanes import WIDTHS, multiply_add, sum_of
+from hwoptim.cpu.lanes import WIDTHS, multiply_add, sum_of, where_equal
 from hwoptim.cpu.memory import pointer_to
 from hwoptim.cpu.storage import load, noise_at, rounded, storage_formats, store
 from hwoptim.cpu.walker import FIRST, POSITION, SUM_AT
-from hwoptim.rule import GRAD, MOMENTS, PARAM, Variant
+from hwoptim.rule import GRAD, JUST_UNDER, MOMENTS, PARAM, Variant
 from hwoptim.settings import GRAD_SCALE, NOISE_KEY
 
 # Then the sum moves to float64, before fp32's rounding adds up.
@@ -55,23 +55,30 @@ def update_loop(variant: Variant) -> Callable[..., None]:
             m2 = load(m2_at, i, m2_as, precision) if count > 2 else m0
             direction, moments = update(g, (m0, m1, m2), count, factors)
 
+            old = stored = load(w_at, i, w_as, precision)
             if master:
-                w = load(companion_at, i, companion_as, precision)
-            else:
-                w = load(w_at, i, w_as, precision)
+                wide = load(companion_at, i, companion_as, precision)
+                old = where_equal(rounded(wide, w_as), stored, wide, stored)
             if kahan:
-                w = w + load(companion_at, i, companion_as, precision)
+                rest = load(companion_at, i, companion_as, precision)
+                nearest = rounded(multiply_add(rest, JUST_UNDER, stored), w_as)
+                old = where_equal(nearest, stored, stored + rest, stored)
             # A root or a division starts first, and the moments are rounded while it runs.
-            w = multiply_add(direction, -factors[1], w * factors[0])
+            w = multiply_add(direction, -factors[1], old * factors[0])
             if count > 1:
                 store(m1_at, i, m1_as, moments[1], rounding, bits)
             store(m0_at, i, m0_as, moments[0], rounding, bits)
             if count > 2:
                 store(m2_at, i, m2_as, moments[2], rounding, bits)
+            if master:
+                store(companion_at, i, companion_as, w, "nearest", bits)
+            if kahan:
+                # Without an update, a tie must not move the weight. An infinity has no remainder.
+                whole, w = w, where_equal(w, old, stored, w)
+                rest = whole - rounded(w, w_as)
+                rest = where_equal(rest - rest, 0.0, rest, 0.0)
+                store(companion_at, i, companion_as, rest, "nearest", bits)
             store(w_at, i, w_as, w, rounding, bits)
-            if master or kahan:
-                left_over = w - rounded(w, w_as) if kahan else w
-                store(companion_at, i, companion_as, left_over, "nearest", bits)
 
     return loop
 

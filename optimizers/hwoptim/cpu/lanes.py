@@ -109,6 +109,16 @@ def sign(_typing: Any, value: Any) -> Any:
 
 
 @intrinsic
+def where_equal(_typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """A NaN equals nothing."""
+
+    def emit(builder: ir.IRBuilder, *lanes: ir.Value) -> ir.Value:
+        return builder.select(builder.fcmp_ordered("==", *lanes[:2]), *lanes[2:])
+
+    return _lanewise((left, right, then, otherwise), emit)
+
+
+@intrinsic
 def sum_of(_typing: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
         values = (builder.extract_element(args[0], INT32(lane)) for lane in range(lanes.width))

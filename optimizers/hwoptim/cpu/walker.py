@@ -92,8 +92,7 @@ def _walk(job: Any) -> None:
                     home = table[stream, tensor] + first * itemsizes[stream]
                     copy_bytes(span[stream], home, tail * itemsizes[stream])
                 call_address(job[LOOP], (span, int64(WIDTH), step, settings))
-                # The weight goes last, as it may take the gradient's place.
-                for stream in range(streams - 1, -1, -1):
+                for stream in range(streams):
                     if stream != GRAD or job[WRITES_GRAD]:
                         home = table[stream, tensor] + first * itemsizes[stream]
                         copy_bytes(home, span[stream], tail * itemsizes[stream])

@@ -9,6 +9,18 @@ import triton.language as tl
 
 from hwoptim.cuda.rounding import noise_at, round_stochastically
 from hwoptim.cuda.tiles import divide, load, rounded, store
+from hwoptim.rule import JUST_UNDER
+
+_JUST_UNDER = tl.constexpr(JUST_UNDER)
+
+
+@triton.jit
+def _as_stored(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """What a load would read after a store."""
+    narrow = rounded(value, DTYPE)
+    if DTYPE != tl.float64:
+        narrow = narrow.to(tl.float32)
+    return narrow.to(value.dtype)
 
 
 @triton.jit
@@ -26,12 +38,15 @@ def update_tile(
 ) -> None:
     grad_scale, key, factors = scalars
     # All loads come first: the compiler cannot move one above a store that might alias it.
+    stored = load(streams[0], offsets, mask, DTYPES[0], PRECISION)
+    old = stored
     if WEIGHT_UPDATE == "master":
-        w = load(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], PRECISION)
-    else:
-        w = load(streams[0], offsets, mask, DTYPES[0], PRECISION)
+        wide = load(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], PRECISION)
+        old = tl.where(_as_stored(wide, DTYPES[0]) == stored, wide, stored)
     if WEIGHT_UPDATE == "kahan":
-        w += load(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], PRECISION)
+        rest = load(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], PRECISION)
+        nearest = _as_stored(stored + rest * _JUST_UNDER, DTYPES[0])
+        old = tl.where(nearest == stored, stored + rest, stored)
     g = load(streams[1], offsets, mask, DTYPES[1], PRECISION)
     moments = ()
     for row in tl.static_range(2, 2 + MOMENTS):
@@ -41,13 +56,17 @@ def update_tile(
         g = divide(g, grad_scale)
         store(streams[1], offsets, mask, DTYPES[1], g)
     direction, new_moments = UPDATE(g, moments, factors)
-    w = tl.fma(direction, -factors[1], w * factors[0])
+    w = tl.fma(direction, -factors[1], old * factors[0])
 
     if WEIGHT_UPDATE == "master":
         store(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], w)
     if WEIGHT_UPDATE == "kahan":
-        left_over = w - rounded(w, DTYPES[0]).to(tl.float32).to(PRECISION)
-        store(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], left_over)
+        # Without an update, a tie must not move the weight. An infinity has no remainder.
+        whole = w
+        w = tl.where(whole == old, stored, whole)
+        rest = whole - _as_stored(w, DTYPES[0])
+        rest = tl.where(rest - rest == 0, rest, 0.0)
+        store(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], rest)
     if WEIGHT_UPDATE == "stochastic":
         noise = noise_at(key, offsets)
         store(streams[0], offsets, mask, DTYPES[0], round_stochastically(w, DTYPES[0], noise))

@@ -1,7 +1,8 @@
 """Step tile by tile, while the tile before goes to the device and the one after comes from it.
 
-A buffer brings a tile's gradients, and the kernel overwrites each with its new weight. Each of the
-two buffers has its own link, whose order keeps the next gradients behind the last weights.
+A buffer brings a tile's gradients, and its weights, which may have been written to since the last
+step. The kernel overwrites those with the new weights. Each of the two buffers has its own link,
+whose order keeps the next tile's arrival behind the last one's departure.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,13 +26,14 @@ TILE = 1 << 22
 @dataclass(frozen=True)
 class _Tile:
     kernel: Kernel
-    # For each piece of a tensor: which tensor, where it starts there, and its place in the buffer.
+    # For each piece of a tensor: which tensor, where it starts there, and its places in the buffer.
     owners: NDArray[np.int64]
     starts: NDArray[np.int64]
-    places: list[Tensor]
+    weights: list[Tensor]
+    grads: list[Tensor]
 
     def pieces(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        spans = zip(self.owners.tolist(), self.starts.tolist(), self.places, strict=True)
+        spans = zip(self.owners.tolist(), self.starts.tolist(), self.weights, strict=True)
         return [tensors[owner][start : start + len(place)] for owner, start, place in spans]
 
 
@@ -50,8 +52,9 @@ class Pipeline:
                 raise RuntimeError(
                     f"This CPU has no kernel for {variant.dtypes[0]}: do not offload"
                 )
-            places = buffers[number % 2][: lengths.sum()].split(lengths.tolist())
-            self._tiles.append(_Tile(kernel, owners, starts, list(places)))
+            rows = buffers[number % 2][:, : lengths.sum()]
+            weights, grads = (list(row.split(lengths.tolist())) for row in rows)
+            self._tiles.append(_Tile(kernel, owners, starts, weights, grads))
 
     @property
     def backends(self) -> set[str]:
@@ -71,21 +74,22 @@ class Pipeline:
         def fetch(number: int) -> None:
             if number < len(self._tiles):
                 tile = self._tiles[number]
-                self._links[number % 2].copy(tile.places, tile.pieces(grads))
+                sources = tile.pieces(weights) + tile.pieces(grads)
+                self._links[number % 2].copy(tile.weights + tile.grads, sources)
 
         for number, link in enumerate(self._links):
             link.begin()
             fetch(number)
         for number, tile in enumerate(self._tiles):
             link = self._links[number % 2]
-            in_buffer = [place.data_ptr() for place in tile.places]
+            in_buffer = [[place.data_ptr() for place in row] for row in (tile.weights, tile.grads)]
             # A kernel advances the counts that it is given, and a tensor may span several tiles.
             counts = steps[tile.owners]
             counts_at = counts.ctypes.data + counts.itemsize * np.arange(len(counts))
             in_state = state[:, tile.owners] + tile.starts * self._itemsizes
             link.wait()
-            tile.kernel.launch(np.vstack([in_buffer, in_buffer, in_state, counts_at]), settings)
-            link.copy(tile.pieces(weights), tile.places)
+            tile.kernel.launch(np.vstack([in_buffer, in_state, counts_at]), settings)
+            link.copy(tile.pieces(weights), tile.weights)
             fetch(number + 2)
         for link in self._links:
             link.end()
@@ -93,8 +97,9 @@ class Pipeline:
 
 
 def _two_buffers(length: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Each has a row for weights, and one for gradients."""
     pinned = device.type == "cuda"
-    return [torch.empty(length, dtype=dtype, device="cpu", pin_memory=pinned) for _ in range(2)]
+    return [torch.empty(2, length, dtype=dtype, device="cpu", pin_memory=pinned) for _ in range(2)]
 
 
 def _cut(sizes: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hwoptim.noise import step_key
 from hwoptim.plain.rounding import noise_like, round_stochastically
-from hwoptim.rule import COMPANIONS, GRAD, MOMENTS, PARAM
+from hwoptim.rule import GRAD, JUST_UNDER, MOMENTS, PARAM
 from hwoptim.settings import OWN, Scalar
 
 
@@ -47,9 +47,14 @@ def update_tensor(
     wide = any(tensor.dtype == torch.float64 for tensor in real)
     precision = torch.float64 if wide else torch.float32
     # Autograd saves its inputs, which the writes below would otherwise overwrite.
-    w, g, *moments = (t.to(precision, copy=torch.is_grad_enabled()) for t in real)
-    if weight_update in COMPANIONS:
-        w = moments.pop() + w if weight_update == "kahan" else moments.pop()
+    stored, g, *moments = (t.to(precision, copy=torch.is_grad_enabled()) for t in real)
+    old, dtype = stored, real[PARAM].dtype
+    if weight_update == "master":
+        master = moments.pop()
+        old = torch.where(master.to(dtype) == stored, master, stored)
+    elif weight_update == "kahan":
+        rest = moments.pop()
+        old = torch.where((stored + rest * JUST_UNDER).to(dtype) == stored, stored + rest, stored)
     if unscale:
         g = g / grad_scale
         write(streams[GRAD], g)
@@ -58,14 +63,19 @@ def update_tensor(
     update = import_module(f"hwoptim.plain.{rule}").update(
         g * grad_factor, moments, count, scalars[OWN:]
     )
-    w = w * update.decay - update.step_size * update.direction
+    w = old * update.decay - update.step_size * update.direction
     values = {PARAM: w} | dict(enumerate(update.moments, MOMENTS))
     if weight_update == "stochastic":
         whole = count.long() if isinstance(count, Tensor) else int(count)
         noise = noise_like(real[PARAM], step_key(noise_key, position, whole))
         values = {i: round_stochastically(v, real[i].dtype, noise) for i, v in values.items()}
-    elif weight_update in COMPANIONS:
-        values[-1] = w - w.to(real[PARAM].dtype) if weight_update == "kahan" else w
+    elif weight_update == "master":
+        values[PARAM] = values[-1] = w.to(real[-1].dtype)
+    elif weight_update == "kahan":
+        # Without an update, a tie must not move the weight. An infinity has no remainder.
+        values[PARAM] = torch.where(w == old, stored, w)
+        rest = w - values[PARAM].to(dtype)
+        values[-1] = torch.where(rest.isfinite(), rest, 0.0)
     for row, value in values.items():
         write(streams[row], value)
     write(step, step + 1)

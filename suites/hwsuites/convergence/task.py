@@ -66,7 +66,6 @@ class Task:
         return copy.deepcopy(self.untrained).to(dtype).train()
 
     def reset(self, model: nn.Module) -> None:
-        """Through `.data`, so that an optimizer with master weights sees nothing to follow."""
         for own, first in zip(model.parameters(), self.untrained.parameters(), strict=True):
             own.data.copy_(first)
 

@@ -13,7 +13,7 @@ from hwbench.hardware.limits import free_host_memory
 from hwbench.planning.protocol import Case, Timed
 from hwbench.store.schema import AxisValue
 from hwbench.timing.clocks import synchronised_timer
-from hwoptim.base import FusedOptimizer, backends_used, overlook_changed_weights
+from hwoptim.base import FusedOptimizer, backends_used
 from hwoptim.reference.adamw import AdamWState, adamw_step
 from hwoptim.reference.lion import LionState, lion_step
 from hwsuites.floats import DTYPES
@@ -59,12 +59,8 @@ def scheduled_step(case: Case) -> Timed:
         assert torch.equal(_sample(params), master.to(before.dtype)), "weights did not arrive"
         return {"rel_error": error}
 
-    def before() -> None:
-        overlook_changed_weights(optimizer)
-        synchronised_timer()
-
     counts = {"params": sum(sizes)}
-    return Timed(run=run, check=check, before=before, counts=counts, details=details)
+    return Timed(run=run, check=check, before=synchronised_timer, counts=counts, details=details)
 
 
 def _model(sizes: list[int], dtype: torch.dtype, device: str) -> list[Tensor]:

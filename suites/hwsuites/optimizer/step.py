@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from hwbench.planning.protocol import Case, Timed
 from hwbench.store.schema import AxisValue
 from hwbench.timing.loops import least_seconds
-from hwoptim.base import overlook_changed_weights
 from hwsuites.optimizer import workload
 from hwsuites.optimizer.catalogue import IMPLEMENTATIONS
 from hwsuites.optimizer.checks import check_resumed_step
@@ -37,15 +36,11 @@ def optimizer_step(case: Case) -> Timed:
         details["backend"] = stepper.backend()
         return errors | workload.state_size(stepper.optimizer, model)
 
-    def give_gradients(which: int) -> None:
-        overlook_changed_weights(stepper.optimizer)
-        model.give_gradients(which)
-
     return workload.timed_step(
         case,
         run=stepper.step,
         check=check,
-        give_gradients=give_gradients,
+        give_gradients=model.give_gradients,
         details=details,
         weight_update=impl.weight_update,
     )

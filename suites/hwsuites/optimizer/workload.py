@@ -56,9 +56,8 @@ def timed_step(
     model, turns = shared_model(case), itertools.cycle((1, 0))
     weight, state = (dtype.itemsize for dtype in model.dtypes)
     extra = EXTRA_STATE[weight_update].itemsize if weight_update in EXTRA_STATE else 0
-    # The gradient is read, and all else is read and written, but for a weight that has a master.
-    weight_passes = 1 if weight_update == "master" else 2
-    moved = (1 + weight_passes) * weight + 2 * (len(model.moments) * state + extra)
+    # The gradient is read, and all else is read and written.
+    moved = 3 * weight + 2 * (len(model.moments) * state + extra)
     return Timed(
         run=run,
         check=check,
