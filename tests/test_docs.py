@@ -21,6 +21,12 @@ def example(page, language):
     return code
 
 
+def example_under(page, heading):
+    """The first Python example below a heading."""
+    text = (CHECKOUT / "docs" / page).read_text(encoding="utf-8")
+    return re.search(rf"# {re.escape(heading)}\n.*?```python\n(.*?)```", text, re.DOTALL)[1]
+
+
 def test_the_suite_file(tmp_path):
     (tmp_path / "suite.toml").write_text(example("running.md", "toml"))
     assert len(make_plan(read_suite(tmp_path / "suite.toml")).cases) == 4

@@ -33,12 +33,15 @@ def test_arguments():
         "*weight_update *seed *max_grad_norm *offload"
     )
     assert arguments(hwoptim.Lion) == (
-        "params lr betas weight_decay *maximize *capturable *state_dtype *weight_update *seed "
-        "*max_grad_norm *offload"
+        "params lr betas weight_decay *maximize *capturable *fused *state_dtype *weight_update "
+        "*seed *max_grad_norm *offload"
     )
-    assert arguments(hwoptim.RowwiseAdagrad) == "params lr eps weight_decay *prefetch"
+    assert (
+        arguments(hwoptim.RowwiseAdagrad) == "params lr eps weight_decay *prefetch *check_indices"
+    )
     assert arguments(hwoptim.rowwise_adagrad_) == (
-        "weight state indices grad *lr *eps *weight_decay *counter *counter_halflife *prefetch"
+        "weight state indices grad *lr *eps *weight_decay *counter *counter_halflife *prefetch "
+        "*check_indices"
     )
     assert arguments(hwbench.benchmark) == (
         "*axes *name *defaults *metrics *peers *ceiling *memory *method_version"

@@ -23,8 +23,9 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         "pytorch":      w = w * (1 - lr * weight_decay) - lr / c1 * m / (sqrt(v / c2) + eps)
         "huggingface":  w = (w - lr * sqrt(c2) / c1 * m / (sqrt(v) + eps)) * (1 - lr * weight_decay)
 
-    16-bit values are computed in fp32 and rounded once, on the store. `foreach` and `fused` are
-    kept for checkpoints and choose nothing. The arguments that torch lacks can be set per group:
+    16-bit values are computed in fp32 and rounded once, on the store. Every step is fused, so
+    `foreach` chooses nothing, and `fused=True` only moves GradScaler's unscaling into the step.
+    The arguments that torch lacks can be set per group:
 
     Args:
         mode: whose placing of `eps` and weight decay to follow.

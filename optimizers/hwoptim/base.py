@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hwoptim import capture, clipping, noise, options
+from hwoptim import capture, checkpoints, clipping, noise, options
 from hwoptim.offload.plan import OffloadedStep, OffloadPlan
 from hwoptim.plan import Plan, PlannedStep
 from hwoptim.rule import GroupTensors, Kind
@@ -17,8 +17,6 @@ from hwoptim.settings import Scalar, StepSettings
 from hwoptim.state import StateSpec
 
 Group = dict[str, Any]
-
-_SPELT_DTYPES = {str(dtype): dtype for dtype in options.STATE_DTYPES}
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -29,14 +27,35 @@ class FusedOptimizer(torch.optim.Optimizer):
     # that tools which match checkpoints key by key, as torch.distributed's do, see torch's keys.
     _own_defaults: ClassVar[Group] = options.DEFAULTS
 
-    # GradScaler then hands over `grad_scale` and `found_inf` instead of waiting for the device.
-    _step_supports_amp_scaling = True
     _warned_of_fp16_state = False
+    _told_to_unscale: bool | None = None
+    _shards: clipping.Shards | None = None
 
     def __init__(self, own_options: Group, /, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[int, Plan | OffloadPlan] = {}
         self._chosen = {k: v for k, v in own_options.items() if v != self._own_defaults[k]}
+        self._shards = clipping.shards_of_the_caller()
         super().__init__(*args, **kwargs)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, GradScaler leaves the unscaling and the skip to `step`, and never waits.
+
+        Trainers then refuse to clip, or miss a skipped step, so it is off as in torch unless it is
+        asked for or needed: GradScaler itself refuses to unscale fp16 gradients.
+        """
+        if self._told_to_unscale is not None:
+            return self._told_to_unscale
+        return bool(self.defaults.get("fused")) or any(
+            group.get("capturable")
+            or any(self._option(group, name) != usual for name, usual in options.DEFAULTS.items())
+            or any(param.dtype == torch.float16 for param in group["params"])
+            for group in self.param_groups
+        )
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self._told_to_unscale = value
 
     def _option(self, group: Group, name: str) -> Any:
         return group.get(name, self.defaults.get(name, self._own_defaults[name]))
@@ -137,7 +156,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             if (limit := self._option(group, "max_grad_norm")) is not None:
                 if norm is None:
                     squares = (part for step in steps for part in step.grad_squares(grad_scale))
-                    norm = clipping.total_norm(squares)
+                    clipping.require_whole_gradients(self.param_groups)
+                    norm = clipping.total_norm(squares, self._shards)
                 factors[-1] *= clipping.clip_factor(norm, limit)
         return factors
 
@@ -149,14 +169,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "use torch.optim.SparseAdam or hwoptim.RowwiseAdagrad, or make the gradient dense"
             )
         if spec.moments[0] not in self.state[param]:
-            self._warn_of_fp16_state(spec, param)
+            self._warn_of_fp16_state(spec.dtype_of(spec.moments[0], param))
         spec.prepare(self.state[param], param)
 
-    def _warn_of_fp16_state(self, spec: StateSpec, param: Tensor) -> None:
-        if (
-            spec.dtype_of(spec.moments[0], param) == torch.float16
-            and not self._warned_of_fp16_state
-        ):
+    def _warn_of_fp16_state(self, dtype: torch.dtype) -> None:
+        if dtype == torch.float16 and not self._warned_of_fp16_state:
             self._warned_of_fp16_state = True
             warnings.warn(
                 "Optimizer state in fp16 underflows for small gradients, and training can diverge "
@@ -165,12 +182,27 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_spell_dtypes, prepend=True):
+        def note_dtypes(_: Any, checkpoint: dict[str, Any]) -> None:
+            checkpoint["param_groups"] = [
+                checkpoints.saved_group(saved, has_other_dtypes=self._has_other_dtypes(group))
+                for saved, group in zip(checkpoint["param_groups"], self.param_groups, strict=True)
+            ]
+
+        with self.register_state_dict_post_hook(note_dtypes, prepend=True):
             return super().state_dict()
+
+    def _has_other_dtypes(self, group: Group) -> bool:
+        spec = self._spec(group)
+        return any(
+            value.dtype != spec.dtype_of(key, param)
+            for param in group["params"]
+            for key, value in self.state.get(param, {}).items()
+            if key in spec.moments and isinstance(value, Tensor)
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of ours or of torch's. Options that it lacks keep their values."""
-        held_back: list[tuple[Tensor, StateSpec, str, Tensor]] = []
+        held_back: list[tuple[Tensor, StateSpec, str, Tensor, bool]] = []
 
         def take_own_parts(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             """torch's loader would move every tensor to its parameter's dtype and device."""
@@ -178,24 +210,23 @@ class FusedOptimizer(torch.optim.Optimizer):
             states = {key: dict(state) for key, state in checkpoint["state"].items()}
             for index, group in enumerate(self.param_groups[: len(groups)]):
                 own = {key: group[key] for key in self._own_defaults if key in group}
-                merged = groups[index] = own | groups[index]
-                if (spelt := merged.get("state_dtype")) in _SPELT_DTYPES:
-                    merged["state_dtype"] = _SPELT_DTYPES[spelt]
+                merged, as_saved = checkpoints.loaded_group(groups[index], own)
+                groups[index] = merged
                 self._check_options(merged)
                 spec = self._spec(merged)
                 for param, key in zip(group["params"], merged["params"], strict=False):
                     state = states.get(key, {})
                     held_back.extend(
-                        (param, spec, n, state.pop(n)) for n in spec.keys if n in state
+                        (param, spec, n, state.pop(n), as_saved) for n in spec.keys if n in state
                     )
             return checkpoint | {"param_groups": groups, "state": states}
 
         def restore(_: Any) -> None:
-            for param, spec, name, value in held_back:
-                self._warn_of_fp16_state(spec, param)
-                self.state[param][name] = value.to(
-                    spec.device_of(param), spec.dtype_of(name, param)
-                )
+            for param, spec, name, value, as_saved in held_back:
+                dtype = value.dtype if as_saved else spec.dtype_of(name, param)
+                if name in spec.moments:
+                    self._warn_of_fp16_state(dtype)
+                self.state[param][name] = value.to(spec.device_of(param), dtype)
 
         # As hooks, these see the checkpoint after the user's own hooks, and finish before theirs.
         with (
@@ -212,10 +243,3 @@ class FusedOptimizer(torch.optim.Optimizer):
 def backends_used(optimizer: FusedOptimizer) -> list[str]:
     """The back ends that served the last step."""
     return sorted({name for plan in optimizer._plans.values() for name in plan.backends})
-
-
-def _spell_dtypes(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> None:
-    """torch.distributed.checkpoint takes only tensors and plain values."""
-    for group in checkpoint["param_groups"]:
-        if group.get("state_dtype") is not None:
-            group["state_dtype"] = str(group["state_dtype"])

@@ -1,7 +1,9 @@
 """Clip by the norm of all gradients, without making the host wait for a GPU."""
 
+import inspect
+import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,39 @@ from hwoptim.settings import Scalar
 
 # As in `torch.nn.utils.clip_grad_norm_`.
 _GUARD = 1e-6
+
+
+class Shards(NamedTuple):
+    """The ranks that share a model's parameters out, each with an optimizer for its own."""
+
+    process_group: Any
+    # Where that group's back end takes its tensors.
+    device: torch.device
+
+
+def shards_of_the_caller() -> Shards | None:
+    """ZeroRedundancyOptimizer tells the optimizer that it builds nothing, so look up the stack."""
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame = inspect.currentframe()
+    while zero and frame:
+        if frame.f_globals is vars(zero) and (wrapper := frame.f_locals.get("self")) is not None:
+            return Shards(wrapper.process_group, wrapper._default_device)
+        frame = frame.f_back
+    return None
+
+
+def require_whole_gradients(groups: Iterable[dict[str, Any]]) -> None:
+    """The first FSDP passes shards off as ordinary tensors, and does not say who has the rest."""
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
+        return
+    firsts = (param for group in groups for param in group["params"][:1])
+    if torch.distributed.get_world_size() > 1 and any(
+        hasattr(p, "_fsdp_flattened") for p in firsts
+    ):
+        raise RuntimeError(
+            "max_grad_norm would see only this rank's shards of FullyShardedDataParallel: leave it "
+            "out and call the model's clip_grad_norm_(), or shard with fully_shard"
+        )
 
 
 def grad_squares(params: Iterable[Tensor], grad_scale: Scalar) -> Iterator[Tensor]:
@@ -26,17 +61,21 @@ def grad_squares(params: Iterable[Tensor], grad_scale: Scalar) -> Iterator[Tenso
         yield (norm.full_tensor() if hasattr(norm, "full_tensor") else norm).square()
 
 
-def total_norm(squares: Iterable[Scalar]) -> Tensor:
+def total_norm(squares: Iterable[Scalar], shards: Shards | None) -> Tensor:
     """On an accelerator, if any part is on one."""
-    parts = [p if isinstance(p, Tensor) else _on_host(p) for p in (0.0, *squares)]
-    home = next((part.device for part in parts if not part.is_cpu), parts[0].device)
-    # torch takes a host scalar into a GPU's arithmetic without a copy.
-    zero, *terms = (part if part.is_cpu else part.to(home) for part in parts)
-    return sum(terms, zero).sqrt()
-
-
-def _on_host(value: float) -> Tensor:
-    return torch.tensor(value, dtype=torch.float64, device="cpu")
+    parts = list(squares)
+    away = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
+    if away:
+        # The host's parts join as a Python number, which needs no copy, and no float64 on MPS.
+        on_host = sum(float(p) for p in parts if not isinstance(p, Tensor) or p.is_cpu)
+        total = sum((part.to(away[0].device) for part in away[1:]), away[0] + on_host)
+    else:
+        total = sum(parts, torch.zeros((), dtype=torch.float64, device="cpu"))
+    if shards:
+        # In one dtype on all ranks, whatever their own parameters are.
+        total = total.to(shards.device, torch.float64)
+        torch.distributed.all_reduce(total, group=shards.process_group)
+    return total.sqrt()
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor:

@@ -32,8 +32,12 @@ class Lion(FusedOptimizer):
     """
 
     _rule = "lion"
-    # Other Lions' checkpoints lack these two.
-    _own_defaults = FusedOptimizer._own_defaults | {"maximize": False, "capturable": False}
+    # Other Lions' checkpoints lack these.
+    _own_defaults = FusedOptimizer._own_defaults | {
+        "maximize": False,
+        "capturable": False,
+        "fused": None,
+    }
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class Lion(FusedOptimizer):
         *,
         maximize: bool = False,
         capturable: bool = False,
+        fused: bool | None = None,
         state_dtype: torch.dtype | None = None,
         weight_update: WeightUpdate = "nearest",
         seed: int | None = None,
@@ -59,6 +64,7 @@ class Lion(FusedOptimizer):
         own_options = {
             "maximize": maximize,
             "capturable": capturable,
+            "fused": fused,
             "state_dtype": state_dtype,
             "weight_update": weight_update,
             "seed": seed,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state
 
-from hwoptim import AdamW
+from hwoptim import AdamW, Lion, RowwiseAdagrad
 from tests.optim.helpers import (
     REVEALING,
     assert_same,
@@ -16,6 +16,7 @@ from tests.optim.helpers import (
     parameter,
     twins,
 )
+from tests.test_docs import example_under
 
 
 def through_a_file(optimizer):
@@ -43,6 +44,35 @@ def test_fp32_state_of_16_bit_weights_survives_bit_for_bit(device, dtype):
     take_steps(3, first, second)
     assert_same(resumed, unbroken)
     assert_same(second.state_dict()["state"], first.state_dict()["state"])
+
+
+@pytest.mark.parametrize("optimizer_class", [AdamW, Lion])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(torch.float32, torch.float16), (torch.bfloat16, torch.float32)],
+)
+def test_the_state_of_a_model_that_was_cast_survives_bit_for_bit(optimizer_class, before, after):
+    model = torch.nn.Linear(70, 2).to(before)
+    first = optimizer_class(model.parameters())
+    take_steps(1, first)
+    model.to(after)
+    take_steps(1, first)
+    resumed = twins(list(model.parameters()))
+    second = optimizer_class(resumed)
+    second.load_state_dict(through_a_file(first))
+    take_steps(3, first, second)
+    assert_same(resumed, list(model.parameters()))
+    assert_same(second.state_dict()["state"], first.state_dict()["state"])
+    assert second.param_groups[0].keys() == first.param_groups[0].keys()
+
+
+@pytest.mark.parametrize("saver", [AdamW, torch.optim.AdamW])
+def test_an_fp32_models_state_is_cast_for_a_bf16_model_as_in_torch(saver):
+    first, narrow = saver([parameter(5)]), parameter(5, dtype=torch.bfloat16)
+    first.step()
+    second = AdamW([narrow])
+    second.load_state_dict(through_a_file(first))
+    assert second.state[narrow]["exp_avg"].dtype == torch.bfloat16
 
 
 def test_an_earlier_checkpoint_replaces_the_live_state(device):
@@ -149,3 +179,63 @@ def test_torchs_distributed_checkpoints(tmp_path, saver, options, flatten):
     dcp_state.set_optimizer_state_dict(models[1], second, loaded, options=how)
     assert_states_close(second, first, rtol=0, atol=0)
     assert second.param_groups[0].get("state_dtype") == options.get("state_dtype")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("how", [{}, {"flatten_optimizer_state_dict": True}])
+@pytest.mark.parametrize(
+    ("optimizer_class", "options"),
+    [
+        (AdamW, {"weight_update": "master", "state_dtype": torch.float32, "max_grad_norm": 1.0}),
+        (AdamW, {"offload": True}),
+        (Lion, {"weight_update": "kahan"}),
+        (RowwiseAdagrad, {"weight_decay": 0.1}),
+    ],
+)
+def test_every_optimizer_resumes_through_torchs_helpers(tmp_path, optimizer_class, options, how):
+    models = [torch.nn.Linear(3, 2).bfloat16() for _ in range(2)]
+    first, second = (optimizer_class(model.parameters(), lr=0.01, **options) for model in models)
+    take_steps(2, first)
+    how = dcp_state.StateDictOptions(**how)
+    saved, loaded = (
+        dict(zip(("model", "optim"), dcp_state.get_state_dict(*pair, options=how), strict=True))
+        for pair in zip(models, (first, second), strict=True)
+    )
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    dcp_state.set_optimizer_state_dict(models[1], second, loaded["optim"], options=how)
+    take_steps(2, first, second)
+    assert_same(models[1].state_dict(), models[0].state_dict())
+    assert_states_close(second, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"weight_decay": 0.5}, {"eps": 0}])
+def test_asking_for_a_new_adagrads_state_changes_nothing_as_in_torch(options):
+    model = torch.nn.Linear(1, 3)
+    twin = copy.deepcopy(model)
+    ours = RowwiseAdagrad(model.parameters(), **options)
+    theirs = torch.optim.Adagrad(twin.parameters(), **options)
+    for pair in ((model, ours), (twin, theirs)):
+        assert len(dcp_state.get_optimizer_state_dict(*pair)["state"]) == 2
+    take_steps(1, ours, theirs)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert ours.state[model.bias]["step"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("how", ["master", "kahan"])
+def test_the_manuals_lines_load_torchs_checkpoint_into_our_options(tmp_path, monkeypatch, how):
+    monkeypatch.chdir(tmp_path)
+    trained, model = (torch.nn.Linear(3, 2).bfloat16() for _ in range(2))
+    theirs = torch.optim.AdamW(trained.parameters(), lr=0.25)
+    take_steps(2, theirs)
+    theirs.zero_grad()
+    exec(example_under("training-stacks.md", "Save"), {"model": trained, "optimizer": theirs})
+
+    options = {"weight_update": how, "state_dtype": torch.float32, "max_grad_norm": 50.0}
+    ours = AdamW(model.parameters(), **options)
+    exec(example_under("training-stacks.md", "Resume"), {"model": model, "optimizer": ours})
+    assert ours.param_groups[0].items() >= (options | {"lr": 0.25}).items()
+    assert_same(ours.state[model.bias]["exp_avg"], theirs.state[trained.bias]["exp_avg"].float())
+    take_steps(1, theirs, ours)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0.02, atol=0.01)

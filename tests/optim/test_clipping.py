@@ -3,8 +3,9 @@
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from hwoptim import AdamW, Lion
+from hwoptim import AdamW, Lion, clipping
 from tests.optim.helpers import REVEALING, assert_same, assert_states_close, parameter, twins
 
 
@@ -91,3 +92,20 @@ def test_an_option_that_is_changed_to_nonsense_between_steps_is_refused(change):
     optimizer.param_groups[0].update(change)
     with pytest.raises(ValueError, match="Invalid"):
         optimizer.step()
+
+
+class NoFloat64OnTheDevice(TorchDispatchMode):
+    """As on MPS, with `meta` for the device."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if any(t.is_meta for t in tensors) and any(t.dtype == torch.float64 for t in tensors):
+            raise TypeError("this device has no float64")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("on_the_host", [[], [2.0], [torch.ones((), dtype=torch.float64)]])
+def test_a_device_without_float64_is_given_none(on_the_host):
+    with NoFloat64OnTheDevice():
+        norm = clipping.total_norm([*on_the_host, torch.ones((), device="meta")], None)
+        assert clipping.clip_factor(norm, 1.0).is_meta

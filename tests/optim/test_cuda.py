@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hwoptim import AdamW, Lion
+from hwoptim import AdamW, Lion, rowwise_adagrad_
 from hwoptim.base import backends_used
 from tests.optim.helpers import assert_same, new_gradients, parameter, twins
 
@@ -134,3 +134,15 @@ def test_an_offloaded_step_waits_for_late_gradients_and_later_work_sees_its_weig
         param.grad.fill_(1)
         optimizer.step()
         assert [extreme.item() for extreme in param.aminmax()] == [0.75, 0.75]
+
+
+def test_row_updates_need_not_wait_for_the_check_of_their_indices():
+    weight, state = torch.ones(9, 4, device="cuda"), torch.zeros(9, device="cuda")
+    tensors = weight, state, torch.tensor([2, 2], device="cuda"), torch.ones(2, 4, device="cuda")
+    rowwise_adagrad_(*tensors, lr=0.1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        rowwise_adagrad_(*tensors, lr=0.1, check_indices=False)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert state[2] == 4

@@ -1,5 +1,6 @@
 """What a training loop expects of `torch.optim.AdamW`."""
 
+import copy
 import doctest
 import warnings
 
@@ -8,7 +9,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hwoptim.adamw
-from hwoptim import AdamW
+from hwoptim import AdamW, Lion
 from tests.optim.helpers import (
     REVEALING,
     assert_same,
@@ -66,11 +67,13 @@ def test_each_parameter_keeps_its_own_step_count(device):
     assert ours[2] not in optimizers[0].state
 
 
+@pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("clipping", [False, True])
-def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping):
+def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping, fused):
     def train(kind):
         model, inputs = network(device)
-        optimizer, scaler = kind(model.parameters(), **REVEALING), torch.amp.GradScaler(device)
+        optimizer = kind(model.parameters(), **REVEALING, fused=fused)
+        scaler = torch.amp.GradScaler(device)
         for step in range(5):
             optimizer.zero_grad()
             scaler.scale(model(inputs).square().mean()).backward()
@@ -86,6 +89,30 @@ def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping):
         return model.state_dict(), [p.grad for p in model.parameters()], scaler.get_scale()
 
     torch.testing.assert_close(*map(train, KINDS))
+
+
+@pytest.mark.parametrize("optimizer_class", [AdamW, Lion])
+@pytest.mark.parametrize(
+    ("dtype", "options", "inside"),
+    [
+        (torch.float32, {}, False),
+        (torch.float32, {"fused": False, "maximize": True}, False),
+        (torch.float32, {"fused": True}, True),
+        (torch.float32, {"max_grad_norm": 100.0}, True),
+        (torch.float16, {}, True),
+    ],
+)
+def test_unscaling_is_inside_the_step_only_if_asked_or_needed(
+    optimizer_class, dtype, options, inside
+):
+    param, seen = torch.ones(2, dtype=dtype, requires_grad=True), []
+    optimizer = copy.deepcopy(optimizer_class([param], **options))
+    (param,) = optimizer.param_groups[0]["params"]
+    optimizer.register_step_pre_hook(lambda *_: seen.append(param.grad[0].item()))
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert (seen, param.grad.tolist()) == ([8 if inside else 1], [1, 1])
 
 
 @pytest.mark.parametrize("shape", [(), (1,)])

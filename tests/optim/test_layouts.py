@@ -1,5 +1,6 @@
 """Every tensor that torch accepts, and tensors that change between steps."""
 
+import ctypes
 import gc
 import random
 import weakref
@@ -242,6 +243,23 @@ def test_a_sparse_gradient_is_refused_as_in_torch(device):
     param.grad = param.grad.to_sparse()
     with pytest.raises(RuntimeError, match="sparse gradients"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["parameter", "exp_avg", "exp_avg_sq", "master_param"])
+def test_storage_that_comes_back_too_small_at_its_old_address_is_refused(device, name):
+    param = parameter(4099, dtype=torch.bfloat16, device=device)
+    optimizer = AdamW([param], weight_update="master")
+    optimizer.step()
+    storage = optimizer.state[param].get(name, param).untyped_storage()
+    # An allocator does this only by chance, so the size is rewritten in torch's own record.
+    fields, size = (ctypes.c_int64 * 10).from_address(storage._cdata), storage.nbytes()
+    size_field = list(fields).index(size)
+    fields[size_field] = 64
+    try:
+        with pytest.raises(RuntimeError, match="storage has been freed"):
+            optimizer.step()
+    finally:
+        fields[size_field] = size
 
 
 def test_offloaded_state_and_old_gradients_are_freed(device):

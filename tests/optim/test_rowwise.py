@@ -290,6 +290,32 @@ def test_rows_of_one_element_are_torchs_adagrad(device):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_parameter_that_is_listed_twice_is_stepped_twice(device, memory_format):
+    twice = torch.ones(3, 2, 2, 2, device=device).to(memory_format=memory_format)
+    theirs = torch.ones(3, 8, device=device)
+    for param in (twice, theirs):
+        param.grad = torch.ones_like(param)
+    made = RowwiseAdagrad([twice, twice], **PLAIN)
+    made.step()
+    torch.optim.Adagrad([theirs, theirs], **PLAIN, foreach=False).step()
+    assert (made.state[twice]["sum"].tolist(), made.state[twice]["step"]) == ([2] * 3, 2)
+    torch.testing.assert_close(twice.flatten(1), theirs)
+
+
+@pytest.mark.parametrize("bad", [-1, 40, 2**32 + 1])
+def test_an_index_that_is_checked_without_a_wait_is_still_kept_from_the_kernel(backend, bad):
+    if backend == "cuda":
+        pytest.skip("a device-side assertion would end the other tests")
+    tensors = problem()
+    tensors[2][5] = bad
+    before = cloned(tensors)
+    with pytest.raises((IndexError, RuntimeError), match="outside"):
+        rowwise_adagrad_(*tensors, **PLAIN, check_indices=False)
+    assert_same(tensors, before)
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_a_row_is_all_under_the_first_index(device, memory_format):
     param = torch.randn(5, 2, 3, 4, device=device).to(memory_format=memory_format).requires_grad_()

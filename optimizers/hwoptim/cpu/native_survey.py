@@ -131,14 +131,14 @@ def _traits(api: Any, handle: int, answer: int, row: int) -> Any:
             values = _ask(api, query, handle, answer, int64)
             for dimension in range(dimensions if values else 0):
                 traits = _mix(traits, pointer_to(int64, values)[dimension])
-    if row <= GRAD:
-        traits = _mix(traits, _call(api, _Api.IS_NEG, (handle,)) & 1)
-        traits = _mix(traits, _call(api, _Api.IS_CONJ, (handle,)) & 1)
+    traits = _mix(traits, _call(api, _Api.IS_NEG, (handle,)) & 1)
+    traits = _mix(traits, _call(api, _Api.IS_CONJ, (handle,)) & 1)
+    # An allocator can hand out a smaller block at the address of one that was freed.
+    traits = _mix(traits, _ask(api, _Api.STORAGE_SIZE, handle, answer, int64))
     if row == GRAD:
         # For the other rows, an unchanged address vouches for these.
         traits = _mix(traits, _ask(api, _Api.DEVICE_TYPE, handle, answer, int32))
         traits = _mix(traits, _ask(api, _Api.DEVICE_INDEX, handle, answer, int32))
-        traits = _mix(traits, _ask(api, _Api.STORAGE_SIZE, handle, answer, int64))
     return traits
 
 

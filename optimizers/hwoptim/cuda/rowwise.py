@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hwoptim.cuda.tiles import divide, rounded, sqrt
 from hwoptim.cuda.trial import launches
-from hwoptim.rowwise.update import Prepared, RowUpdate, require_in_range
+from hwoptim.rowwise.update import Prepared, RowUpdate, assert_in_range, require_in_range
 
 WARPS = 4
 _TILE = 1024
@@ -141,7 +141,8 @@ def prepare(update: RowUpdate) -> Prepared:
     if update.indices is None:
         rows = positions = torch.arange(len(update.weight), device=update.weight.device)
     else:
-        require_in_range(update.indices, len(update.weight))
+        check = require_in_range if update.check_indices else assert_in_range
+        check(update.indices, len(update.weight))
         # A radix sort takes half as many passes over 32 bits.
         narrow = len(update.weight) <= 2**31
         indices = update.indices.int() if narrow else update.indices

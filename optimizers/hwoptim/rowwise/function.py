@@ -21,6 +21,7 @@ def rowwise_adagrad_(
     counter: Tensor | None = None,
     counter_halflife: float | None = None,
     prefetch: int = DEFAULT_PREFETCH,
+    check_indices: bool = True,
 ) -> None:
     """Update the rows that `indices` names, and their accumulators, in place.
 
@@ -42,6 +43,8 @@ def rowwise_adagrad_(
         counter: [rows], how often each row occurs, so that rare rows decay more. Only read.
         counter_halflife: the count at which a row decays by exactly `weight_decay`.
         prefetch: how many indices ahead a CPU starts to fetch rows, or 0 for not at all.
+        check_indices: on a GPU, raising that IndexError makes the host wait. With False the kernel
+            is only queued, and a bad index is a device-side assertion, as in torch's own indexing.
 
     Example:
         >>> weight, state = torch.ones(3, 2), torch.zeros(3)
@@ -67,6 +70,7 @@ def rowwise_adagrad_(
         sums_duplicates=False,
         counter=counter,
         counter_halflife=non_negative("counter_halflife", counter_halflife or 0.0),
+        check_indices=bool(check_indices),
     )
     with torch.no_grad():
         prepare(update).apply()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from hwoptim.rowwise.checks import accumulator_dtype, non_negative, prefetch_dis
 from hwoptim.rowwise.update import DEFAULT_PREFETCH, RowUpdate
 
 Group = dict[str, Any]
-_OPTIONS = ("lr", "eps", "weight_decay", "prefetch")
+# Each parameter's table and state in one step, which a parameter that is listed twice must share.
+_Begun = dict[Tensor, tuple[Tensor, Group]]
+_OPTIONS = ("lr", "eps", "weight_decay", "prefetch", "check_indices")
 
 
 class RowwiseAdagrad(torch.optim.Optimizer):
@@ -30,6 +33,7 @@ class RowwiseAdagrad(torch.optim.Optimizer):
 
     Args:
         prefetch: how many entries ahead a CPU starts to fetch rows, or 0 for not at all.
+        check_indices: as for `rowwise_adagrad_`.
 
     Example:
         >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=True)
@@ -50,8 +54,12 @@ class RowwiseAdagrad(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         *,
         prefetch: int = DEFAULT_PREFETCH,
+        check_indices: bool = True,
     ) -> None:
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "prefetch": prefetch}
+        if not check_indices:
+            # Only then, because torch.distributed.checkpoint asks a checkpoint for every key.
+            defaults["check_indices"] = False
         _checked_options(defaults)
         super().__init__(params, defaults)
 
@@ -69,8 +77,9 @@ class RowwiseAdagrad(torch.optim.Optimizer):
                 loss = closure()
         with torch.no_grad():
             # All are checked before any moves, so that an error leaves the model as it was.
+            begun: _Begun = {}
             updates = [
-                self._prepare(param, _checked_options(group))
+                self._prepare(param, _checked_options(group), begun)
                 for group in self.param_groups
                 for param in group["params"]
                 if param.grad is not None
@@ -79,15 +88,21 @@ class RowwiseAdagrad(torch.optim.Optimizer):
                 apply()
         return loss
 
-    def _prepare(self, param: Tensor, options: Group) -> Callable[[], None]:
+    def _prepare(self, param: Tensor, options: Group, begun: _Begun) -> Callable[[], None]:
         assert param.grad is not None
-        table, state = _as_rows(param), dict(self.state.get(param, {}))
-        if "sum" not in state:
+        if param not in begun:
+            begun[param] = _as_rows(param), dict(self.state.get(param, {}))
+        table, state = begun[param]
+        if is_new := "sum" not in state:
             # Derived from the table, so that a sharded one gets accumulators sharded alike.
             state["sum"] = torch.zeros_like(table[:, :1].sum(1), dtype=accumulator_dtype(param))
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
         indices, values = _entries(param.grad)
+        if is_new and options["lr"] == 0 and indices is None and not values.any():
+            # torch.distributed.checkpoint takes such a step only to make the state exist. It must
+            # leave no trace of the decay, as it leaves none in torch's Adagrad.
+            return partial(self.state[param].update, state)
         prepared = prepare(
             RowUpdate(table, state["sum"], indices, values, sums_duplicates=True, **options)
         )
@@ -109,7 +124,8 @@ class RowwiseAdagrad(torch.optim.Optimizer):
         def check(_: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
             groups = list(checkpoint["param_groups"])
             for index, group in enumerate(self.param_groups[: len(groups)]):
-                groups[index] = {name: group[name] for name in _OPTIONS} | groups[index]
+                own = {name: group[name] for name in _OPTIONS if name in group}
+                groups[index] = own | groups[index]
                 _checked_options(groups[index])
                 for param, key in zip(group["params"], groups[index]["params"], strict=False):
                     _require_one_sum_per_row(checkpoint["state"].get(key, {}), param)
@@ -138,7 +154,10 @@ class RowwiseAdagrad(torch.optim.Optimizer):
 
 def _checked_options(group: Group) -> Group:
     numbers = {name: non_negative(name, group[name]) for name in ("lr", "eps", "weight_decay")}
-    return numbers | {"prefetch": prefetch_distance(group["prefetch"])}
+    return numbers | {
+        "prefetch": prefetch_distance(group["prefetch"]),
+        "check_indices": bool(group.get("check_indices", True)),
+    }
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

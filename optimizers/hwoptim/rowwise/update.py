@@ -24,6 +24,8 @@ class RowUpdate(NamedTuple):
     sums_duplicates: bool
     counter: Tensor | None = None
     counter_halflife: float = 0.0
+    # Whether a bad index must be an IndexError even where that takes a wait for the device.
+    check_indices: bool = True
 
 
 class Prepared(NamedTuple):
@@ -43,6 +45,13 @@ def require_in_range(indices: Tensor, rows: int) -> None:
         lowest, highest = torch.stack(indices.aminmax()).tolist()
         if lowest < 0 or highest >= rows:
             refuse_indices(indices, rows)
+
+
+def assert_in_range(indices: Tensor, rows: int) -> None:
+    """Without a wait. A GPU that finds a bad index runs nothing that was queued behind this."""
+    lowest, highest = indices.aminmax()
+    is_valid = (lowest >= 0) & (highest.long() < rows)
+    torch._assert_async(is_valid, "An index is outside the table")
 
 
 def refuse_indices(indices: Tensor, rows: int) -> NoReturn:

@@ -87,6 +87,9 @@ class Configuration:
             options["weight_update"] = self.parts.weight_update
         if self.parts.weight_update == "stochastic":
             options["seed"] = self.seed
+        if self.impl == "hwoptim" and self.parts.scaled and self.parts.autocast:
+            # With fp32 weights, it is what takes the unscaling into the step.
+            options["fused"] = True
         return options | TORCH_FLAGS.get(self.impl, {})
 
     @property

@@ -31,13 +31,13 @@ def in_order(case: Case, table: Table, options: Options) -> Update:
     if options["weight_decay"]:
         options = options | {"counter": table.counter, "counter_halflife": COUNTER_HALFLIFE}
     tensors = table.weight, table.state, table.indices, table.grad
-    run = partial(hwoptim.rowwise_adagrad_, *tensors, **options, **_prefetch(case))
+    run = partial(hwoptim.rowwise_adagrad_, *tensors, **options, **_speed_options(case))
     return Update(run, table.state, "in order", {"backend": _backend(table, options, False)})
 
 
 def summed(case: Case, table: Table, options: Options) -> Update:
     param = table.sparse_parameter()
-    optimizer = hwoptim.RowwiseAdagrad([param], **options, **_prefetch(case))
+    optimizer = hwoptim.RowwiseAdagrad([param], **options, **_speed_options(case))
     optimizer.state[param]["sum"] = table.state
     return Update(
         optimizer.step, table.state, "summed", {"backend": _backend(table, options, True)}
@@ -60,12 +60,13 @@ def torch_sparse(_case: Case, table: Table, options: Options) -> Update:
     return Update(run, optimizer.state[param]["sum"], "element-wise", {"backend": "torch"})
 
 
-def _prefetch(case: Case) -> Options:
-    if case["prefetch"] == "default":
-        return {}
-    if case.device != "cpu":
+def _speed_options(case: Case) -> Options:
+    if case.device == "cpu":
+        return {} if case["prefetch"] == "default" else {"prefetch": int(case["prefetch"])}
+    if case["prefetch"] != "default":
         raise NotImplementedError("software prefetch is for CPUs")
-    return {"prefetch": int(case["prefetch"])}
+    # The indices are still checked, on the device. A wait for the verdict would be timed with it.
+    return {"check_indices": False}
 
 
 def _backend(table: Table, options: Options, sums_duplicates: bool) -> str:

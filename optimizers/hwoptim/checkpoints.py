@@ -1,0 +1,29 @@
+"""What a checkpoint needs beyond torch's own saving and loading."""
+
+from typing import Any
+
+from hwoptim import options
+
+Group = dict[str, Any]
+
+_SPELT_DTYPES = {str(dtype): dtype for dtype in options.STATE_DTYPES}
+# Marks a saved group whose moments are not in the dtype that its options give, as when the model
+# was cast after the first step. Loading converts the moments of any other group, as torch does.
+_AS_SAVED = "keep_state_dtypes"
+
+
+def saved_group(group: Group, *, has_other_dtypes: bool) -> Group:
+    """torch.distributed.checkpoint takes only tensors and plain values."""
+    if group.get("state_dtype") is not None:
+        group = group | {"state_dtype": str(group["state_dtype"])}
+    return group | {_AS_SAVED: True} if has_other_dtypes else group
+
+
+def loaded_group(saved: Group, own_options: Group) -> tuple[Group, bool]:
+    """The group, with the options that it lacks; and whether its moments keep their dtypes."""
+    group = own_options | saved
+    asks_for_a_dtype = group.get("state_dtype") != saved.get("state_dtype")
+    as_saved = bool(group.pop(_AS_SAVED, False)) and not asks_for_a_dtype
+    if (spelt := group.get("state_dtype")) in _SPELT_DTYPES:
+        group["state_dtype"] = _SPELT_DTYPES[spelt]
+    return group, as_saved
