@@ -1,12 +1,18 @@
 """Mistakes in what the user gave us, and things that a machine lacks."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 _LONGEST_QUOTE = 60
+# Only torch's own GPU allocator has an error type. CUDA's libraries, Triton and C++ have words.
+_NO_MEMORY = re.compile(
+    r"out.?of.?memory|ALLOC(ATION)?_FAILED|can(no|')t allocate memory|bad_alloc|\bOOM\b",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -24,6 +30,10 @@ def quote(value: object) -> str:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(describe(error)))
 
 
 def choose(given: object, choices: Iterable[T], what: str) -> T:

@@ -5,7 +5,7 @@
     python3 scripts/bootstrap.py pytest
 
 A torch that this Python can already import is reused. Otherwise the build that fits the machine
-is installed: the CPU build where there is no NVIDIA GPU, which saves several GB.
+is installed: the CPU build where there is no GPU, which saves several GB.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ BIN = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(BIN / "python")
 
 OLDEST_PYTHON, OLDEST_TORCH, TORCH = (3, 11), (2, 11), "2.13.0"
+# The last release that has such a build, where that is not `TORCH`.
+LAST_TORCH_FOR = {"cu128": "2.11.0"}
 TORCH_INDEX = "https://download.pytorch.org/whl"
 # Each tool, and the extra that brings it.
 TOOLS = {"hwbench": "", "pytest": "test", "ruff": "lint", "mypy": "lint", "lint-imports": "lint"}
@@ -45,11 +47,22 @@ def pip_install(*arguments: str, silent: bool = False) -> bool:
     return subprocess.run(command, stdout=stream, stderr=stream, check=False).returncode == 0
 
 
-def torch_build(gpus: str) -> str | None:
+def has_an_amd_gpu() -> bool:
+    """A laptop's built-in graphics have the driver's device too, but not ROCm's tools."""
+    tools = shutil.which("rocminfo") or shutil.which("amd-smi") or Path("/opt/rocm").exists()
+    return Path("/dev/kfd").exists() and bool(tools)
+
+
+def torch_build(gpus: str, *, amd: bool = False) -> str | None:
     """The variant for nvidia-smi's "driver, compute capability" lines; None means PyPI's own."""
     cards = [line.split(",") for line in gpus.splitlines() if re.match(r"[\d.]+, *[\d.]+$", line)]
+    if not cards and amd:
+        return "rocm7.2"
     if not cards:
         return "cpu" if sys.platform == "linux" else None
+    # CUDA 12.6 stops at Hopper, so a later card on an older driver needs 12.8.
+    if any(numbers(driver) < (580,) and numbers(level) >= (10,) for driver, level in cards):
+        return "cu128"
     # PyPI's Linux build is for CUDA 13, which needs driver 580 and drops Pascal and Volta.
     if any(numbers(driver) < (580,) or numbers(level) < (7, 5) for driver, level in cards):
         return "cu126"
@@ -64,10 +77,10 @@ def provide_torch() -> None:
             return
 
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
-    build = torch_build(output(*query) if shutil.which("nvidia-smi") else "")
+    build = torch_build(output(*query) if shutil.which("nvidia-smi") else "", amd=has_an_amd_gpu())
     if build:
         # pip's own sources come first, for machines that use a mirror or a folder of wheels.
-        wanted = f"torch=={TORCH}+{build}"
+        wanted = f"torch=={LAST_TORCH_FOR.get(build, TORCH)}+{build}"
         if pip_install(wanted, silent=True):
             return
         if pip_install(wanted, "--index-url", f"{TORCH_INDEX}/{build}"):

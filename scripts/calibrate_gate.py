@@ -21,7 +21,7 @@ from hwbench.analysis.tracking.comparison import Comparison, compare
 from hwbench.analysis.tracking.observations import TIME
 from hwbench.analysis.tracking.rule import TIME_THRESHOLD_PCT
 from hwbench.errors import InputError
-from hwbench.store.runfile import read_runs
+from hwbench.store.folders import read_runs
 
 _KERNELS = "benchmark=optimizer,rowwise_adagrad"
 _CAUGHT_SHARE = 0.9

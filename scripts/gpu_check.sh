@@ -28,7 +28,7 @@ attempt() {
 
 mkdir -p "$out" || exit 2
 attempt 40 hwbench info
-((test_s == 0)) || attempt "$test_s" pytest -m gpu -q --tb=short "$checkout/tests"
+((test_s == 0)) || attempt "$test_s" pytest -m gpu -q --tb=short --continue-on-collection-errors "$checkout/tests"
 left=${#suites[@]}
 for suite in "${suites[@]}"; do
     share=$(((total_s - SECONDS) / left--))

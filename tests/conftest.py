@@ -1,11 +1,16 @@
+import errno
 import os
+import warnings
+from functools import partial
 from subprocess import CompletedProcess
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from hwbench.cli.app import main
+from hwbench.hardware.limits import allowed_cpus
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.timing import clocks, sampling
 from hwbench.timing.sampling import Reading
@@ -19,6 +24,31 @@ def pytest_configure(config):
     # Idle OpenMP threads spin, which starves the other test processes on a small machine.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+# These two stand in for options of pytest-xdist, which would stop a pytest that lacks it.
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(4, len(allowed_cpus()))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log)
+
+
+@pytest.fixture(autouse=True)
+def _kernels_do_not_fall_back(request, monkeypatch):
+    """Plain torch gives the right answers too, so a GPU test would pass without any kernel."""
+    if request.node.get_closest_marker("gpu"):
+        # Not above, because hwoptim imports Triton, which must first be told to interpret.
+        from hwoptim import fallback
+
+        warnings.filterwarnings("error", fallback.WARNING)
+        # For the processes that the test starts.
+        monkeypatch.setenv("PYTHONWARNINGS", f"error:{fallback.WARNING}")
 
 
 def pytest_runtest_setup(item):
@@ -50,6 +80,12 @@ def cli(monkeypatch, capsys, tmp_path):
         return CompletedProcess(arguments, ending.value.code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def full_disk():
+    """Within the context that it gives, a file takes its bytes and then fails, as over NFS."""
+    return partial(patch, "os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
 
 
 class FakeTime:

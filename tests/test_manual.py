@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 
 import hwbench
-from hwbench.cli import run_command
+from hwbench.cli import report, run_command
 from hwbench.planning.cases import make_plan
 from hwbench.planning.estimates import seconds_needed
 from hwbench.planning.protocol import USER_MODELS
@@ -33,7 +33,8 @@ RUN_ELSEWHERE = {
     "--acknowledge": "tracking/test_nightly_job.py",
     "history.sh": "tracking/test_nightly_job.py",
     "calibrate_gate.py": "test_scripts.py",
-    "gpu_check.sh": "test_scripts.py",
+    "gpu_check.sh": "rehearsal/test_rehearsal.py",
+    "tune_kernels.py": "rehearsal/test_rehearsal.py",
     "--benchmark-only": "test_scripts.py",
     "pytest -n auto": "../.ci/run",
 }
@@ -70,7 +71,13 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(Worker, "call", lambda _, function: function())
     for day, name in enumerate(("base", "new", "history", "hwbench-runs"), 1):
         write_run(tmp_path / name, [step_record()], run_id=f"run-{day}", day=day)
-    shutil.copytree(CHECKOUT / "results", tmp_path / "results")
+    # Drawing them all takes a minute, and the page's own tests open them all.
+    (tmp_path / "results").mkdir()
+    for recorded in (CHECKOUT / "results").iterdir():
+        if recorded.stat().st_size < 100_000 or recorded.name in " ".join(printed_commands()):
+            shutil.copy(recorded, tmp_path / "results")
+    # What a run draws is tested with the main job.
+    monkeypatch.setattr(report, "write_report", lambda *_: [])
     (tmp_path / "my_pkg").mkdir()
     (tmp_path / "my_pkg/optim.py").write_text("from torch.optim import AdamW as MyAdamW")
     (tmp_path / "my_pkg/models.py").write_text("import torch\nmake = lambda: torch.nn.Linear(3, 2)")

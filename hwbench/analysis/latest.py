@@ -136,7 +136,7 @@ def _latest(name: str, runs: list[Run]) -> DeviceResults:
 def _result(run: Run, record: Record, planned: PlannedCase | None) -> Result:
     plan = run.header.plan
     case = planned or PlannedCase(record.benchmark, record.method_version, record.axes)
-    axes = plan.telling_axes(record.benchmark, record.axes)
-    group = record.benchmark, frozenset(x for x in axes.items() if x[0] not in case.compared)
+    benchmark, axes = plan.series_of(record.benchmark, record.axes)
+    group = benchmark, frozenset(pair for pair in axes if pair[0] not in case.compared)
     # The state's dtype has a column of its own.
     return Result(case, record, to_row(run, record), group, plan.label(case, ["state_dtype"]))

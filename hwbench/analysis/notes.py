@@ -12,6 +12,7 @@ _FLAGS = {
     "throttled_pct": "sampled while the GPU was throttled",
     "host_bound_pct": "device time includes waiting for the host",
     "other_processes": "(!) other processes were using the card",
+    "serves_a_display": "the card also serves a display, so keep the screen still during a run",
     "stalls": "its generated code stalls on this CPU, which inflates the speed-ups marked *",
     "flushed_to_zero": "denormals were flushed to zero",
 }
@@ -45,7 +46,9 @@ def remarks_on(result: Result) -> Iterator[str]:
         yield f"under steady load, held back by: {values['throttle_reasons']}"
     if values.get("other_workers"):
         yield "other GPUs' workers shared the host, which can lengthen wall times"
-    if values.get("power_reliable") is False:
+    if values.get("power_includes_preparation"):
+        yield "? marks power and energy that include the untimed preparation of each call"
+    elif values.get("power_reliable") is False:
         yield "? marks power from a shared card, or from too short a power_s or --budget"
     if record.excess_wait_pct > 0:
         yield "(!) other work took the cores, so do not trust these: run them again"

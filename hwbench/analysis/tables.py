@@ -1,6 +1,6 @@
 """Results as tables of text, for the terminal and the page alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from hwbench.analysis import columns
@@ -67,7 +67,7 @@ def _training_table(device: DeviceResults, results: list[Result]) -> Table:
     return table
 
 
-def run_facts(run: Run) -> list[str]:
+def run_facts(run: Run, to_finish: Callable[[Run], str]) -> list[str]:
     header = run.header
     facts = [f"Run {header.run_id}: {' '.join(header.command)}"]
     software = [f"{name} {version}" for name, version in header.packages.items()]
@@ -82,8 +82,8 @@ def run_facts(run: Run) -> list[str]:
             )
     if run.pending:
         facts.append(
-            f"{len(run.pending)} of {len(header.plan.cases)} cases have not run: "
-            "finish them with `hwbench run --resume FILE`"
+            f"{len(run.pending)} of {len(header.plan.cases)} cases have not run. "
+            f"To go on: {to_finish(run)}"
         )
     return facts
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hwbench.analysis.latest import DeviceResults, latest_by_device
 from hwbench.analysis.training import questions
 from hwbench.analysis.training.advice import Advice, Candidate, advise
+from hwbench.analysis.training.table import autocast_caveat
 from hwbench.analysis.training.trials import tasks_of
 from hwbench.cli.terminal import say
 from hwbench.store.schema import Run
@@ -32,6 +33,8 @@ def _print_task(advice: Advice, device: DeviceResults) -> None:
         say(advice.nan_bound)
         if advice.ties:
             say(f"As fast within noise: {', '.join(tie.runs.name for tie in advice.ties)}.")
+        if caveat := autocast_caveat(best.runs.first, device):
+            say(caveat)
         _print_lines(best, device)
     if advice.faster:
         title = "Faster, but not recommended:" if best else "What the runs show:"
@@ -46,7 +49,8 @@ def _print_lines(best: Candidate, device: DeviceResults) -> None:
     if configuration.recipe not in RECIPES or configuration.mode not in MODES:
         say("Upgrade hwbench to see the lines that apply it.")
         return
-    for line in torch_lines(configuration, "cpu" if device.is_cpu else "cuda"):
+    gpu = "rocm" if "rocm" in device.details else "cuda"
+    for line in torch_lines(configuration, "cpu" if device.is_cpu else gpu):
         say(f"    {line}", "cyan")
 
 

@@ -12,7 +12,11 @@ from hwbench.cli.terminal import print_grid, print_runs, remark, say
 from hwbench.errors import InputError, choose
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.export import EXPORTERS
-from hwbench.store.runfile import SUFFIX, read_runs
+from hwbench.store.files import write_whole
+from hwbench.store.folders import StoredRuns
+from hwbench.store.frame import rows_at
+from hwbench.store.newest import newest_of
+from hwbench.store.runfile import SUFFIX
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -145,7 +149,7 @@ def info() -> None:
 @app.command()
 def show(path: RunPath) -> None:
     """Print each device's newest results."""
-    print_runs(read_runs([path]))
+    print_runs(newest_of(StoredRuns([path])))
 
 
 @app.command()
@@ -155,7 +159,7 @@ def advise(
     """Name the fastest way to train that matches fp32, for each device and workload."""
     from hwbench.cli.advise_command import print_advice
 
-    print_advice(read_runs(paths))
+    print_advice(newest_of(StoredRuns(paths)))
 
 
 @app.command()
@@ -168,11 +172,11 @@ def export(
 ) -> None:
     """Write one row per case."""
     exporter = EXPORTERS[choose(format, EXPORTERS, "format")]
-    data = exporter(read_runs([path])).encode()
+    data = exporter(rows_at([path])).encode(errors="backslashreplace")
     if out is None:
         typer.echo(data, nl=False)
     else:
-        _writable(out, [path]).write_bytes(data)
+        write_whole(_writable(out, [path]), data)
 
 
 @app.command()
@@ -260,7 +264,7 @@ def main() -> None:
         where = f"{error.filename}: " if error.filename else ""
         _exit(f"{where}{error.strerror}. Check the path, its permissions and space", BAD_INPUT)
     except WorkerError as error:
-        _exit(f"{error}. Finished cases are stored, and --resume goes on from them", FAILED)
+        _exit(str(error), FAILED)
 
 
 def _exit(message: str, status: int) -> None:

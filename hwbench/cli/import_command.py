@@ -6,7 +6,7 @@ from pathlib import Path
 from hwbench.cli.terminal import remark, say
 from hwbench.errors import InputError
 from hwbench.running.importing import import_run
-from hwbench.store.runfile import SUFFIX, append_records, create_run_file
+from hwbench.store.runfile import SUFFIX, create_run_file, read_run
 
 
 def import_files(files: Sequence[Path], out: Path) -> bool:
@@ -22,9 +22,16 @@ def import_files(files: Sequence[Path], out: Path) -> bool:
             whole = False
             continue
         path = out / f"{run.header.run_id}{SUFFIX}"
-        if path.exists():
+        if _is_whole(path):
             remark(f"{file} has been imported before")
         else:
-            append_records(create_run_file(out, run.header), run.records.values())
+            create_run_file(out, run.header, run.records.values())
         say(f"Run file: {path}")
     return whole
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return not read_run(path).pending
+    except InputError:
+        return False

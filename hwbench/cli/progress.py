@@ -2,7 +2,7 @@
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hwbench.cli.terminal import remark, stderr
+from hwbench.cli.terminal import literal, remark, stderr
 from hwbench.store.schema import FAILURES, PlannedCase, Record, Run
 
 
@@ -40,7 +40,7 @@ class RunProgress:
         name = f"{self._prefix(run)}{first.benchmark} {run.header.plan.label(first)}".strip()
         if not stderr.is_terminal:
             remark(f"[{self._done}/{self._total}] {name}")
-        self._bar.update(self._task, description=name, refresh=True)
+        self._bar.update(self._task, description=literal(name).plain, refresh=True)
 
     def refresh(self) -> None:
         self._bar.refresh()

@@ -1,7 +1,9 @@
 """Write the page and the plots."""
 
+import shlex
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,13 +14,29 @@ from hwbench.analysis.latest import DeviceResults, latest_by_device
 from hwbench.analysis.page.content import page_content
 from hwbench.errors import InputError, choose
 from hwbench.hardware.catalogue import cards
+from hwbench.store.files import write_whole
+from hwbench.store.folders import StoredRuns
 from hwbench.store.newest import newest_of
-from hwbench.store.runfile import each_run_at
 from hwbench.store.schema import Run
-from hwdash.page import render_page
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 _SCREEN_DPI, _PRINT_DPI = 150, 300
+
+
+class _NoLibraryError(InputError):
+    pass
+
+
+@contextmanager
+def _drawing(what: str) -> Iterator[None]:
+    """Libraries that draw are imported only in here, so that all else works without them."""
+    try:
+        yield
+    except ImportError as error:
+        library = (error.name or "a library").partition(".")[0]
+        raise _NoLibraryError(
+            f"cannot draw {what} without {library} ({error}): pip install {library}"
+        ) from None
 
 
 def write_dashboard(paths: Sequence[Path], page: Path) -> None:
@@ -54,19 +72,29 @@ def write_plots(paths: Sequence[Path], folder: Path, format: str) -> list[Path]:
     )
 
 
-def write_report(runs: Sequence[Run], run_file: Path) -> list[tuple[str, Path]]:
-    """Write the page, without a history, and the plots beside a run file. Say what is where."""
+def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Path]]:
+    """Write the plots, and the page without a history, beside a run file. Say what is where."""
     devices, page = _devices(runs), run_file.with_suffix(".html")
     frames = figure_frames(devices)
-    _write_page(devices, frames, None, page)
-    plots = _write_plots(frames, run_file.parent, f"{run_file.stem}-", "png", _SCREEN_DPI)
-    return [*(("Plot", path) for path in plots), ("Page", page)]
+    with _or_elsewhere("plot", run_file.parent, "plots"):
+        plots = _write_plots(frames, run_file.parent, f"{run_file.stem}-", "png", _SCREEN_DPI)
+        yield from (("Plot", path) for path in plots)
+    with _or_elsewhere("dashboard", run_file.parent, "page.html"):
+        _write_page(devices, frames, None, page)
+        yield "Page", page.resolve()
+
+
+@contextmanager
+def _or_elsewhere(command: str, folder: Path, out: str) -> Iterator[None]:
+    try:
+        yield
+    except _NoLibraryError as error:
+        later = shlex.join(["hwbench", command, str(folder), "--out", out])
+        warnings.warn(f"{error}. Then, here or on another machine: {later}", stacklevel=1)
 
 
 def _newest_results(paths: Sequence[Path]) -> list[DeviceResults]:
-    from hwbench.store.fast_codec import decode_plain_line
-
-    return _devices(newest_of(each_run_at(paths, decode_plain_line)))
+    return _devices(newest_of(StoredRuns(paths)))
 
 
 def _devices(runs: Sequence[Run]) -> list[DeviceResults]:
@@ -77,16 +105,20 @@ def _devices(runs: Sequence[Run]) -> list[DeviceResults]:
 def _write_page(
     devices: list[DeviceResults], frames: Frames, history: Mapping[str, Any] | None, page: Path
 ) -> None:
+    with _drawing("the page"):
+        from hwdash.page import render_page
+
     content = page_content(devices, frames, list(map(asdict, cards())), history)
-    page.write_text(render_page(content), encoding="utf-8", errors="replace")
+    write_whole(page, render_page(content).encode(errors="replace"))
 
 
 def _write_plots(frames: Frames, folder: Path, prefix: str, format: str, dpi: int) -> list[Path]:
-    from hwdash.figures import draw_figures
+    with _drawing("the plots"):
+        from hwdash.figures import draw_figures
 
     written = []
     for name, content in draw_figures(frames, format, dpi).items():
         folder.mkdir(parents=True, exist_ok=True)
         written.append(folder / f"{prefix}{name}.{format}")
-        written[-1].write_bytes(content)
+        write_whole(written[-1], content)
     return written

@@ -2,9 +2,10 @@
 
 import math
 import shlex
+import signal
 import time
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +28,9 @@ from hwbench.running.headers import Launch, require_same_plan
 from hwbench.running.host import work_on
 from hwbench.running.jobs import Job
 from hwbench.running.worker import Worker
-from hwbench.store.runfile import read_run, runs_in
+from hwbench.store.folders import each_readable_run, run_files_in
+from hwbench.store.newest import newest_of
+from hwbench.store.runfile import read_run
 from hwbench.store.schema import Device, Plan, PlannedCase, Run
 from hwbench.wording import counted
 from hwsuites.convergence.arguments import require_workloads, with_workloads
@@ -35,7 +38,8 @@ from hwsuites.optimizer.own.arguments import require_optimizers, with_models, wi
 
 DEFAULT_SUITE = "quick"
 DEFAULT_OUT = Path("hwbench-runs")
-INTERRUPTED = 130
+# A shell adds the signal's number to this.
+_KILLED_BY_A_SIGNAL = 128
 
 
 @dataclass(frozen=True)
@@ -74,18 +78,33 @@ def execute(request: Request) -> bool:
         needs = (require_optimizers, require_workloads) if request.resume or address else ()
         job = Job(work, spec, modules, deadline - time.monotonic(), request.dry_run, needs)
         try:
-            with closing(_events(job, address)) as events:
+            with _ending_in_order(), closing(_events(job, address)) as events:
                 _follow(events, files, request)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interruption:
             remark(f"Interrupted. {_how_to_go_on(files, request)}".strip())
-            raise typer.Exit(INTERRUPTED) from None
+            (number,) = interruption.args or [signal.SIGINT]
+            raise typer.Exit(_KILLED_BY_A_SIGNAL + number) from None
 
     runs = {files.paths[run_id]: files.runs[run_id] for run_id in sorted(files.begun)}
     if runs:
-        _report(runs)
+        _report(runs, lambda run: _command_to_go_on(run, files, request))
     if files.had_setback and (advice := _how_to_go_on(files, request)):
         remark(f"Finished cases are stored. {advice}")
     return files.had_setback or any(run.failed for run in runs.values())
+
+
+@contextmanager
+def _ending_in_order() -> Iterator[None]:
+    """A scheduler's SIGTERM ends a run as Ctrl-C does: workers stop, and the way on is printed."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    handler = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _reopen(request: Request, path: Path, files: RunFiles, *, every: bool) -> list[Run]:
@@ -133,11 +152,28 @@ def _follow(events: Generator[Event, None, None], files: RunFiles, request: Requ
 
 
 def _how_to_go_on(files: RunFiles, request: Request) -> str:
-    unfinished = [files.paths[run_id] for run_id, run in files.runs.items() if run.pending]
-    if not unfinished:
-        return ""
+    unfinished = next((run for run in files.runs.values() if run.pending), None)
+    return f"To go on: {_command_to_go_on(unfinished, files, request)}" if unfinished else ""
+
+
+def _command_to_go_on(run: Run, files: RunFiles, request: Request) -> str:
     where = ["--ray", request.ray] if request.ray else ["--device", "all"] * (len(files.runs) > 1)
-    return f"To go on: {shlex.join(['hwbench', 'run', *where, '--resume', str(unfinished[0])])}"
+    # A run file does not say where a user's text is, so that needs the whole command again.
+    has_text = any(Path(workload).expanduser().is_file() for workload in request.workloads)
+    again = _planning_arguments(request) if has_text else []
+    return shlex.join(["hwbench", "run", *again, *where, "--resume", str(run.path)])
+
+
+def _planning_arguments(request: Request, path: Callable[[str], str] = str) -> list[str]:
+    """`path` rewrites those that may name a file."""
+    options = {
+        "--select": request.select,
+        "--optimizer": request.optimizers,
+        "--model": map(path, request.models),
+        "--workload": map(path, request.workloads),
+    }
+    given = (word for flag, values in options.items() for value in values for word in (flag, value))
+    return [path(request.suite or DEFAULT_SUITE), *given]
 
 
 def _plan(request: Request) -> Plan:
@@ -153,17 +189,9 @@ def _plan(request: Request) -> Plan:
 
 def _command(request: Request) -> list[str]:
     """The arguments that decide what is measured, with no folder or address in them."""
-    command = ["hwbench", "run", Path(request.suite or DEFAULT_SUITE).name]
-    if request.device:
-        command += ["--device", request.device]
-    for selection in request.select:
-        command += ["--select", selection]
-    for optimizer in request.optimizers:
-        command += ["--optimizer", optimizer]
-    for model in request.models:
-        command += ["--model", Path(model).name]
-    for workload in request.workloads:
-        command += ["--workload", Path(workload).name]
+    suite, *options = _planning_arguments(request, lambda text: Path(text).name)
+    device = ["--device", request.device] if request.device else []
+    command = ["hwbench", "run", suite, *device, *options]
     if request.budget:
         command += ["--budget", f"{request.budget:g}"]
     if request.ray:
@@ -178,17 +206,21 @@ def _output_folder(out: Path | None) -> Path:
     return out or DEFAULT_OUT
 
 
-def _report(runs: dict[Path, Run]) -> None:
+def _report(runs: dict[Path, Run], to_finish: Callable[[Run], str]) -> None:
+    """The results come first, so that nothing that goes wrong in drawing can cost them."""
+    print_runs(list(runs.values()), to_finish)
+    for path in runs:
+        say(f"Run file: {path}")
+
     from hwbench.cli.report import write_report
 
     # The page shows this run, beside the newest results of the folder's other devices.
     last = [*runs][-1]
     measured = {run.header.device.identity for run in runs.values()}
-    others = [run for run in runs_in(last.parent) if run.header.device.identity not in measured]
-    written = write_report([*runs.values(), *others], last)
-    print_runs(list(runs.values()))
-    for what, path in [*(("Run file", path) for path in runs), *written]:
-        say(f"{what}: {path.resolve() if what == 'Page' else path}")
+    beside = each_readable_run(run_files_in(last.parent))
+    others = newest_of(run for run in beside if run.header.device.identity not in measured)
+    for what, path in write_report([*runs.values(), *others], last):
+        say(f"{what}: {path}")
 
 
 def _print_cases(

@@ -8,13 +8,13 @@ from pathlib import Path
 from hwbench.cli.progress import RunProgress
 from hwbench.cli.terminal import remark
 from hwbench.running.events import Begun, Event, GroupStarted, Measured, Notice, Quiet, Setback
+from hwbench.store.folders import each_readable_run, run_files_in
 from hwbench.store.runfile import (
     SUFFIX,
     append_records,
     create_run_file,
     mend_last_line,
     read_run,
-    runs_in,
     sole_writer,
 )
 from hwbench.store.schema import Run
@@ -85,12 +85,12 @@ def unfinished_beside(path: Path, run: Run) -> list[Path]:
     """
     launch = run.header.started, run.header.plan
     others = [
-        path.with_name(other.header.run_id + SUFFIX)
-        for other in runs_in(path.parent)
+        other.path
+        for other in each_readable_run(run_files_in(path.parent))
         if other.pending
         and other.header.run_id != run.header.run_id
         and (other.header.started, other.header.plan) == launch
-        # The id is text from a file.
-        and other.header.run_id.replace("-", "").isalnum()
+        and other.path
+        and other.path.name == other.header.run_id + SUFFIX
     ]
-    return [path] * bool(run.pending) + [other for other in others if other.is_file()]
+    return [path] * bool(run.pending) + others

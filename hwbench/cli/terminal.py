@@ -1,8 +1,9 @@
 """Print results to stdout, and everything else to stderr."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 from rich import box
 from rich.cells import cell_len
@@ -16,13 +17,15 @@ from hwbench.analysis.findings.finding import Finding
 from hwbench.analysis.findings.fleet import fleet_findings
 from hwbench.analysis.latest import latest_by_device
 from hwbench.analysis.tables import Row, Table, device_tables, run_facts
+from hwbench.store.folders import command_to_finish
 from hwbench.store.schema import Run
 
 _WIDTH_IN_A_PIPE = 200
 _GAP = 2
+_NO_MARKUP: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
 
-stdout = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE, highlight=False)
-stderr = Console(stderr=True, highlight=False)
+stdout = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE, **_NO_MARKUP)
+stderr = Console(stderr=True, **_NO_MARKUP)
 
 
 def literal(text: str, style: str = "") -> Text:
@@ -41,18 +44,18 @@ def remark(text: str, style: str = "") -> None:
 def print_grid(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     grid = _empty_table()
     for header in headers:
-        grid.add_column(header, overflow="fold")
+        grid.add_column(literal(header), overflow="fold")
     for row in rows:
         grid.add_row(*map(literal, row))
     stdout.print(grid)
 
 
-def print_runs(runs: Sequence[Run]) -> None:
+def print_runs(runs: Sequence[Run], to_finish: Callable[[Run], str] = command_to_finish) -> None:
     devices = latest_by_device(runs)
     for device in devices:
         say(device.name, "bold")
         for run in device.runs:
-            for fact in run_facts(run):
+            for fact in run_facts(run, to_finish):
                 say(fact)
         for table in device_tables(device):
             _print_table(table)
@@ -109,7 +112,7 @@ def _print_rows(table: Table, rows: Sequence[Row], *, with_header: bool) -> None
         justify: JustifyMethod = "right" if column.numeric else "left"
         # Equal widths line the groups up. A whole table may fold its cells instead.
         least = width if len(rows) < len(table.rows) else None
-        grid.add_column(column.header, justify=justify, overflow="fold", min_width=least)
+        grid.add_column(literal(column.header), justify=justify, overflow="fold", min_width=least)
     for row in rows:
         style = "red" if row.failed else "bold" if row.starts_group else None
         grid.add_row(*map(literal, row.cells), style=style)

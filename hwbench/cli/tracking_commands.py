@@ -1,8 +1,12 @@
 """`hwbench compare` and `hwbench track`."""
 
 import math
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -15,26 +19,35 @@ from hwbench.analysis.tracking.acknowledgements import (
     write_acknowledgements,
 )
 from hwbench.analysis.tracking.comparison import compare
+from hwbench.analysis.tracking.environments import environment_of
 from hwbench.analysis.tracking.history import History, histories, with_acknowledged
 from hwbench.analysis.tracking.markdown import to_markdown
 from hwbench.analysis.tracking.reports import Report, comparison_report, history_report
 from hwbench.analysis.tracking.series import gather
 from hwbench.cli.terminal import print_grid, remark, say, stdout
 from hwbench.errors import InputError, choose, quote
-from hwbench.store.fast_codec import decode_plain_line
-from hwbench.store.runfile import each_run_at, read_runs
+from hwbench.store.folders import StoredRuns
+from hwbench.store.runfile import may_be_a_run_since
 from hwbench.store.schema import Run
 
 _FORMATS = ("table", "markdown", "json")
 _GAP = 2
+_MOST_GAPS_LISTED = 10
 
 
 def compare_runs(base: Path, new: Path, threshold: float | None, format: str) -> bool:
     """Return whether something regressed."""
     format = _checked(format, threshold)
+    olds, news = StoredRuns([base], warns=False), StoredRuns([new], warns=False)
     # A run file is of one device, so it cannot be said to lack the others.
-    comparison = compare(read_runs([base]), read_runs([new]), threshold, every_device=new.is_dir())
-    _print(format, comparison_report(comparison), lambda: as_json.comparison_json(comparison))
+    comparison = compare(olds, news, threshold, every_device=new.is_dir())
+    newest = min(sides.new[-1].started for sides in comparison.sides if sides.new)
+    _require_the_newest(news, newest, if_undated=True)
+    judged = {run.run_id for sides in comparison.sides for run in (*sides.base, *sides.new)}
+    gaps = list(dict.fromkeys([*_gaps(news, judged), *_gaps(olds, judged)]))
+    _print(
+        format, comparison_report(comparison), gaps, partial(as_json.comparison_json, comparison)
+    )
     return comparison.regressed
 
 
@@ -47,15 +60,19 @@ def track_history(
         raise InputError("--reason explains an acknowledgement: add --acknowledge ID")
     folder = path if path.is_dir() else path.parent
     acknowledged = read_acknowledgements(folder)
-    found = histories(gather(_runs_at(path)), threshold, acknowledged)
+    stored = StoredRuns([path], warns=False)
+    found = histories(gather(_with_a_start(stored)), threshold, acknowledged)
     if not found:
         raise InputError(f"{path}: none of its runs has a case and a start time. Add one that has")
+    # A history is kept for years, and a stray file in it must not stop every night's job.
+    _require_the_newest(stored, max(h.runs[-1].started for h in found), if_undated=False)
     if ids:
         added = _acknowledgements_of(ids, found, reason or "")
         write_acknowledgements(folder, [*acknowledged, *added])
         remark(f"Acknowledged {len(added)} series in {folder / FILE_NAME}")
         found = [with_acknowledged(history, added) for history in found]
-    _print(format, history_report(found), lambda: as_json.history_json(found))
+    gaps = _gaps(stored, stored.shortfalls)
+    _print(format, history_report(found), gaps, partial(as_json.history_json, found))
     return any(point.standing == "new" for history in found for point in history.points)
 
 
@@ -65,15 +82,26 @@ def _checked(format: str, threshold: float | None) -> str:
     return choose(format, _FORMATS, "format")
 
 
-def _runs_at(path: Path) -> Iterator[Run]:
-    for run in each_run_at([path], decode_plain_line):
-        if (lacking := len(run.header.plan.cases) - len(run.records)) > 0:
-            warnings.warn(
-                f"run {run.header.run_id} lacks {lacking} of its cases: it was interrupted, or "
-                "its file was cut short. Finish it with `hwbench run --resume`, or remove it",
-                stacklevel=2,
-            )
-        yield run
+def _with_a_start(stored: StoredRuns) -> Iterator[Run]:
+    for run in stored:
+        try:
+            environment_of(run.header)
+        except InputError as error:
+            stored.unreadable[Path(str(run.path))] = str(error)
+        else:
+            yield run
+
+
+def _require_the_newest(stored: StoredRuns, judged: datetime, *, if_undated: bool) -> None:
+    """A gate must not pass on older results than those that it was given to judge."""
+    for path, cause in stored.unreadable.items():
+        if may_be_a_run_since(path, judged, if_undated=if_undated):
+            raise InputError(f"{cause}. It may be the newest run, so no older one is judged for it")
+
+
+def _gaps(stored: StoredRuns, run_ids: Container[str]) -> list[str]:
+    cut_short = (text for run_id, text in stored.shortfalls.items() if run_id in run_ids)
+    return [*(f"left out {cause}" for cause in stored.unreadable.values()), *cut_short]
 
 
 def _acknowledgements_of(
@@ -100,9 +128,18 @@ def _acknowledgements_of(
     ]
 
 
-def _print(format: str, report: Report, json_text: Callable[[], str]) -> None:
+def _print(
+    format: str, report: Report, gaps: list[str], json_text: Callable[[list[str]], str]
+) -> None:
+    listed = gaps[-_MOST_GAPS_LISTED:]
+    if unlisted := len(gaps) - len(listed):
+        listed.append(f"and {unlisted} more, which the JSON lists")
+    if not sys.stdout.isatty():
+        # Whoever watches the terminal does not see this report.
+        for gap in listed:
+            warnings.warn(gap, stacklevel=1)
     if format != "table":
-        text = json_text() if format == "json" else to_markdown(report)
+        text = json_text(gaps) if format == "json" else to_markdown(replace(report, gaps=listed))
         typer.echo(text.encode(errors="replace"), nl=False)
         return
     for section in report.sections:
@@ -111,6 +148,8 @@ def _print(format: str, report: Report, json_text: Callable[[], str]) -> None:
         say("")
     for sentence in report.remarks:
         say(sentence)
+    for gap in listed:
+        say(f"Incomplete: {gap}", "yellow")
     say(report.headline, "bold")
 
 

@@ -6,13 +6,16 @@ import psutil
 import torch
 
 from hwbench.hardware import catalogue, cpu, host, limits
+from hwbench.hardware.features import is_rocm
 from hwbench.hardware.nvml import Card
 from hwbench.store.privacy import anonymous_id
-from hwbench.store.schema import Device
+from hwbench.store.schema import AxisValue, Device
 from hwbench.wording import counted
 
 # Larger than most CPUs' cache, for systems that do not report theirs.
 _ASSUMED_CACHE_BYTES = 128 << 20
+# ROCm reports the L2, and not the Infinity Cache behind it. This is the largest, an MI300X's.
+_INFINITY_CACHE_BYTES = 256 << 20
 
 
 def available_devices() -> list[Device]:
@@ -26,7 +29,8 @@ def cache_bytes(spec: str) -> int:
     """The cache that a cold measurement has to defeat."""
     if spec == "cpu":
         return cpu.last_level_cache_bytes() or _ASSUMED_CACHE_BYTES
-    return int(torch.cuda.get_device_properties(spec).L2_cache_size)
+    l2_bytes = int(torch.cuda.get_device_properties(spec).L2_cache_size)
+    return max(l2_bytes, _INFINITY_CACHE_BYTES) if is_rocm(spec) else l2_bytes
 
 
 def free_memory(spec: str) -> int:
@@ -62,20 +66,31 @@ def _gpu(index: int, threads: int) -> Device:
     gpu, card = torch.cuda.get_device_properties(index), card_of(spec)
     watts = card.power_limit_w()
     # CUDA puts a MIG profile in the name. Memory is rounded, as drivers reserve different amounts.
-    traits = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB", f"{gpu.multi_processor_count} SMs"]
-    return Device(
-        device_class=", ".join([*traits, f"{watts} W"] if watts else traits),
-        id=anonymous_id(str(gpu.uuid)),
-        spec=spec,
-        memory_bytes=gpu.total_memory,
-        cache_bytes=cache_bytes(spec),
-        threads=threads,
-        details={
+    traits = [gpu.name, f"{gpu.total_memory / 2**30:.0f} GiB"]
+    details: dict[str, AxisValue | None]
+    if is_rocm(spec):
+        # Many of AMD's cards are only called "AMD Radeon Graphics".
+        architecture = gpu.gcnArchName.partition(":")[0]
+        traits += [f"{gpu.multi_processor_count} CUs", f"{architecture}, ROCm"]
+        details = {"architecture": architecture, "rocm": torch.version.hip}
+    else:
+        traits += [f"{gpu.multi_processor_count} SMs", *([f"{watts} W"] if watts else [])]
+        details = {
             "compute_capability": f"{gpu.major}.{gpu.minor}",
             "power_limit_w": watts,
             "driver": card.driver_version(),
             "cuda": torch.version.cuda,
-            "l2_bytes": cache_bytes(spec),
+        }
+    return Device(
+        device_class=", ".join(traits),
+        id=anonymous_id(str(gpu.uuid)),
+        spec=spec,
+        memory_bytes=gpu.total_memory,
+        cache_bytes=None if is_rocm(spec) else gpu.L2_cache_size,
+        threads=threads,
+        details={
+            **details,
+            "l2_bytes": gpu.L2_cache_size,
             **catalogue.vendor_details(gpu.name),
             "host_cpu": cpu.model_name(),
             **_host_details(),

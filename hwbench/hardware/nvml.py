@@ -64,10 +64,11 @@ class Card:
         return None if milliwatts is None else round(milliwatts / 1000)
 
     def energy_j(self) -> float | None:
-        """A counter that advances in steps of up to 0.1 s."""
+        """A counter that advances in steps of up to 0.1 s. Each read loses it 10 ms' worth."""
         return _in_units(self._ask("nvmlDeviceGetTotalEnergyConsumption"))
 
     def instant_power_w(self) -> float | None:
+        """Reading this costs the energy counter as much."""
         (field,) = self._ask("nvmlDeviceGetFieldValues", [_INSTANT_POWER_FIELD]) or [None]
         # The call succeeds for a field that the card lacks, and leaves its value at 0.
         if field is None or field.nvmlReturn != pynvml.NVML_SUCCESS:
@@ -102,7 +103,7 @@ class Card:
         return None if reasons is None else bool(reasons)
 
     def other_processes(self) -> int | None:
-        """Ask while this process uses the card.
+        """Those that only compute on the card. Ask while this process uses it.
 
         In a container NVML gives the host's process ids, or none, so ours is found by counting.
         """
@@ -110,6 +111,13 @@ class Card:
         computing = _ask(query, self._slice) if self._slice else self._ask(query)
         if not computing:
             return None
-        drawing = self._ask("nvmlDeviceGetGraphicsRunningProcesses") or []
-        known = {process.pid for process in computing}
-        return len(computing) - 1 + sum(process.pid not in known for process in drawing)
+        # A desktop's programs are often in both lists.
+        desktop = set(self._drawing()) - {os.getpid()}
+        return max(0, sum(process.pid not in desktop for process in computing) - 1)
+
+    def draws(self) -> bool:
+        """Whether it also serves a display, which takes little until something there moves."""
+        return bool(set(self._drawing()) - {os.getpid()})
+
+    def _drawing(self) -> list[int]:
+        return [process.pid for process in self._ask("nvmlDeviceGetGraphicsRunningProcesses") or []]

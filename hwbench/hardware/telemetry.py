@@ -6,23 +6,25 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 from hwbench.hardware.nvml import Card
 from hwbench.store.schema import AxisValue, Metric
 
-_POLL_S = 0.01
+# Polled faster than every 50 ms, NVML gives zeros.
+_POLL_S = 0.06
 # Until then a sensor may still be telling of the work before.
 _SETTLE_S = 0.12
 _AVERAGED_OVER_S = 1.0
-# A step of the counter is dated to within one poll, which is 4% of this.
-_SHORTEST_ENERGY_SPAN_S = 0.25
+_FEWEST_INSTANT_READINGS = 3
+# The counter steps every 0.1 s, which is 5% of this.
+_SHORTEST_ENERGY_SPAN_S = 2.0
 
 
 @dataclass(frozen=True)
 class Snapshot:
     seconds: float
+    # Read only at the two ends of a window, and only on a card without instant power.
     energy_j: float | None
     instant_power_w: float | None
     averaged_power_w: float | None
@@ -56,13 +58,18 @@ class Watch:
         self._thread.join()
 
     def _poll(self) -> None:
-        card = self._card
+        """Each read of the counter or of instant power makes the counter lose energy."""
+        card, has_instant, has_counted, over = self._card, True, False, False
         while True:
-            energy = card.energy_j()
+            seconds = time.perf_counter() - self._began
+            instant = card.instant_power_w() if has_instant else None
+            has_instant = instant is not None
+            counts = not has_instant and seconds >= _SETTLE_S and (over or not has_counted)
+            has_counted |= counts
             snapshot = Snapshot(
-                time.perf_counter() - self._began,
-                energy,
-                card.instant_power_w(),
+                seconds,
+                card.energy_j() if counts else None,
+                instant,
                 card.averaged_power_w(),
                 card.sm_clock_mhz(),
                 card.memory_clock_mhz(),
@@ -70,7 +77,10 @@ class Watch:
                 card.throttle_reasons(),
             )
             self.snapshots.append(snapshot)
-            if self._over.wait(_POLL_S):
+            if over:
+                return
+            over = self._over.wait(_POLL_S)
+            if over and has_instant:
                 return
 
     def summary(
@@ -97,6 +107,8 @@ class Watch:
         if power.watts is not None:
             alone = not others and not self._card.is_partitioned()
             details = {"power_source": power.source, "power_reliable": power.reliable and alone}
+        if self._card.draws():
+            details["serves_a_display"] = True
         if answers := [s.throttle_reasons for s in settled if s.throttle_reasons is not None]:
             reasons = sorted({reason for answer in answers for reason in answer})
             details["throttle_reasons"] = ", ".join(reasons) or "none"
@@ -106,15 +118,15 @@ class Watch:
 def mean_power(snapshots: Sequence[Snapshot]) -> Power:
     """From the best sensor that the card has, and that the window was long enough for."""
     settled = _after(_SETTLE_S, snapshots)
+    # A zero is a reading that the driver did not have ready.
+    instant = [s.instant_power_w for s in settled if s.instant_power_w]
+    if len(instant) >= _FEWEST_INSTANT_READINGS:
+        return Power(statistics.mean(instant), "instant power", True)
     counted = [(s.seconds, s.energy_j) for s in settled if s.energy_j is not None]
-    # Between two of the counter's own steps, its coarseness does not matter.
-    steps = [now for before, now in pairwise(counted) if now[1] > before[1]]
-    if steps and (span := steps[-1][0] - steps[0][0]) >= _SHORTEST_ENERGY_SPAN_S:
-        return Power((steps[-1][1] - steps[0][1]) / span, "energy counter", True)
-    if watts := _over(statistics.mean, (s.instant_power_w for s in settled)):
-        return Power(watts, "instant power", True)
+    if counted and (span := counted[-1][0] - counted[0][0]) >= _SHORTEST_ENERGY_SPAN_S:
+        return Power((counted[-1][1] - counted[0][1]) / span, "energy counter", True)
     caught_up = _after(_AVERAGED_OVER_S + _SETTLE_S, snapshots)
-    if watts := _over(statistics.mean, (s.averaged_power_w for s in caught_up)):
+    if watts := _over(statistics.mean, (s.averaged_power_w or None for s in caught_up)):
         return Power(watts, "averaged power", True)
     last = snapshots[-1]
     if last.instant_power_w:

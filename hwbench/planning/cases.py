@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from hwbench.errors import InputError, choose, quote
 from hwbench.grouping import grouped
 from hwbench.planning.fingerprints import FINGERPRINT_MARK
-from hwbench.planning.protocol import REGISTRY
+from hwbench.planning.protocol import GRAPH_AXIS, GRAPH_OFF, REGISTRY, Benchmark
 from hwbench.planning.suite_file import Grid, Suite
-from hwbench.store.schema import AxisValue, Plan, PlannedCase
+from hwbench.store.schema import Axes, AxisValue, Plan, PlannedCase
 
 MAX_CASES = 10_000
 # Most combinations of some benchmarks are no cases. Past this many, sifting them would be slow.
@@ -38,15 +38,25 @@ def make_plan(suite: Suite, selections: Sequence[str] = ()) -> Plan:
     if not unique:
         raise InputError(f"these values do not go together: {' '.join(selections)}. Select fewer")
     cases = [case for group in group_cases(unique.values()) for case in group]
-    defaults = {grid.benchmark.name: dict(grid.benchmark.defaults) for grid in grids}
+    defaults = {grid.benchmark.name: _defaults_in_use(grid.benchmark, cases) for grid in grids}
     return Plan(suite.name, suite.settings, cases, defaults, suite.models, suite.thresholds)
+
+
+def _defaults_in_use(benchmark: Benchmark, cases: Sequence[PlannedCase]) -> Axes:
+    used = {axis for case in cases if case.benchmark == benchmark.name for axis in case.axes}
+    return {a: v for a, v in benchmark.defaults.items() if a in used or a != GRAPH_AXIS}
 
 
 def expand(grid: Grid) -> list[PlannedCase]:
     benchmark = grid.benchmark
+    left_out = (GRAPH_AXIS, GRAPH_OFF) if benchmark.has_graph_axis else None
+    points = (
+        dict(pair for pair in benchmark.resolved(point).items() if pair != left_out)
+        for point in grid.points()
+    )
     return [
         PlannedCase(benchmark.name, benchmark.method_version, axes, benchmark.compared)
-        for axes in map(benchmark.resolved, grid.points())
+        for axes in points
     ]
 
 

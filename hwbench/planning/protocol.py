@@ -12,6 +12,12 @@ from hwbench.store.schema import RESERVED_NAMES, Axes, AxisValue, Better, Metric
 T = TypeVar("T")
 
 CACHE_STATES = ("cold", "warm")
+# A case has this axis only where it is on, so that every other case is what it was without it.
+GRAPH_AXIS, GRAPH_OFF, GRAPH_ON = "cuda_graph", "off", "on"
+
+
+def in_a_graph(axes: Mapping[str, AxisValue]) -> bool:
+    return axes.get(GRAPH_AXIS) == GRAPH_ON
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,14 @@ class Timed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TimedWithCurves(Timed):
-    curves: Mapping[str, list[float]]
+class RefinedTimed(Timed):
+    """What the built-in benchmarks can say beyond the public `Timed`."""
+
+    curves: Mapping[str, list[float]] = field(default_factory=dict)
+    # Checks a CUDA graph of `run`. It is given the replay, which returns what `run` did.
+    check_replay: Callable[[Callable[[], Any]], object] = lambda replay: None
+    # False if `before` only makes a sample realistic, and `run` can be repeated without it.
+    needs_before: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +115,8 @@ class Benchmark:
     ceilings: Sequence[str]
     memory: Callable[[Case], int]
     method_version: int
+    # False where there is no such axis, or where the benchmark has its own of that name.
+    has_graph_axis: bool = False
     # The rest is set by `refined`, which describes it.
     compared: tuple[str, ...] = ("impl",)
     ratios: Mapping[str, Axes] = field(default_factory=dict)
@@ -156,7 +170,8 @@ def benchmark(
     """Register a set-up function. It raises NotImplementedError for an unsupported case.
 
     Args:
-        axes: the valid values of each axis. Every benchmark also has `cache`, cold by default.
+        axes: the valid values of each axis. Every benchmark also has `cache`, cold by default,
+            and `cuda_graph`, off by default.
         name: what suite files call it; by default the function's name.
         defaults: the value of an axis that a suite leaves out. Without one it takes all values.
         metrics: for each metric that the check returns, its unit and "lower", "higher" or
@@ -169,6 +184,8 @@ def benchmark(
     """
     all_axes = {**axes, "cache": CACHE_STATES}
     all_defaults = {**(defaults or {}), "cache": "cold"}
+    if has_graph_axis := GRAPH_AXIS not in axes:
+        all_axes[GRAPH_AXIS], all_defaults[GRAPH_AXIS] = (GRAPH_OFF, GRAPH_ON), GRAPH_OFF
     for axis, values in all_axes.items():
         if axis in (*LEADING_COLUMNS, "name"):
             raise ValueError(f"{axis!r} is reserved: give the axis another name")
@@ -200,6 +217,7 @@ def benchmark(
             ceilings=[ceiling] if ceiling else [],
             memory=memory,
             method_version=method_version,
+            has_graph_axis=has_graph_axis,
         )
         return set_up
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from hwbench.planning.protocol import REGISTRY, Case, Control, SetUp
+from hwbench.planning.protocol import GRAPH_AXIS, REGISTRY, Case, Control, SetUp
 from hwbench.store.schema import Axes, AxisValue, Metric
 
 
@@ -23,6 +23,7 @@ def refined(
     derived: Callable[[Mapping[str, Metric]], dict[str, Metric]] = lambda metrics: {},
     ceilings: Sequence[str] = (),
     cache: Sequence[str] = ("cold", "warm"),
+    graphs: bool = False,
 ) -> Callable[[SetUp], SetUp]:
     """Stands above `@benchmark`, on a function that has the benchmark's name.
 
@@ -36,7 +37,8 @@ def refined(
         call_seconds: predicts one call, in the worker. A case over `max_call_s` is skipped.
         least_seconds: the time that a case takes whatever the settings, for `--dry-run`.
             Such a case is left out of later passes.
-        host_clock: time the call on the host even on a GPU, because it waits for its work.
+        host_clock: time the call on the host even on a GPU, because the host has a part in it.
+            A cold case then has both caches flushed.
         host_bound: its main figure depends on the host, so the workers of other GPUs wait while
             it runs. They do so for `host_clock` too.
         control: binds a control to the buffers that a group shares. In a run of several
@@ -48,14 +50,19 @@ def refined(
         ceilings: benchmarks whose best probe is sampled beside this one's. Where one compares
             an axis other than `impl`, a case picks its probe with a detail of that name.
         cache: the cache states that can be measured, the default first.
+        graphs: whether it has the `cuda_graph` axis.
     """
 
     def refine(set_up: SetUp) -> SetUp:
         plain = REGISTRY[set_up.__name__]
+        axes, defaults = {**plain.axes, "cache": cache}, {**plain.defaults, "cache": cache[0]}
+        if not graphs:
+            del axes[GRAPH_AXIS], defaults[GRAPH_AXIS]
         REGISTRY[plain.name] = replace(
             plain,
-            axes={**plain.axes, "cache": cache},
-            defaults={**plain.defaults, "cache": cache[0]},
+            axes=axes,
+            defaults=defaults,
+            has_graph_axis=graphs,
             compared=compared,
             ratios=ratios or {},
             valid=valid,

@@ -11,6 +11,7 @@ from typing import Any
 from hwbench.errors import InputError, choose, quote
 from hwbench.planning.protocol import REGISTRY, Benchmark, registered
 from hwbench.planning.thresholds import to_thresholds
+from hwbench.store.files import refuse_git_leftovers
 from hwbench.store.schema import Axes, AxisValue, Settings, Thresholds
 
 SUITE_VERSION = 1
@@ -86,6 +87,7 @@ def read_suite(path: Path, *, preset: bool = False) -> Suite:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
+        refuse_git_leftovers(path.read_bytes(), path)
         raise InputError(
             f"{path}: not valid TOML: {error}. Write text in straight quotes, as in "
             'dtype = ["fp32", "bf16"]'

@@ -1,15 +1,17 @@
 """Set a case up and check it alone, before anything is timed."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from hwbench.planning.protocol import REGISTRY, Case, Timed, Untimed
+from hwbench.planning.protocol import REGISTRY, Case, RefinedTimed, Timed, Untimed, in_a_graph
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import Switches, current_switches, seed_generators, switched_to
 from hwbench.store.schema import AxisValue, Metric, PlannedCase, Provenance
+from hwbench.timing.graphs import captured
 from hwbench.timing.memory import peak_extra_bytes
 
 
@@ -45,6 +47,9 @@ def check_case(
 ) -> Checked:
     """`enter` restarts the case's timeout. Every switch is put back, whatever happens."""
     benchmark, case = REGISTRY[planned.benchmark], Case(planned.axes, device, _shared=shared)
+    graphed = benchmark.has_graph_axis and in_a_graph(planned.axes)
+    if graphed and device == "cpu":
+        raise NotImplementedError("CUDA graphs are for GPUs")
     seed_generators(case.seed)
     with switched_to(current_switches()):
         work = benchmark.set_up(case)
@@ -58,6 +63,9 @@ def check_case(
             work.before()
             peak = peak_extra_bytes(work.run, device)
             metrics = {"peak_extra_bytes": Metric(peak, "B", "lower")}
+            if graphed:
+                enter(culprit)
+                work = _as_a_graph(work)
         elif provenance == "measured":
             values, metrics, details = sensors.beside(lambda: _values_of(work), work.steady_s)
         else:
@@ -75,11 +83,25 @@ def check_case(
     return Checked(culprit, planned, work, switches, own | metrics, {**work.details, **details})
 
 
-def _values_of(work: Timed | Untimed) -> Mapping[str, float]:
+def _as_a_graph(timed: Timed) -> Timed:
+    replay = captured(timed.run, timed.before)
+    if isinstance(timed, RefinedTimed):
+        with _checking():
+            timed.check_replay(replay)
+    return replace(timed, run=replay)
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
     try:
-        values = work.check()
+        yield
     except AssertionError as error:
         raise WrongResultError(error) from error
+
+
+def _values_of(work: Timed | Untimed) -> Mapping[str, float]:
+    with _checking():
+        values = work.check()
     if values is not None and not isinstance(values, Mapping):
         raise TypeError("a check must assert, and return None or a dict of metrics")
     return values or {}

@@ -25,5 +25,20 @@ def pick_devices(spec: str | None, available: list[Device]) -> list[Device]:
     by_spec = {device.spec: device for device in available}
     if device := by_spec.get("cuda:0" if spec == "cuda" else str(spec)):
         return [device]
-    hint = "" if gpus else " A GPU needs NVIDIA's driver and a CUDA build of torch."
+    hint = "" if gpus else " A GPU needs its driver, and a CUDA or ROCm build of torch."
     raise InputError(f"there is no device {spec} here. Use --device {' or '.join(by_spec)}.{hint}")
+
+
+def why_unusable(device: Device, error: str) -> str:
+    """`error` is what its first kernel raised."""
+    # CUDA's errors go on with advice on debugging.
+    cause = error.splitlines()[0].rstrip(". ")
+    if re.search("no kernel image|invalid device function|not compatible", error):
+        kind = device.details.get("architecture") or device.details.get("compute_capability")
+        fix = f"Install a build of torch that has kernels for it ({kind})"
+    else:
+        fix = "See what else holds it (nvidia-smi, amd-smi)"
+    return (
+        f"{device.spec} ({device.device_class}) cannot run a kernel: {cause}. {fix}, or choose "
+        "another --device"
+    )

@@ -1,14 +1,15 @@
 """Begin a run, or make sure that an interrupted one can go on."""
 
 import secrets
-import shutil
-import subprocess
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from hwbench.errors import InputError
 from hwbench.planning.protocol import REGISTRY
-from hwbench.store.schema import Commit, Device, Header, Plan
+from hwbench.running.git import commit_at
+from hwbench.running.sources import ImportedCode
+from hwbench.store.schema import Commit, Device, Header, Plan, Source
 
 _START_ANEW = "Start a new run instead"
 
@@ -19,7 +20,7 @@ class Launch:
 
     plan: Plan
     command: list[str]
-    commit: Commit | None = field(default_factory=lambda: _working_commit())
+    commit: Commit | None = field(default_factory=lambda: commit_at(Path.cwd()))
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
@@ -34,6 +35,12 @@ def new_header(launch: Launch, device: Device, packages: dict[str, str]) -> Head
         device=device,
         plan=launch.plan,
     )
+
+
+def with_code(header: Header, code: ImportedCode) -> Header:
+    """The working tree's commit says nothing about a copy that was installed from another."""
+    commit = code.sources[code.stale[0]].commit if code.stale else header.commit
+    return replace(header, commit=commit, code=code.sources)
 
 
 def require_same_plan(stored: Plan, asked: Plan | None) -> None:
@@ -63,16 +70,12 @@ def require_same_machine(header: Header, device: Device, packages: dict[str, str
             raise InputError(f"that run used {name} {version}, and this is {now}. {_START_ANEW}")
 
 
-def _working_commit() -> Commit | None:
-    if not shutil.which("git"):
-        return None
-    head = _git("rev-parse", "--verify", "HEAD")
-    return Commit(head, bool(_git("status", "--porcelain", "-uno"))) if head else None
-
-
-def _git(*arguments: str) -> str:
-    return (
-        subprocess.run(["git", *arguments], capture_output=True, check=False)
-        .stdout.decode(errors="replace")
-        .strip()
-    )
+def require_same_code(header: Header, sources: dict[str, Source]) -> None:
+    """A run from before sources were recorded can only be held to its versions."""
+    for name, before in header.code.items():
+        if name not in sources or sources[name].digest != before.digest:
+            restore = f"commit {before.commit.name()}" if before.commit else "the code that it had"
+            raise InputError(
+                f"that run imported other sources of {name}. Go back to {restore}, or start a new "
+                "run"
+            )

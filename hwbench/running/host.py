@@ -6,10 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from hwbench.errors import InputError
+from hwbench.running.devices import why_unusable
 from hwbench.running.driver import Driver
 from hwbench.running.events import Begun, Event, GroupStarted, Measured, Notice, Setback
+from hwbench.running.headers import Launch, require_same_code, with_code
 from hwbench.running.jobs import Job, assign
 from hwbench.running.sharing import SharedHost
+from hwbench.running.sources import ImportedCode
 from hwbench.running.threads import Outbox, merged
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.schema import Device, PlannedCase, Record, Run
@@ -20,24 +24,51 @@ def work_on(job: Job) -> Generator[Event, None, None]:
     deadline = time.monotonic() + job.seconds
     with ExitStack() as stack:
         first = stack.enter_context(Worker(job.modules))
-        assigned = assign(job, first.describe_machine())
+        machine = first.describe_machine()
+        code = ImportedCode(job.plan, job.modules, libraries=machine.packages)
+        assigned = assign(job, machine)
+        for run, _ in assigned:
+            if isinstance(job.work, Launch):
+                run.header = with_code(run.header, code)
+            else:
+                require_same_code(run.header, code.sources)
         if job.requirements and assigned:
             # Not a worker that measures: a user's module may do anything to its process.
             with Worker([]) as inspector:
                 for require in job.requirements:
                     require(job.plan, inspector.call)
-        for run, device in assigned:
+        workers = [first, *(stack.enter_context(Worker(job.modules)) for _ in assigned[1:])]
+        tried = [(*pair, worker) for pair, worker in zip(assigned, workers, strict=False)]
+        problems = {} if job.dry_run else _unusable([own[1:] for own in tried])
+        if problems and len(problems) == len(assigned):
+            raise InputError(". ".join(problems.values()))
+        yield from map(Setback, problems.values())
+        yield from map(Notice, code.warnings if assigned else [])
+        usable = [own for own in tried if own[1].spec not in problems]
+        for run, device, _ in usable:
             yield Begun(run.header, device)
         if job.dry_run:
             return
-        host = SharedHost(len(assigned))
-        workers = [first, *(stack.enter_context(Worker(job.modules)) for _ in assigned[1:])]
-        yield from merged(
-            [
-                partial(_finish, run, device, worker, host, deadline)
-                for (run, device), worker in zip(assigned, workers, strict=False)
-            ]
-        )
+        host = SharedHost(len(usable))
+        yield from merged([partial(_finish, *own, host, deadline) for own in usable])
+        if changed := code.changed():
+            yield Notice(
+                f"{', '.join(changed)} changed during the run, so some results may not be of the "
+                "code that it records. Run it again"
+            )
+
+
+def _unusable(pairs: list[tuple[Device, Worker]]) -> dict[str, str]:
+    """Why each card cannot run a kernel, for those that cannot. All are tried at once."""
+    problems = {}
+
+    def try_card(device: Device, worker: Worker, outbox: Outbox) -> None:
+        if failure := worker.try_device(device, outbox.require_reader):
+            problems[device.spec] = why_unusable(device, failure.reason)
+
+    for _ in merged([partial(try_card, *pair) for pair in pairs if pair[0].spec != "cpu"]):
+        pass
+    return problems
 
 
 def _finish(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +13,8 @@ from cattrs import BaseValidationError, Converter, transform_error
 
 from hwbench.errors import InputError, quote
 from hwbench.planning.fingerprints import fingerprinted
-from hwbench.store.privacy import FOLDERS, anonymous_id, scrub
+from hwbench.store.files import refuse_git_leftovers
+from hwbench.store.privacy import FOLDERS, PERSONAL_FOLDERS, anonymous_id, scrub
 from hwbench.store.runfile import MAX_RUN_FILE_MIB
 from hwbench.store.schema import (
     Axes,
@@ -88,7 +90,7 @@ def import_run(path: Path) -> Run:
         commit=_commit(document.commit_info),
         packages=_packages(document),
         device=_device(document),
-        plan=Plan("pytest-benchmark", Settings(), cases),
+        plan=Plan("pytest-benchmark", Settings(), cases, former_names=_former_names(document)),
     )
     run = Run(header)
     for record in records:
@@ -107,8 +109,9 @@ def _fields_in(path: Path) -> dict[str, Any]:
             "`pytest --benchmark-save NAME` leaves the rounds out"
         )
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(content := path.read_bytes())
     except (ValueError, RecursionError) as error:
+        refuse_git_leftovers(content, path)
         raise InputError(f"{path}: cut short, or not JSON ({error}). {_HOW}") from None
     if not isinstance(fields, dict) or not {"machine_info", "benchmarks"} <= fields.keys():
         raise InputError(f"{path}: not pytest-benchmark's JSON. {_HOW}")
@@ -119,11 +122,10 @@ def _record(entry: _Entry) -> Record:
     stats, name = entry.stats, entry.fullname
     if not all(0 <= seconds < math.inf for seconds in (stats.median, *stats.data)):
         raise ValueError(f"{quote(name)} has a time that is negative or not finite")
-    axes: Axes = {}
-    if entry.param is not None:
-        # Its id names a case from run to run. The values may be objects, spelled by address.
-        name, axes["param"] = name.removesuffix(f"[{entry.param}]"), _private(entry.param)
-    case = PlannedCase(_private(name), 1, axes, compared=())
+    test, *param = map(_private, _names_in(entry))
+    # Its id names a case from run to run. The values may be objects, spelled by address.
+    axes: Axes = {"param": param[0]} if param else {}
+    case = PlannedCase(test, 1, axes, compared=())
 
     times = {"median_ms": stats.median}
     if len(stats.data) >= _FEWEST_FOR_AN_INTERVAL:
@@ -167,17 +169,31 @@ def _thinned(seconds: list[float]) -> list[float]:
     return [float(f"{1e3 * value:.7g}") for value in seconds[::stride]]
 
 
-def _private(name: str) -> str:
-    """Without absolute paths, whose hash keeps apart the names that differed only in them."""
-    if len(name) <= _LONGEST_NAME and not FOLDERS.search(name):
+def _names_in(entry: _Entry) -> list[str]:
+    """The test's, and its parameters' id if it has one."""
+    if entry.param is None:
+        return [entry.fullname]
+    return [entry.fullname.removesuffix(f"[{entry.param}]"), entry.param]
+
+
+def _private(name: str, folders: re.Pattern[str] = PERSONAL_FOLDERS) -> str:
+    """Without those folders. A hash keeps apart the names that differed only in them."""
+    if len(name) <= _LONGEST_NAME and not folders.search(name):
         return name
-    return fingerprinted(FOLDERS.sub("", name)[:_LONGEST_NAME], name)
+    return fingerprinted(folders.sub("", name)[:_LONGEST_NAME], name)
+
+
+def _former_names(document: _Document) -> dict[str, str]:
+    """Stored runs have these for ids that only look like paths, such as `/api/users`."""
+    names = (name for entry in document.benchmarks for name in _names_in(entry))
+    pairs = ((_private(name), _private(name, FOLDERS)) for name in names)
+    return {name: former for name, former in pairs if name != former}
 
 
 def _plain(prefix: str, values: dict[str, Any]) -> Axes:
     """The prefix keeps someone's `device` or `status` out of our columns of that name."""
     return {
-        prefix + name: scrub(value) if isinstance(value, str) else value
+        prefix + name: scrub(value, PERSONAL_FOLDERS) if isinstance(value, str) else value
         for name, value in values.items()
         if isinstance(value, AxisValue)
         and not name.startswith("hwbench_")

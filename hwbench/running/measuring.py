@@ -3,12 +3,12 @@
 import gc
 import statistics
 from collections.abc import Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from hwbench.errors import UnavailableError, describe
+from hwbench.errors import UnavailableError, describe, is_out_of_memory
 from hwbench.grouping import grouped
 from hwbench.hardware.device import cache_bytes, card_of, free_memory
 from hwbench.planning.cases import expand
@@ -22,8 +22,9 @@ from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
 from hwbench.store.schema import Axes, Device, PlannedCase, Record, Settings, Status
 from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.clocks import Clock, CpuClock, CudaClock
+from hwbench.timing.clocks import Clock, CpuClock, CudaClock, HostClock
 from hwbench.timing.contention import CpuWait
+from hwbench.timing.graphs import CaptureError
 from hwbench.timing.sampling import Reading, sample_interleaved
 
 _CHOOSING_A_PROBE = Settings(sample_s=0)
@@ -44,16 +45,23 @@ class Bench:
         self._sensors = Sensors(card)
         self._flush = CacheFlusher(device.spec, cache_bytes(device.spec))
         self._probes: dict[str, list[Checked]] = {}
+        if device.spec != "cpu":
+            # Here, and not in the first case, is where a card that runs no kernel should fail.
+            torch.cuda.synchronize()
+
+    @cached_property
+    def _flush_host(self) -> CacheFlusher:
+        return CacheFlusher("cpu", cache_bytes("cpu"))
 
     def measure(self, task: GroupTask) -> list[Record] | Failure:
         try:
             return self._measure(task)
         except WrongResultError as error:
             return Failure(self._activity.culprit, "wrong", str(error) or "the check failed")
+        except CaptureError as error:
+            return Failure(self._activity.culprit, "unsupported", str(error))
         except Exception as error:
-            no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-            no_memory = no_memory or "can't allocate memory" in str(error)
-            status: Status = "oom" if no_memory else "crashed"
+            status: Status = "oom" if is_out_of_memory(error) else "crashed"
             return Failure(self._activity.culprit, status, describe(error))
 
     def _measure(self, task: GroupTask) -> list[Record]:
@@ -187,6 +195,7 @@ class Bench:
 
     def _read(self, checked: Checked) -> Reading:
         timed = checked.timed
+        on_the_host = REGISTRY[checked.case.benchmark].host_clock and self._device.spec != "cpu"
 
         def prepare() -> None:
             timed.before()
@@ -194,11 +203,13 @@ class Bench:
                 # With the device's own thread count, so that every core's cache is flushed.
                 with switched_to(engine_switches):
                     self._flush()
+                    if on_the_host:
+                        self._flush_host()
             else:
                 timed.run()
                 timed.before()
 
-        clock = CpuClock() if REGISTRY[checked.case.benchmark].host_clock else self._clock
+        clock = HostClock() if on_the_host else self._clock
         engine_switches = current_switches()
         self._activity.enter(checked.culprit)
         # A collection would charge one case for the garbage of all.

@@ -11,6 +11,9 @@ from hwbench.timing.loops import seconds_per_call
 
 T = TypeVar("T")
 
+_TIMING_BEFORE_S = 0.01
+_MOST_OF_A_STEP_IN_BEFORE = 0.05
+
 
 class Sensors:
     def __init__(self, card: Card | None) -> None:
@@ -32,6 +35,14 @@ class Sensors:
         """From a loop of its own: sensors are too slow to tell interleaved samples apart."""
         if self._card is None:
             return {}, {}
+        needs_before = timed.before is not Timed.before and getattr(timed, "needs_before", True)
+        before = timed.before if needs_before else lambda: None
+        before_s = seconds_per_call(before, _TIMING_BEFORE_S) if needs_before else 0.0
+        timed.before()
         with Watch(self._card) as watch:
-            step_s = seconds_per_call(lambda: (timed.before(), timed.run()), seconds)
-        return watch.summary(step_s)
+            step_s = seconds_per_call(lambda: (before(), timed.run()), seconds)
+        metrics, details = watch.summary(step_s)
+        # The sensors cannot tell the preparation from the call, and the card may idle through it.
+        if "power_reliable" in details and before_s > _MOST_OF_A_STEP_IN_BEFORE * step_s:
+            details |= {"power_reliable": False, "power_includes_preparation": True}
+        return metrics, details

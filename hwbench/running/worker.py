@@ -3,27 +3,34 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from hwbench.errors import InputError, describe
+from hwbench.running.orphans import end_with_parent, killing_all_it_started
 from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask, Machine
-from hwbench.store.schema import OUT_OF_BUDGET, Record
+from hwbench.store.schema import OUT_OF_BUDGET, Device, Record
 
 T = TypeVar("T")
-# None asks for a description of the machine.
-_Task = GroupTask | Callable[[], object] | None
+# None asks for a description of the machine, and a device for a trial of it.
+_Task = GroupTask | Device | Callable[[], object] | None
 
 _POLL_S = 0.5
-# Long enough for an idle worker to release its semaphores, which Python would warn of.
+# Long enough for an idle worker to run what its libraries do at exit.
 _PARTING_S = 0.2
 # For the engine's own work and its probes, which include importing torch from a slow disk.
 _ENGINE_TIMEOUT_S = 600
+
+# A worker that is killed leaves its libraries' semaphores to Python's helper process, which frees
+# them and calls that a leak. The helper gets its warning options from here.
+sys.warnoptions.append("ignore:resource_tracker")
 
 
 class WorkerError(RuntimeError):
@@ -48,8 +55,16 @@ class Worker:
     def describe_machine(self) -> Machine:
         reply = self._ask(None, _ENGINE_TIMEOUT_S, float("inf"), lambda: None)
         if not isinstance(reply, Machine):
-            raise WorkerError(f"could not look at the devices: {reply.reason}")
+            raise WorkerError(
+                f"could not look at the devices: {reply.reason}. To measure only the CPU, set "
+                "CUDA_VISIBLE_DEVICES to nothing"
+            )
         return reply
+
+    def try_device(self, device: Device, on_wait: Callable[[], None]) -> Failure | None:
+        """torch also lists a card that is busy, or that its build has no kernels for."""
+        failure: Failure | None = self._ask(device, _ENGINE_TIMEOUT_S, float("inf"), on_wait)
+        return failure
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function that can be pickled, and that looks at a user's code."""
@@ -69,9 +84,10 @@ class Worker:
 
     def stop(self) -> None:
         if self._process is not None:
-            self._pipe.close()
-            self._process.join(_PARTING_S)
-            self._process.kill()
+            with killing_all_it_started(self._process.pid):
+                self._pipe.close()
+                self._process.join(_PARTING_S)
+                self._process.kill()
             self._process.join()
             self._process = None
 
@@ -141,29 +157,31 @@ def _serve(pipe: Connection, activity: Activity, modules: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Whatever a benchmark prints must stay out of the data on stdout.
     os.dup2(2, 1)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    end_with_parent()
 
     from hwbench.running.environment import describe_machine
     from hwbench.running.measuring import Bench
 
     for module in modules:
         import_module(module)
-    bench = device = None
-    try:
+    # A worker has one device, so there is at most one of these.
+    benches: dict[int, Bench] = {}
+
+    def answer(task: _Task) -> object:
+        if task is None:
+            return describe_machine()
+        if callable(task):
+            return task()
+        device = task if isinstance(task, Device) else task.device
+        if device.threads not in benches:
+            # Its share of the host's threads has changed. The old one gives its memory up first.
+            benches.clear()
+            benches[device.threads] = Bench(device, activity)
+        return None if isinstance(task, Device) else benches[device.threads].measure(task)
+
+    with suppress(EOFError, ConnectionError):
         while True:
-            task = pipe.recv()
-            if task is None:
-                pipe.send(describe_machine())
-            elif callable(task):
-                pipe.send(_answer_of(task))
-            else:
-                if task.device != device:
-                    # Its share of the host's threads has changed.
-                    bench, device = None, task.device
-                bench = bench or Bench(task.device, activity)
-                pipe.send(bench.measure(task))
-    except (EOFError, ConnectionError):
-        return
+            pipe.send(_answer_of(partial(answer, pipe.recv())))
 
 
 def _answer_of(function: Callable[[], object]) -> object:
@@ -173,11 +191,3 @@ def _answer_of(function: Callable[[], object]) -> object:
         return error
     except Exception as error:
         return Failure(ENGINE, "crashed", describe(error))
-
-
-def _exit_with_parent() -> None:
-    """An orphan would keep the device busy while the run is being resumed."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

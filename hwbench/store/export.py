@@ -3,24 +3,22 @@
 import csv
 import io
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from hwbench.store.codec import spell_floats
-from hwbench.store.frame import to_rows
-from hwbench.store.schema import Run
+from hwbench.store.frame import Rows
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def to_json(runs: Iterable[Run]) -> str:
-    columns, rows = to_rows(runs)
+def to_json(table: Rows) -> str:
+    columns, rows = table
     cases = [{column: spell_floats(row.get(column)) for column in columns} for row in rows]
     return json.dumps(cases, allow_nan=False, indent=1) + "\n"
 
 
-def to_csv(runs: Iterable[Run]) -> str:
-    columns, rows = to_rows(runs)
+def to_csv(table: Rows) -> str:
+    columns, rows = table
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_as_text, columns))

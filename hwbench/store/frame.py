@@ -1,17 +1,32 @@
 """Runs as one row per case."""
 
 import os
+import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hwbench.store.folders import StoredRuns, StrPath, fullness
 from hwbench.store.incidence import incidences
-from hwbench.store.runfile import StrPath, read_runs
 from hwbench.store.schema import Record, Run
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LEADING_COLUMNS = ("run_id", "device", "benchmark", "status", "reason", "provenance")
+# The other columns, in their order.
+_KINDS = ("axes", "metrics", "details")
+
+# Column names, and rows that lack a key where nothing was measured.
+Rows = tuple[list[str], list[dict[str, Any]]]
+
+
+class _Part(NamedTuple):
+    """One run's rows, without the samples that make up most of it."""
+
+    when: tuple[str, str]
+    fullness: tuple[int, int]
+    names: dict[str, list[str]]
+    rows: list[dict[str, Any]]
 
 
 def load(paths: StrPath | Iterable[StrPath]) -> "pd.DataFrame":
@@ -22,23 +37,34 @@ def load(paths: StrPath | Iterable[StrPath]) -> "pd.DataFrame":
     """
     import pandas as pd
 
-    columns, rows = to_rows(read_runs([paths] if isinstance(paths, str | os.PathLike) else paths))
+    columns, rows = rows_at([paths] if isinstance(paths, str | os.PathLike) else paths)
     return pd.DataFrame(rows, columns=columns)
 
 
-def to_rows(runs: Iterable[Run]) -> tuple[list[str], list[dict[str, Any]]]:
-    """Column names, and rows that lack a key where nothing was measured."""
-    cases, rows = [], []
-    for run in runs:
-        over_seeds = incidences(run.records.values())
-        for record in run.in_plan_order():
-            cases.append(record)
-            rows.append(to_row(run, record) | over_seeds.get(record.key, {}))
-    columns = dict.fromkeys(LEADING_COLUMNS)
-    for part in ("axes", "metrics", "details"):
-        for record in cases:
-            columns.update(dict.fromkeys(getattr(record, part)))
-    return list(columns | dict.fromkeys(name for row in rows for name in row)), rows
+def rows_at(paths: Iterable[StrPath]) -> Rows:
+    """Oldest first. A warning tells of each file that is left out or cut short."""
+    stored, parts = StoredRuns(paths), dict[str, _Part]()
+    for run in stored:
+        known = parts.get(run.header.run_id)
+        if known is None or known.fullness <= fullness(run):
+            parts[run.header.run_id] = _part_of(run)
+    for shortfall in stored.shortfalls.values():
+        warnings.warn(shortfall, stacklevel=3)
+
+    ordered = sorted(parts.values(), key=lambda part: part.when)
+    rows = [row for part in ordered for row in part.rows]
+    named = (name for kind in _KINDS for part in ordered for name in part.names[kind])
+    return list(dict.fromkeys([*LEADING_COLUMNS, *named, *(n for row in rows for n in row)])), rows
+
+
+def _part_of(run: Run) -> _Part:
+    records, over_seeds = run.in_plan_order(), incidences(run.records.values())
+    names = {
+        kind: list(dict.fromkeys(name for record in records for name in getattr(record, kind)))
+        for kind in _KINDS
+    }
+    rows = [to_row(run, record) | over_seeds.get(record.key, {}) for record in records]
+    return _Part((run.header.started, run.header.run_id), fullness(run), names, rows)
 
 
 def to_row(run: Run, record: Record) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from hwbench.store.runfile import fullness, once_each
+from hwbench.store.folders import fullness, once_each
 from hwbench.store.schema import OUT_OF_BUDGET, Run
 
 

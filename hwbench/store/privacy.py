@@ -9,11 +9,16 @@ _LONGEST_REASON = 400
 FOLDERS = re.compile(
     r"""(?<![\w.)\]])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\'":]+(?: [^\s/\\'":]+)?[/\\])+"""
 )
+# Those that can name a user. In a test's id, any other slash is as likely in a URL or a tag.
+PERSONAL_FOLDERS = re.compile(
+    r"""(?<![\w.)\]/<])(?:[A-Z]:|~|/(?:root|tmp|var/folders|(?:home|Users)/[^/\s]+))[/\\]+"""
+    r"""(?:[^\s/\\'":]+(?: [^\s/\\'":]+)?[/\\]+)*"""
+)
 
 
-def scrub(text: str) -> str:
+def scrub(text: str, folders: re.Pattern[str] = FOLDERS) -> str:
     """One line of bounded length, in which each absolute path is cut down to its last part."""
-    text = FOLDERS.sub("", " ".join(text[: 8 * _LONGEST_REASON].split()))
+    text = folders.sub("", " ".join(text[: 8 * _LONGEST_REASON].split()))
     user = os.environ.get("USER") or os.environ.get("USERNAME") or ""
     for name, stand_in in ((platform.node(), "<host>"), (user, "<user>")):
         # "root" identifies nobody, and is a word in messages about square roots.

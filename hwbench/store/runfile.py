@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +14,27 @@ from cattrs import BaseValidationError, transform_error
 
 from hwbench.errors import InputError
 from hwbench.store.codec import T, decode, encode
+from hwbench.store.fast_codec import decode_plain_line
+from hwbench.store.files import append_durably, naming, refuse_git_leftovers, write_whole
 from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
 
 SUFFIX = ".jsonl"
 MAX_RUN_FILE_MIB = 256
+_START_WITHIN_BYTES = 1000
 
-StrPath = str | os.PathLike[str]
 # Decodes the lines that it is sure of, and returns None for the others.
 Shortcut = Callable[[bytes], Header | Record | None]
 
 
-def create_run_file(folder: Path, header: Header) -> Path:
+def create_run_file(folder: Path, header: Header, records: Iterable[Record] = ()) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{header.run_id}{SUFFIX}"
-    _write(path, "xb", encode(header))
+    write_whole(path, "".join([encode(header), *map(encode, records)]).encode())
     return path
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
-    _write(path, "ab", "".join(map(encode, records)))
-
-
-def _write(path: Path, mode: str, lines: str) -> None:
-    with path.open(mode) as file:
-        file.write(lines.encode())
-        file.flush()
-        os.fsync(file.fileno())
+    append_durably(path, "".join(map(encode, records)).encode())
 
 
 @contextmanager
@@ -59,7 +55,7 @@ def sole_writer(path: Path) -> Iterator[None]:
 
 def mend_last_line(path: Path) -> None:
     """Get ready to append: end a whole last line, and cut off a torn one."""
-    with path.open("r+b") as file:
+    with naming(path), path.open("r+b") as file:
         content = file.read().rstrip()
         start = len(content) - len(content.splitlines()[-1])
         if _parse(content[start:]) is None:
@@ -70,17 +66,29 @@ def mend_last_line(path: Path) -> None:
             file.write(b"\n")
 
 
-def read_run(path: Path, shortcut: Shortcut = lambda line: None) -> Run:
+def read_run(path: Path, shortcut: Shortcut = decode_plain_line) -> Run:
     if not path.is_file():
         raise InputError(f"{path}: no such run file. `hwbench run` prints the path of each one")
     if path.stat().st_size > MAX_RUN_FILE_MIB << 20:
         raise InputError(f"{path}: over the limit of {MAX_RUN_FILE_MIB} MiB for a run file")
-    numbered = enumerate(path.read_bytes().splitlines(), 1)
+    content = path.read_bytes()
+    try:
+        return _parse_run(path, content, shortcut)
+    except InputError:
+        refuse_git_leftovers(content, path)
+        raise
+
+
+def _parse_run(path: Path, content: bytes, shortcut: Shortcut) -> Run:
+    numbered = enumerate(content.splitlines(), 1)
     lines = [(number, line) for number, line in numbered if line.strip()]
 
-    number, line = lines[0] if lines else (1, b"")
+    if not lines:
+        raise InputError(f"{path}: not a run file, as it is empty. Restore or remove it")
+    number, line = lines[0]
     header = shortcut(line)
     run = Run(header if isinstance(header, Header) else _read_header(path, number, line))
+    run.path = path
 
     for number, line in lines[1:]:
         if isinstance(record := shortcut(line), Record):
@@ -128,48 +136,18 @@ def _decode(fields: dict[str, Any], kind: type[T], where: str) -> T:
         raise InputError(f"{where}: {cause}. Restore the file from a copy") from None
 
 
-def read_runs(paths: Iterable[StrPath]) -> list[Run]:
-    """The runs in files and folders, oldest first."""
-    return once_each(list(each_run_at(paths)))
-
-
-def each_run_at(paths: Iterable[StrPath], shortcut: Shortcut = lambda line: None) -> Iterator[Run]:
-    """One file at a time, in no order. A folder without a run is an error."""
-    for path in map(Path, paths):
-        runs = each_run_in(path, shortcut) if path.is_dir() else iter([read_run(path, shortcut)])
-        if (first := next(runs, None)) is None:
-            raise InputError(f"{path}: holds no run file. Make one with `hwbench run --out {path}`")
-        yield first
-        yield from runs
-
-
-def runs_in(folder: Path) -> list[Run]:
-    """The runs directly in a folder, oldest first. A bad file only gets a warning."""
-    return once_each(list(each_run_in(folder)))
-
-
-def each_run_in(folder: Path, shortcut: Shortcut = lambda line: None) -> Iterator[Run]:
-    """One file at a time, for folders that would not fit in memory. Copies of a run come too."""
-    return each_readable_run(run_files_in(folder), shortcut)
-
-
-def run_files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.suffix.lower() == SUFFIX)
-
-
-def each_readable_run(files: Iterable[Path], shortcut: Shortcut) -> Iterator[Run]:
-    for path in files:
-        try:
-            yield read_run(path, shortcut)
-        except (InputError, OSError) as error:
-            warnings.warn(f"left out {error}", stacklevel=2)
-
-
-def fullness(run: Run) -> tuple[int, int]:
-    """Of two copies of a run, one may have been resumed."""
-    return -len(run.pending), len(run.records)
-
-
-def once_each(runs: list[Run]) -> list[Run]:
-    by_id = {run.header.run_id: run for run in sorted(runs, key=fullness)}
-    return sorted(by_id.values(), key=lambda run: (run.header.started, run.header.run_id))
+def may_be_a_run_since(path: Path, moment: datetime, *, if_undated: bool) -> bool:
+    """For a file that cannot be read. Its first line or its name may still say when it began."""
+    start = b""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(_START_WITHIN_BYTES)
+    with suppress(ValueError, TypeError):
+        if stated := re.search(rb'"started": ?"([^"]+)"', start):
+            return datetime.fromisoformat(stated[1].decode()) >= moment
+    with suppress(ValueError):
+        named = datetime.strptime(path.name[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+        return named >= moment.replace(microsecond=0)
+    # Other programs keep JSON Lines too.
+    first = _parse(start.partition(b"\n")[0])
+    is_ours = first is None or first.get("kind") in ("header", "case")
+    return if_undated and is_ours and not path.is_dir()

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 FORMAT_VERSION = 1
@@ -87,6 +88,15 @@ class Plan:
     # The tensor shapes of the user's own models, by the names that the cases give them.
     models: dict[str, list[list[int]]] = field(default_factory=dict)
     thresholds: Thresholds = field(default_factory=dict)
+    # Test ids that imports used to shorten, with the short names by which their series go on.
+    former_names: dict[str, str] = field(default_factory=dict)
+
+    def series_of(self, benchmark: str, axes: Axes) -> CaseKey:
+        """The same for a case in every run."""
+        former = self.former_names
+        telling = self.telling_axes(benchmark, axes).items()
+        named = ((a, former.get(v, v) if isinstance(v, str) else v) for a, v in telling)
+        return former.get(benchmark, benchmark), frozenset(named)
 
     def telling_axes(self, benchmark: str, axes: Axes) -> Axes:
         """The axes that are not at their default."""
@@ -112,6 +122,15 @@ class Commit:
         return self.id[:digits] + " (modified)" * self.dirty
 
 
+@dataclass(frozen=True)
+class Source:
+    """One package, as a run imported it."""
+
+    digest: str
+    # Of the repository that those very files came from, if that is known.
+    commit: Commit | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Header:
     kind: str = "header"
@@ -123,6 +142,12 @@ class Header:
     packages: dict[str, str]
     device: Device
     plan: Plan
+    # By package, ours and the user's. Imported results and older runs have none.
+    code: dict[str, Source] = field(default_factory=dict)
+
+    @property
+    def is_imported(self) -> bool:
+        return self.command[1:2] == ["import"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +210,8 @@ class Run:
     # A later record of a case replaces an earlier one.
     records: dict[CaseKey, Record] = field(default_factory=dict)
     noise: Record | None = None
+    # Where it was read from. It is never stored.
+    path: Path | None = field(default=None, compare=False, repr=False)
 
     def add(self, record: Record) -> None:
         if record.kind == "noise":

@@ -33,6 +33,16 @@ class CpuClock:
         return Reading(time.perf_counter() - start)
 
 
+class HostClock:
+    """For work that a GPU and its host share, from an idle card to an idle card."""
+
+    def measure(self, run: Action, prepare: Action) -> Reading:
+        prepare()
+        start = synchronised_timer()
+        run()
+        return Reading(synchronised_timer() - start)
+
+
 class CudaClock:
     """Takes wall time and device time, each from a call of its own, on the current device."""
 

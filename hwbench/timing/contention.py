@@ -2,6 +2,7 @@
 barriers suffers far more from it than a step with one.
 """
 
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +17,17 @@ class CpuWait:
         self._began, self._waited = time.monotonic(), _waited_seconds()
 
     def percent_of(self, threads: int) -> float | None:
-        """Since this object was made; None where the system does not keep count."""
+        """Since this object was made; None where the system does not keep count.
+
+        It is the mean over the threads, or this thread's own share if that is larger: a GPU's
+        launches and a single-threaded case have no other.
+        """
         now = _waited_seconds()
         if not now:
             return None
-        waited = sum(seconds - self._waited.get(thread, 0) for thread, seconds in now.items())
-        return 100 * waited / (threads * (time.monotonic() - self._began))
+        waited = {thread: seconds - self._waited.get(thread, 0) for thread, seconds in now.items()}
+        own = waited.get(str(threading.get_native_id()), 0.0)
+        return 100 * max(own, sum(waited.values()) / threads) / (time.monotonic() - self._began)
 
 
 def _waited_seconds() -> dict[str, float]:

@@ -70,7 +70,7 @@ def total_norm(squares: Iterable[Scalar], shards: Shards | None) -> Tensor:
         on_host = sum(float(p) for p in parts if not isinstance(p, Tensor) or p.is_cpu)
         total = sum((part.to(away[0].device) for part in away[1:]), away[0] + on_host)
     else:
-        total = sum(parts, torch.zeros((), dtype=torch.float64, device="cpu"))
+        total = torch.zeros((), dtype=torch.float64, device="cpu") + sum(parts)
     if shards:
         # In one dtype on all ranks, whatever their own parameters are.
         total = total.to(shards.device, torch.float64)

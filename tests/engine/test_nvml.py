@@ -11,7 +11,7 @@ from hwbench import Timed, benchmark
 from hwbench.hardware import device, telemetry
 from hwbench.hardware.telemetry import Snapshot, Watch, mean_power
 from hwbench.planning.cases import expand
-from hwbench.planning.protocol import REGISTRY, Untimed
+from hwbench.planning.protocol import REGISTRY, RefinedTimed, Untimed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring, sensors
 from hwbench.running.tasks import Activity, GroupTask
@@ -128,12 +128,83 @@ def processes(*pids):
 
 @pytest.mark.parametrize(
     ("computing", "drawing", "others"),
-    [([7], [], 0), ([7], [7], 0), ([7, 8], [9], 2), ([0, 0, 0], [], 2), ([], [], None)],
+    [
+        ([7], [], 0),
+        ([7], [7], 0),
+        ([7, 8], [9], 1),
+        ([7, 9], [9, 10], 0),
+        ([0, 0, 0], [], 2),
+        ([], [], None),
+    ],
 )
 def test_other_processes_are_counted_without_knowing_our_own_id(nvml, computing, drawing, others):
     nvml("nvmlDeviceGetComputeRunningProcesses", processes(1, 2, 3, 4), processes(*computing))
     nvml("nvmlDeviceGetGraphicsRunningProcesses", [], processes(*drawing))
     assert device.card_of("cuda:0").other_processes() == others
+
+
+def test_a_display_is_noted_and_disturbs_nothing(nvml, measure_on_fake_card):
+    nvml("nvmlDeviceGetFieldValues", None, instant_field(300_000))
+    nvml("nvmlDeviceGetComputeRunningProcesses", [], processes(5, 9))
+    nvml("nvmlDeviceGetGraphicsRunningProcesses", [], processes(8, 9))
+    wanted = {"other_processes": 0, "serves_a_display": True, "power_reliable": True}
+    assert measure_on_fake_card()["timed"].items() >= wanted.items()
+
+
+class LossyCard:
+    """300 W on a made-up clock, with the faults that NVML's users have measured."""
+
+    def __init__(self, nvml, monkeypatch, seconds, instant):
+        self.now, self.lost, self.last_instant, self.end = 0.0, 0.0, -1.0, seconds
+        monkeypatch.setattr(telemetry, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        nvml("nvmlDeviceGetTotalEnergyConsumption", None, self.energy)
+        if instant:
+            nvml("nvmlDeviceGetFieldValues", None, self.instant)
+
+    def energy(self):
+        millijoules = 300_000 * (self.now // 0.1 * 0.1 - self.lost)
+        self.lost += 0.01
+        return millijoules
+
+    def instant(self):
+        too_soon, self.last_instant = self.now - self.last_instant < 0.05, self.now
+        self.lost += 0.01
+        return instant_field(0 if too_soon else 300_000)
+
+    def wait(self, seconds):
+        self.now = min(self.now + seconds, self.end)
+        return self.now == self.end
+
+
+@pytest.mark.parametrize(
+    ("seconds", "instant", "source"), [(0.5, True, "instant power"), (3, False, "energy counter")]
+)
+def test_reading_the_sensors_does_not_lower_the_power(nvml, monkeypatch, seconds, instant, source):
+    watch = Watch(device.card_of("cuda:0"))
+    watch._began, watch._over = 0.0, LossyCard(nvml, monkeypatch, seconds, instant)
+    watch._poll()
+    assert mean_power(watch.snapshots) == (pytest.approx(300, rel=0.05), source, True)
+    assert sum(snapshot.energy_j is not None for snapshot in watch.snapshots) == 2 * (not instant)
+    assert 0 not in [snapshot.instant_power_w for snapshot in watch.snapshots]
+
+
+@pytest.mark.parametrize(
+    ("before_s", "needs_before", "joules", "reliable"),
+    [(0.0001, True, 3.03, True), (0.01, False, 3, True), (0.01, True, 6, False)],
+)
+def test_energy_leaves_the_preparation_out_or_says_that_it_cannot(
+    nvml, clock, monkeypatch, before_s, needs_before, joules, reliable
+):
+    monkeypatch.setattr(telemetry, "mean_power", lambda _: telemetry.Power(300, "made up", True))
+    timed = RefinedTimed(
+        run=lambda: clock.spend(0.01),
+        before=lambda: clock.spend(before_s),
+        check=dict,
+        needs_before=needs_before,
+    )
+    metrics, details = sensors.Sensors(device.card_of("cuda:0")).under_load(timed, 1)
+    assert metrics["energy_per_step_j"].value == pytest.approx(joules)
+    assert details["power_reliable"] == ("power_includes_preparation" not in details) == reliable
 
 
 def after_a_heavy_case(seconds, counter=True, instant=True):
@@ -153,15 +224,15 @@ def after_a_heavy_case(seconds, counter=True, instant=True):
 @pytest.mark.parametrize(
     ("seconds", "sensors", "source"),
     [
-        (0.5, {}, "energy counter"),
-        (0.2, {}, "instant power"),
-        (1.0, {"counter": False}, "instant power"),
+        (0.5, {}, "instant power"),
+        (2.135, {"instant": False}, "energy counter"),
+        (1.5, {"instant": False}, "averaged power"),
         (1.5, {"counter": False, "instant": False}, "averaged power"),
     ],
 )
 def test_power_does_not_carry_over_from_the_case_before(seconds, sensors, source):
     power = mean_power(after_a_heavy_case(seconds, **sensors))
-    assert power == (pytest.approx(100), source, True)
+    assert power == (pytest.approx(100, rel=0.01), source, True)
 
 
 @pytest.mark.parametrize(("seconds", "instant"), [(0.02, True), (0.02, False), (0.9, False)])
@@ -207,7 +278,9 @@ def measure_on_fake_card(nvml, monkeypatch):
 
     nvml("nvmlDeviceGetTemperature", 30, temperature)
     monkeypatch.setattr(telemetry, "_SETTLE_S", 0)
-    monkeypatch.setattr(sensors, "seconds_per_call", lambda *_: three_polls() or 0.004)
+    monkeypatch.setattr(
+        sensors, "seconds_per_call", lambda _, s: (s > 0.5 and (three_polls() or 0.004)) or 0
+    )
     monkeypatch.setattr(measuring, "Sensors", lambda _: sensors.Sensors(device.card_of("cuda:0")))
     works = {
         "timed": Timed(run=lambda: None, check=lambda: None),

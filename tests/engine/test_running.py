@@ -43,8 +43,8 @@ class Project:
         command = ["-m", "hwbench", "run", "--device", "cpu", *arguments]
         return python(*command, env=environment(self.folder), cwd=self.folder)
 
-    def start_and_wait_for_records(self, suite):
-        process = subprocess.Popen(
+    def start(self, suite):
+        return subprocess.Popen(
             [sys.executable, "-m", "hwbench", "run", str(suite), "--device", "cpu"],
             env=environment(self.folder),
             cwd=self.folder,
@@ -54,6 +54,9 @@ class Project:
             # A shell's background jobs, and so their children, ignore Ctrl-C.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
+
+    def start_and_wait_for_records(self, suite):
+        process = self.start(suite)
         # The second group begins once the first is stored.
         next(line for line in process.stderr if line.startswith("[2/"))
         return process
@@ -173,11 +176,33 @@ def test_resuming_in_mid_group_and_mid_line_keeps_ratios_paired(project):
 
 
 def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
-    finished = project.run(project.suite(["hangs"], n=[1, 2], timeout_s=300), "--budget", 12)
+    finished = project.run(
+        project.suite(["leaks-and-hangs"], n=[1, 2], timeout_s=300), "--budget", 12
+    )
     assert finished.returncode == 0
-    assert "2 of 2 cases have not run" in finished.stdout
+    command = f"hwbench run --resume {project.run_file.relative_to(project.folder)}"
+    assert f"2 of 2 cases have not run. To go on: {command}\n" in finished.stdout
+    assert "semaphore" not in finished.stderr
     assert list(hwbench.load(project.run_file)["status"]) == ["skipped"] * 2
     assert len(read_run(project.run_file).pending) == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)]
+)
+def test_nothing_is_left_running(project, ending, status):
+    process = project.start(project.suite(["holds-the-gil"], timeout_s=2 if status == 1 else 300))
+    pids = next(line for line in process.stderr if line.startswith("pids")).split()[1:]
+    if ending != "timeout":
+        process.send_signal(ending)
+    if ending == signal.SIGKILL:
+        # After `kill -9` nothing is left that could look for a program in a session of its own.
+        os.kill(int(pids[-1]), signal.SIGKILL)
+    # Each of them holds this pipe open.
+    assert ("To go on: hwbench run --resume" in process.communicate(timeout=120)[1]) == (
+        status == 143
+    )
+    assert process.returncode == status
 
 
 def test_a_dry_run_lists_cases_and_writes_nothing(project):
@@ -214,5 +239,5 @@ for grid in read_suite(hwsuites.PRESETS / "quick.toml", preset=True).grids:
     print(grid.benchmark.name, grid.benchmark.built_in, *grid.benchmark.ceilings)
 """
     lines = output_of(code, env=environment(project.folder), cwd=project.folder).splitlines()
-    assert lines[0] == "n cache"
+    assert lines[0] == "n cache cuda_graph"
     assert {"hwbench.peak_gemm peak_gemm", "gemm gemm bandwidth hwbench.peak_gemm"} <= set(lines)

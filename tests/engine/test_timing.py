@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -210,6 +211,18 @@ def test_waiting_for_a_core_is_a_share_of_the_threads_time(clock, monkeypatch, t
     clock.spend(4)
     (tmp_path / "1" / "schedstat").write_text("7 3000000000 9")
     assert watch.percent_of(2) == 25
+
+
+def test_the_launching_threads_wait_is_not_shared_among_idle_ones(clock, monkeypatch, tmp_path):
+    monkeypatch.setattr(contention, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(contention, "_THREADS", tmp_path)
+    own = tmp_path / str(threading.get_native_id()) / "schedstat"
+    own.parent.mkdir()
+    own.write_text("5 0 9")
+    watch = contention.CpuWait()
+    clock.spend(4)
+    own.write_text("7 2000000000 9")
+    assert watch.percent_of(16) == 50
 
 
 def test_a_loop_lasts_its_time_and_at_least_one_call(clock):

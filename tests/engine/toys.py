@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import multiprocessing
+import os
+import subprocess
 import time
 
 import hwbench
@@ -13,6 +15,7 @@ BEHAVIOURS = [
     *("good", "peer", "one-thread", "prints", "tf32", "locks"),
     *("wrong", "wrong-peer", "raises", "segfaults", "segfaults-later", "hangs", "exhausts"),
     *("unsupported", "unavailable", "huge", "answers-false"),
+    *("holds-the-gil", "leaks-and-hangs"),
 ]
 
 
@@ -34,7 +37,7 @@ def toy(case):
         raise UnavailableError("install the abacus")
     if impl == "one-thread":
         torch.set_num_threads(1)
-    if impl == "locks":
+    if impl in ("locks", "leaks-and-hangs"):
         KEPT.append(multiprocessing.Lock())
     if impl == "tf32":
         torch.set_float32_matmul_precision("high")
@@ -46,8 +49,12 @@ def toy(case):
         assert torch.backends.cuda.matmul.allow_tf32 == (impl == "tf32")
         if impl == "segfaults" or (impl == "segfaults-later" and next(calls) > 4):
             ctypes.string_at(0)
-        elif impl == "hangs":
+        elif impl in ("hangs", "leaks-and-hangs"):
             time.sleep(600)
+        elif impl == "holds-the-gil":
+            started = [subprocess.Popen(["sleep", "600"], start_new_session=own) for own in (0, 1)]
+            print("pids", os.getpid(), *(process.pid for process in started), flush=True)
+            ctypes.PyDLL(None).sleep(600)
         elif impl == "raises":
             raise OSError(f"cannot open {__file__}")
         elif impl == "exhausts":

@@ -12,7 +12,7 @@ from hwbench.cli import run_command
 from hwbench.running import host, sharing
 from hwbench.running.sharing import SharedHost
 from hwbench.running.tasks import ENGINE, Failure, Machine, bare_record
-from hwbench.store.runfile import read_runs
+from hwbench.store.folders import read_runs
 from hwbench.store.schema import Device
 
 CPU = Device("Made-up CPU", "host", "cpu", 1 << 40, None, 8)
@@ -94,6 +94,9 @@ def fake(monkeypatch, tmp_path):
 
         def describe_machine(self):
             return Machine(self.devices, self.packages)
+
+        def try_device(self, *_):
+            return None
 
         def measure(self, task, deadline, on_wait):
             self.tasks.append(replace(task, cases=list(task.cases)))

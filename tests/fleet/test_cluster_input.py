@@ -117,7 +117,7 @@ def test_nodes_are_grouped_by_computer_and_refused_when_unfit(nodes, monkeypatch
 
 def test_a_gpu_node_on_which_torch_sees_none_does_not_measure_its_cpu_instead():
     job = Job(Launch(None, []), "all", [], 1, needs_gpu=True)
-    with pytest.raises(InputError, match="a CUDA build of torch"):
+    with pytest.raises(InputError, match="a CUDA or ROCm build of torch"):
         assign(job, Machine([CPU]))
 
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from hwbench.timing.graphs import CaptureError
+from hwbench.timing.graphs import captured as capture
 from hwoptim import AdamW, Lion, rowwise_adagrad_
 from hwoptim.base import backends_used
 from tests.optim.helpers import assert_same, new_gradients, parameter, twins
@@ -146,3 +148,11 @@ def test_row_updates_need_not_wait_for_the_check_of_their_indices():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert state[2] == 4
+
+
+def test_a_graph_is_timed_by_its_replay_and_an_empty_one_is_refused():
+    counter = torch.zeros((), device="cuda")
+    replay = capture(lambda: counter.add_(1) * 2, before=counter.zero_)
+    assert [replay().item() for _ in range(2)] == [2, 4]
+    with pytest.raises(CaptureError, match="empty"):
+        capture(lambda: None, before=lambda: None)

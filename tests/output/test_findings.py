@@ -12,7 +12,7 @@ from hwbench.analysis.figure_data import figure_frames
 from hwbench.analysis.latest import latest_by_device
 from hwbench.cli import terminal
 from hwbench.hardware.catalogue import vendor_details
-from hwbench.store.runfile import read_runs
+from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
 from hwsuites.hardware.benchmarks import WORKING_SETS
 from tests.output.test_tables_and_plots import HOSTILE, plots

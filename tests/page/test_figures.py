@@ -6,7 +6,7 @@ import pytest
 
 from hwbench.analysis.figure_data import figure_frames
 from hwbench.analysis.latest import latest_by_device
-from hwbench.store.runfile import read_runs
+from hwbench.store.folders import read_runs
 from hwdash.colours import COLOURS
 from hwdash.gemm_figure import speed_against_error
 from hwdash.optimizer_figures import optimizer_figures

@@ -28,9 +28,9 @@ def test_a_probe_that_does_nothing_fails_its_check(monkeypatch):
 @pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="needs Triton's interpreter")
 def test_the_gpu_probe_in_the_interpreter():
     pytest.importorskip("triton")
-    from hwsuites.hardware.inplace_cuda import TILE, launch
+    from hwsuites.hardware.inplace_cuda import TILE, bind
 
     data = torch.rand(4, 3 * TILE)
     wanted = torch.cat([data[:1], data[0] - data[1:]])
-    launch(list(data))
+    bind(list(data))()
     assert torch.equal(data, wanted)

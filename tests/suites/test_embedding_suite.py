@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -98,7 +97,7 @@ def test_a_probe_touches_the_named_rows(any_device, monkeypatch, impl):
 def test_the_gpu_probe_touches_the_named_rows(monkeypatch):
     from hwsuites.embedding import probe_cpu, probe_cuda
 
-    monkeypatch.setattr(probe_cpu, "bind", lambda *given: partial(probe_cuda.launch, *given[:-1]))
+    monkeypatch.setattr(probe_cpu, "bind", lambda *given: probe_cuda.bind(*given[:-1]))
     for impl, decay in (("random-rows", "off"), ("sorted-rows", "on")):
         rowwise_adagrad(case_of(impl, rows=50, decay=decay)).check()
 

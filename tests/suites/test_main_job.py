@@ -1,6 +1,7 @@
 """A slice of the real suite, from the command to the page."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ impl = ["hwoptim", "torch-fused"]
 def test_a_run_ends_with_a_table_plots_and_a_page(device, tmp_path):
     (tmp_path / "suite.toml").write_text(SUITE)
     out = tmp_path / "out"
-    write_run(out, [step_record()], device="Another device")
+    other = write_run(out, [step_record()], device="Another device")
     # From the checkout, with none of its source roots on the path.
     env = environment() | {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
     arguments = ["run", tmp_path / "suite.toml", "--device", device, "--out", out]
@@ -34,11 +35,14 @@ def test_a_run_ends_with_a_table_plots_and_a_page(device, tmp_path):
     assert "adamw many-small bf16" in finished.stdout
     assert "Noise floor" in finished.stdout
 
-    page = Path(finished.stdout.splitlines()[-1].removeprefix("Page: "))
-    assert "Another device" in page.read_text(encoding="utf-8")
     assert len(list(out.glob("*.png"))) == 4
+    (run_file,) = set(out.glob("*.jsonl")) - {other}
+    # A GPU machine may lack it.
+    if find_spec("plotly"):
+        page = Path(finished.stdout.splitlines()[-1].removeprefix("Page: "))
+        assert "Another device" in page.read_text(encoding="utf-8")
 
-    cases = hwbench.load(page.with_suffix(".jsonl"))
+    cases = hwbench.load(run_file)
     assert list(cases["status"]) == ["ok"] * 4
     recorded = ["median_ms", "params_per_s", "gb_per_s", "ceiling_pct", "state_bytes_per_param"]
     assert (cases[[*recorded, "rel_error", "speedup"]] > 0).all(axis=None)

@@ -13,7 +13,7 @@ from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import grid_of
-from hwbench.store.runfile import read_runs
+from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
 from hwdash.optimizer_figures import optimizer_figures
 from hwsuites.optimizer import accuracy
@@ -31,10 +31,10 @@ from tests.synthetic import made_up, write_run
         ("lion", "hwoptim", "bf16", 10, 2),
         ("lion", "hwoptim-stochastic", "bf16", 10, 2),
         ("lion", "hwoptim-kahan", "bf16", 14, 4),
-        ("lion", "hwoptim-master", "bf16", 16, 6),
+        ("lion", "hwoptim-master", "bf16", 18, 6),
         ("adamw", "hwoptim-stochastic", "bf16", 14, 4),
         ("adamw", "hwoptim-kahan", "bf16", 18, 6),
-        ("adamw", "hwoptim-master", "bf16", 20, 8),
+        ("adamw", "hwoptim-master", "bf16", 22, 8),
     ],
 )
 def test_our_steps_pass_and_count_their_bytes(any_device, optimizer, impl, dtype, moved, state):

@@ -84,6 +84,63 @@ def test_a_run_names_no_host_or_folder_and_is_imported_once(imported, document, 
     assert platform.python_version() in path.read_text()
 
 
+def test_an_import_is_whole_or_absent_and_mends_a_part_of_one(
+    imported, document, tmp_path, full_disk
+):
+    with full_disk():
+        assert ".jsonl: No space left" in imported(document).stderr
+    assert not [*(tmp_path / "runs").iterdir()]
+    imported(document)
+    (path,) = (tmp_path / "runs").iterdir()
+    whole = path.read_text()
+    path.write_text(whole[: len(whole) // 2])
+    assert "imported before" not in imported(document).stderr
+    assert path.read_text() == whole
+
+
+# With the names under which the first release stored them.
+IDS = {
+    "/api/users": "users@c93de4",
+    "/admin/users": "users@074b6e",
+    "<p><b>x</b></p>": "<p><b>x<p>@e0e697",
+}
+
+
+def with_ids(document, ids):
+    entry = document["benchmarks"][-1]
+    entries = [
+        entry | {"fullname": f"t.py::test[{id}]", "param": id, "params": {"p": id}} for id in ids
+    ]
+    return copy.deepcopy(document | {"benchmarks": entries})
+
+
+def test_ids_are_kept_as_pytest_wrote_them(imported, document, tmp_path):
+    ids = [*IDS, "\\u65e5\\u672c", "/home/feed", "a/tmp/b", "http://host/tmp/x"]
+    imported(with_ids(document, ids))
+    frame = hwbench.load(tmp_path / "runs")
+    assert list(frame["param"]) == list(frame["param_p"]) == ids
+
+
+@pytest.mark.parametrize(
+    "id", ["C:\\\\Users\\\\someone\\\\a.bin", "/Users/someone/a.bin", "/tmp/of-someone/a"]
+)
+def test_a_personal_folder_is_still_left_out(imported, document, tmp_path, id):
+    imported(with_ids(document, [id]))
+    assert "someone" not in next((tmp_path / "runs").iterdir()).read_text()
+
+
+def test_a_series_that_was_stored_under_a_shortened_id_goes_on(cli, imported, document):
+    imported(with_ids(document, IDS.values()), out="both")
+    later = with_ids(document, IDS) | {"datetime": "2030-01-01T00:00:00"}
+    imported(later, out="new")
+    changes = json.loads(cli("compare", "both", "new", "--format", "json").stdout)["changes"]
+    assert {(change["case"], change["metric"]) for change in changes} == {
+        (f"t.py::test[{id}]", "median_ms") for id in IDS
+    }
+    imported(later, out="both")
+    assert "@" not in cli("show", "both").stdout
+
+
 def test_results_are_compared_and_tracked(cli, imported, document):
     for day in range(1, 7):
         document["machine_info"]["node"] = f"host-{day}"

@@ -9,14 +9,16 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 import pytest
-import yaml
 
-from hwbench.store.runfile import read_runs
+from hwbench.store.folders import read_runs
 from hwbench.store.schema import Commit, Metric
 from tests.processes import CHECKOUT, environment
 from tests.tracking.made_up import write
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the workflow runs in bash")
+
+yaml = pytest.importorskip("yaml")
+pytest.importorskip("ruptures")
 
 WORKFLOW = CHECKOUT / ".github" / "workflows" / "nightly.yml"
 JOBS = yaml.safe_load(WORKFLOW.read_text())["jobs"]

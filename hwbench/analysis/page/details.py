@@ -1,6 +1,8 @@
 """All that is stored about a result and its run, for the reader who looks behind a figure."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from hwbench.analysis.latest import DeviceResults, Result
@@ -8,6 +10,7 @@ from hwbench.analysis.notes import remarks_on
 from hwbench.analysis.page.commands import repeating_command
 from hwbench.analysis.tables import run_facts
 from hwbench.store.codec import spell_floats
+from hwbench.store.folders import command_to_finish
 from hwbench.store.schema import Run
 
 
@@ -50,12 +53,18 @@ def run_details(run: Run) -> dict[str, Any]:
         "memory_bytes": device.memory_bytes,
         "threads": device.threads,
     }
-    parts = environment, header.packages, device.details, vars(header.plan.settings)
+    code = {f"{name} code": source.digest for name, source in header.code.items()}
+    parts = environment, header.packages, code, device.details, vars(header.plan.settings)
     return {
         "started": header.started,
-        "facts": run_facts(run),
+        "facts": run_facts(run, _command_in_its_folder),
         "environment": [pair for part in parts for pair in spell_floats(part).items()],
     }
+
+
+def _command_in_its_folder(run: Run) -> str:
+    """A page gets published, so it names no folder."""
+    return command_to_finish(replace(run, path=run.path and Path(run.path.name)))
 
 
 def case_name(result: Result) -> str:

@@ -10,6 +10,7 @@ from cattrs import BaseValidationError, transform_error
 from cattrs.preconf.json import make_converter
 
 from hwbench.errors import InputError
+from hwbench.store.files import refuse_git_leftovers, write_whole
 
 FILE_NAME = "acknowledged.json"
 _VERSION = 1
@@ -46,6 +47,7 @@ def read_acknowledgements(folder: Path) -> list[Acknowledgement]:
     except BaseValidationError as error:
         is_newer, cause = False, transform_error(error)[0]
     except (ValueError, RecursionError) as error:
+        refuse_git_leftovers(path.read_bytes(), path)
         is_newer, cause = False, f"not valid JSON ({error})"
     except (KeyError, TypeError):
         is_newer, cause = False, "not a file of acknowledgements"
@@ -56,7 +58,4 @@ def read_acknowledgements(folder: Path) -> list[Acknowledgement]:
 
 def write_acknowledgements(folder: Path, entries: Sequence[Acknowledgement]) -> None:
     document = {"version": _VERSION, "acknowledged": _converter.unstructure(list(entries))}
-    # A write that is cut short must not cost the earlier entries.
-    draft = folder / f"{FILE_NAME}.new"
-    draft.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-    draft.replace(folder / FILE_NAME)
+    write_whole(folder / FILE_NAME, (json.dumps(document, indent=1) + "\n").encode())

@@ -11,7 +11,7 @@ from hwbench.analysis.tracking.history import History
 from hwbench.store.codec import spell_floats
 
 
-def comparison_json(comparison: Comparison) -> str:
+def comparison_json(comparison: Comparison, gaps: Sequence[str]) -> str:
     devices = [
         {
             "device": sides.device,
@@ -21,10 +21,10 @@ def comparison_json(comparison: Comparison) -> str:
         }
         for sides in comparison.sides
     ]
-    return _dumps(list(map(asdict, comparison.changes)), devices=devices)
+    return _dumps(list(map(asdict, comparison.changes)), devices=devices, incomplete=gaps)
 
 
-def history_json(found: Sequence[History]) -> str:
+def history_json(found: Sequence[History], gaps: Sequence[str]) -> str:
     changes = [
         {
             "id": history.id,
@@ -38,7 +38,7 @@ def history_json(found: Sequence[History]) -> str:
         for history in found
         for point in history.points
     ]
-    return _dumps(changes)
+    return _dumps(changes, incomplete=gaps)
 
 
 def _run(run: Environment) -> dict[str, Any]:
@@ -47,6 +47,7 @@ def _run(run: Environment) -> dict[str, Any]:
         "started": run.started.isoformat(),
         "commit": run.commit and asdict(run.commit),
         "packages": run.packages,
+        "code": run.code,
     }
 
 

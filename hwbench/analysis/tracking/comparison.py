@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean, median
+from typing import NamedTuple
 
 from hwbench.analysis.tracking import rule
 from hwbench.analysis.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
@@ -22,6 +23,7 @@ from hwbench.analysis.tracking.observations import (
 from hwbench.analysis.tracking.rule import Variance
 from hwbench.errors import InputError
 from hwbench.grouping import grouped
+from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
 
 CONTROL_SLOWER = "control slower too"
@@ -29,6 +31,8 @@ NOT_COMPARABLE = "not comparable"
 
 # A case's appearances in the runs of one side, oldest first.
 _Repeats = list[Observed]
+# By run id, its cases.
+_ByRun = dict[str, list[tuple[CaseId, Observed]]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,13 @@ class Sides:
     @property
     def differences(self) -> dict[str, tuple[object, object]]:
         return differences(self.base[-1], self.new[-1]) if self.base and self.new else {}
+
+    @property
+    def ran_the_same_code(self) -> bool:
+        if not (self.base and self.new):
+            return False
+        base, new = self.base[-1], self.new[-1]
+        return bool(new.code) and (base.code, base.packages) == (new.code, new.packages)
 
 
 @dataclass(frozen=True)
@@ -69,28 +80,38 @@ class _Difference:
     control_shift: float = 0.0
 
 
+class _Listed(NamedTuple):
+    """A run without its results."""
+
+    device: str
+    environment: Environment
+    fullness: tuple[int, int]
+
+
 def compare(
-    base: Sequence[Run], new: Sequence[Run], threshold: float | None, *, every_device: bool = True
+    base: Iterable[Run], new: Iterable[Run], threshold: float | None, *, every_device: bool = True
 ) -> Comparison:
-    """Both are oldest first. With `every_device`, one that `new` lacks has its cases missing."""
-    measured = {run.header.run_id for run in new}
-    base = [run for run in base if run.header.run_id not in measured] or base
-    olds, news = _runs_of_the_newest_code(base), _runs_of_the_newest_code(new)
+    """Each side is read twice, and only what is judged is kept.
+
+    With `every_device`, one that `new` lacks has its cases missing.
+    """
+    in_base, in_new = _listed(base), _listed(new)
+    older = {run_id: run for run_id, run in in_base.items() if run_id not in in_new} or in_base
+    olds, news = _runs_of_the_newest_code(older), _runs_of_the_newest_code(in_new)
     if not olds.keys() & news.keys():
         raise InputError(
             f"no device is on both sides: BASE has {'; '.join(olds)}, and NEW has "
             f"{'; '.join(news)}. Compare runs from like hardware, with the same thread count"
         )
     sides = [
-        Sides(
-            device, *([environment_of(r.header) for r in s.get(device, [])] for s in (olds, news))
-        )
+        Sides(device, olds.get(device, []), news.get(device, []))
         for device in (olds | news if every_device else news)
     ]
+    before, after = _observed(base, in_base, olds), _observed(new, in_new, news)
     found = [
         entry
         for side in sides
-        for entry in _device_entries(olds.get(side.device, []), news.get(side.device, []))
+        for entry in _device_entries(_by_case(side.base, before), _by_case(side.new, after))
     ]
     noisy = Counter(bool(e.control) for e in found if isinstance(e, _Difference) and e.variances)
     changes = [
@@ -99,16 +120,38 @@ def compare(
     return Comparison(sides, changes)
 
 
-def _runs_of_the_newest_code(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    by_device = grouped(runs, lambda run: run.header.device.device_class)
-    for own in by_device.values():
-        newest = environment_of(own[-1].header)
-        own[:] = [run for run in own if environment_of(run.header).has_the_code_of(newest)]
-    return by_device
+def _listed(runs: Iterable[Run]) -> dict[str, _Listed]:
+    """The fullest copy of each."""
+    every = (
+        _Listed(run.header.device.device_class, environment_of(run.header), fullness(run))
+        for run in runs
+    )
+    return {run.environment.run_id: run for run in sorted(every, key=lambda run: run.fullness)}
 
 
-def _device_entries(base: list[Run], new: list[Run]) -> list[Change | _Difference]:
-    olds, news = _by_case(base), _by_case(new)
+def _runs_of_the_newest_code(runs: dict[str, _Listed]) -> dict[str, list[Environment]]:
+    ordered = sorted(runs.values(), key=lambda r: (r.environment.started, r.environment.run_id))
+    return {
+        device: [r.environment for r in own if r.environment.has_the_code_of(own[-1].environment)]
+        for device, own in grouped(ordered, lambda run: run.device).items()
+    }
+
+
+def _observed(
+    runs: Iterable[Run], listed: dict[str, _Listed], chosen: dict[str, list[Environment]]
+) -> _ByRun:
+    wanted = {run.run_id: listed[run.run_id].fullness for own in chosen.values() for run in own}
+    return {
+        run.header.run_id: [(case, found._replace(record=None)) for case, found in observe(run)]
+        for run in runs
+        # A run that is still going may have grown since the first reading.
+        if run.header.run_id in wanted and fullness(run) >= wanted[run.header.run_id]
+    }
+
+
+def _device_entries(
+    olds: dict[CaseId, _Repeats], news: dict[CaseId, _Repeats]
+) -> list[Change | _Difference]:
     entries = [
         entry
         for case in news | olds
@@ -123,11 +166,11 @@ def _device_entries(base: list[Run], new: list[Run]) -> list[Change | _Differenc
     return entries
 
 
-def _by_case(runs: list[Run]) -> dict[CaseId, _Repeats]:
+def _by_case(runs: list[Environment], observed: _ByRun) -> dict[CaseId, _Repeats]:
     cases: dict[CaseId, _Repeats] = {}
     for run in runs:
-        for case, observed in observe(run):
-            cases.setdefault(case, []).append(observed)
+        for case, found in observed[run.run_id]:
+            cases.setdefault(case, []).append(found)
     return cases
 
 

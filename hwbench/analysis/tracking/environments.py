@@ -18,6 +18,8 @@ class Environment:
     started: datetime
     commit: Commit | None
     packages: dict[str, str]
+    # The digest of each package's sources.
+    code: dict[str, str]
     card: str
     # The device's details and the run's settings.
     facts: dict[str, object]
@@ -30,6 +32,8 @@ class Environment:
         """Uncommitted code may change between any two runs, but not between a fleet's cards."""
         is_known = (self.commit and not self.commit.dirty) or self.run_id == other.run_id
         alike = (self.commit, self.packages) == (other.commit, other.packages)
+        shared = self.code.keys() & other.code.keys()
+        alike = alike and all(self.code[name] == other.code[name] for name in shared)
         return alike and (is_known or self.began_beside(other))
 
     def began_beside(self, other: "Environment") -> bool:
@@ -54,12 +58,18 @@ def environment_of(header: Header) -> Environment:
         **vars(header.plan.settings),
     }
     started = started if started.tzinfo else started.replace(tzinfo=UTC)
-    return Environment(header.run_id, started, header.commit, header.packages, device.id, facts)
+    code = {name: source.digest for name, source in header.code.items()}
+    packages = header.packages
+    return Environment(header.run_id, started, header.commit, packages, code, device.id, facts)
 
 
 def differences(before: Environment, after: Environment) -> dict[str, tuple[object, object]]:
     """The packages and facts that differ. None stands for one that a side lacks."""
     old, new = before.packages | before.facts, after.packages | after.facts
+    if before.commit == after.commit and before.code and after.code:
+        # Between two commits, other code is no news.
+        for facts, run in ((old, before), (new, after)):
+            facts.update((f"{name} code", digest) for name, digest in run.code.items())
     return {
         name: (old.get(name), new.get(name))
         for name in (*after.packages, *before.packages, *new, *old)

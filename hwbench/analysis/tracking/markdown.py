@@ -13,7 +13,11 @@ _HARMLESS = re.compile(r"([A-Za-z]+|[-+]?[0-9.,]+%?)( ([A-Za-z]+|[-+]?[0-9.,]+%?
 
 
 def to_markdown(report: Report) -> str:
-    parts = [f"### {report.headline}", *report.remarks]
+    parts = [
+        f"### {report.headline}",
+        *(f"Incomplete: {_as_text(gap)}" for gap in report.gaps),
+        *report.remarks,
+    ]
     room = _MOST_CHARACTERS
     tables = {}
     # What matters most gets its room first.

@@ -41,7 +41,7 @@ _ADDED = re.compile(
     r"|temperature_c|other_processes|energy_per_step_j"
 )
 # Details of our own benchmarks that say on what a result was measured.
-_INPUTS = ("data_digest", "distribution", "m", "n", "k", "layout")
+_INPUTS = ("data_digest", "distribution", "m", "n", "k", "layout", "library", "autocast")
 # Beyond the logarithm of any float, so that zero, negative and non-finite values keep their order.
 _SPAN = 750.0
 _DEVIATIONS_IN_AN_INTERVAL = 3.92
@@ -131,8 +131,8 @@ def observe(run: Run) -> Iterator[tuple[CaseId, Observed]]:
         record = run.records[key]
         cases[key] = PlannedCase(record.benchmark, record.method_version, record.axes)
     for key, case in cases.items():
-        axes = frozenset(plan.telling_axes(case.benchmark, case.axes).items())
-        yield CaseId(device, case.benchmark, axes), _observed(case, run.records.get(key), plan)
+        series = plan.series_of(case.benchmark, case.axes)
+        yield CaseId(device, *series), _observed(case, run.records.get(key), plan)
 
 
 def _observed(case: PlannedCase, record: Record | None, plan: Plan) -> Observed:

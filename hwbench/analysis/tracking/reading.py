@@ -8,9 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from hwbench.analysis.tracking.series import Gathering, gather
-from hwbench.store.fast_codec import decode_plain_line
+from hwbench.store.folders import StoredRuns, each_readable_run, run_files_in
 from hwbench.store.newest import NewestRuns, newest_of
-from hwbench.store.runfile import each_readable_run, each_run_at, run_files_in
 from hwbench.store.schema import Run
 
 # Fewer files would not repay a process's start.
@@ -26,7 +25,7 @@ def read_history(paths: Sequence[Path]) -> Part:
         parts = list(_in_parallel(run_files_in(path) if path.is_dir() else []))
         # This reading also says what is wrong with a path that gives no run.
         if not any(runs for _, runs in parts):
-            parts = [_read(each_run_at([path], decode_plain_line))]
+            parts = [_read(StoredRuns([path]))]
         for gathered, runs in parts:
             whole.absorb(gathered)
             newest += runs
@@ -51,5 +50,5 @@ def _in_parallel(files: list[Path]) -> Iterator[Part]:
 
 def _read_elsewhere(files: list[Path]) -> tuple[Part, list[str]]:
     with warnings.catch_warnings(record=True) as caught:
-        part = _read(each_readable_run(files, decode_plain_line))
+        part = _read(each_readable_run(files))
     return part, [str(warning.message) for warning in caught]

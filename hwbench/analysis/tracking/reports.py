@@ -19,6 +19,9 @@ _ABOUT_CONTROLS = (
     "Where a control was timed, the change is that of the ratio to it, "
     "and the control's own change stands beside it."
 )
+_SAME_CODE = (
+    "Both sides imported the same sources. If they should differ, install the changed code."
+)
 _CHANGE_HEADERS = ("case", "metric", "before", "after", "change", "interval", "control")
 
 
@@ -43,6 +46,8 @@ class Report:
     headline: str
     remarks: list[str]
     sections: list[Section]
+    # Files that were left out and runs that were cut short. These hold text from files.
+    gaps: Sequence[str] = ()
 
 
 def comparison_report(comparison: Comparison) -> Report:
@@ -64,7 +69,8 @@ def comparison_report(comparison: Comparison) -> Report:
     headline = counted(regressions, "regression") if regressions else "No regression found"
     return Report(
         f"{headline} in {counted(len(changes), 'result')}: {tally or 'nothing was measured'}",
-        _comparison_remarks(changes),
+        [_SAME_CODE] * any(sides.ran_the_same_code for sides in comparison.sides)
+        + _comparison_remarks(changes),
         [section for section in sections if section.rows],
     )
 

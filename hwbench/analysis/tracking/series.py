@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hwbench.analysis.tracking.environments import Environment, environment_of
 from hwbench.analysis.tracking.observations import STATUS, CaseId, Observed, observe
 from hwbench.errors import InputError
-from hwbench.store.runfile import fullness
+from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
 
 Floats = NDArray[np.float64]

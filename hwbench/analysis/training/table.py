@@ -173,3 +173,20 @@ def training_notes(device: DeviceResults) -> Iterator[str]:
             "On a CPU a run forms its 16-bit products in fp32 and rounds them once, as strict mode "
             "does. Its speed is from steps in the CPU's own 16-bit arithmetic."
         )
+    yield from dict.fromkeys(
+        filter(None, (autocast_caveat(r, device) for r in device.passed("convergence")))
+    )
+
+
+def autocast_caveat(result: Result, device: DeviceResults) -> str | None:
+    if not (device.is_cpu and "autocast" in str(result.values.get("recipe"))):
+        return None
+    if "autocast" not in result.values:
+        return (
+            "An autocast run here was trained by the CPU's own rules, which keep softmax, log, "
+            "sums and norms in 16 bits. Run it again for a verdict by CUDA's."
+        )
+    return (
+        "On a CPU an autocast run is trained by CUDA's rules, emulated: softmax, log, sums and "
+        "norms in fp32. The CPU's own autocast keeps those in 16 bits, and gave the speed."
+    )

@@ -10,14 +10,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from hwoptim import fallback
 from hwoptim.cuda import walker
-from hwoptim.cuda.trial import launches
 from hwoptim.cuda.uploads import Uploader, keep_while_in_use
 from hwoptim.rule import GRAD, AddressTable, Variant
 from hwoptim.settings import Scalar, StepSettings
 
 
-@cache
 def constants(variant: Variant) -> dict[str, Any]:
     """The compile-time arguments of `walker.walk`."""
     rule = import_module(f"hwoptim.cuda.{variant.rule}")
@@ -37,13 +36,24 @@ def constants(variant: Variant) -> dict[str, Any]:
 @cache
 def can_run(device: torch.device, variant: Variant) -> bool:
     """Find out with a skipped step."""
+    if not _has_ordered_atomics(device):
+        return False
     no_addresses, skip = (
         np.zeros((len(variant.dtypes) + 1, 1), np.int64),
         StepSettings(found_inf=1.0),
     )
-    return launches(
+    return fallback.launches(
         device, lambda: FusedKernel(device, variant, [0], [0]).launch(no_addresses, skip)
     )
+
+
+@cache
+def _has_ordered_atomics(device: torch.device) -> bool:
+    """The walker's step count needs them. Without, every variant would fail after its compile."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        fallback.warn(device, "the fused step needs compute capability 7.0")
+        return False
+    return True
 
 
 class FusedKernel:

@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from hwoptim.cuda.tiles import divide, rounded, sqrt
-from hwoptim.cuda.trial import launches
+from hwoptim.fallback import launches
 from hwoptim.rowwise.update import Prepared, RowUpdate, assert_in_range, require_in_range
 
 WARPS = 4
-_TILE = 1024
+TILE = 1024
 _MOST_ENTRIES = 128
 # A row and its gradient are held in registers.
 _WIDEST = 8192
@@ -114,7 +114,7 @@ def constants(update: RowUpdate) -> dict[str, Any]:
         "GRAD_STRIDE": update.grad.stride(0),
         "WIDTH": width,
         "COLUMNS": columns,
-        "ENTRIES": min(max(_TILE // columns, 1), _MOST_ENTRIES),
+        "ENTRIES": min(max(TILE // columns, 1), _MOST_ENTRIES),
         "DECAYS": update.weight_decay != 0,
         "COUNTED": update.counter is not None,
         "SUMS_DUPLICATES": update.sums_duplicates,

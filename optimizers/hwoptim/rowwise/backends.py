@@ -1,13 +1,13 @@
 """Hand an update to the back end that can serve it."""
 
 from functools import partial
-from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from hwoptim.backends import kernels_for
 from hwoptim.plain import rowwise as plain
 from hwoptim.rowwise.checks import check_tensors, in_memory, share_memory
 from hwoptim.rowwise.update import Prepared, RowUpdate
@@ -45,18 +45,15 @@ def _kernel_for(update: RowUpdate) -> ModuleType | None:
     weight, state, grad = update.weight, update.state, update.grad
     tensors = [t for t in (weight, state, grad, update.indices, update.counter) if t is not None]
     servable = (
-        weight.device.type in KERNEL_MODULES
-        and grad.numel()
+        grad.numel()
         and torch.float64 not in (weight.dtype, grad.dtype)
         and (weight.shape[1] == 1 or weight.stride(1) == 1)
         and all(in_memory(tensor) and not tensor.is_neg() for tensor in tensors)
         # Nothing that records torch's operations sees a write through a raw address.
         and not torch._C._len_torch_dispatch_stack()
     )
-    if not servable:
-        return None
-    module = import_module(KERNEL_MODULES[weight.device.type])
-    return module if module.can_run(update) else None
+    module = kernels_for(weight.device, KERNEL_MODULES) if servable else None
+    return module if module and module.can_run(update) else None
 
 
 def _apply_and_tell_autograd(prepared: Prepared, update: RowUpdate) -> None:

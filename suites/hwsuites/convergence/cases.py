@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import torch
-
-from hwbench.planning.protocol import Case, Timed, TimedWithCurves, Untimed
+from hwbench.hardware.features import is_older_than, is_rocm, lacks_bf16
+from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.store.schema import AxisValue
 from hwsuites.convergence import outcome
 from hwsuites.convergence.forensics.causes import REMEDIES
@@ -48,9 +47,9 @@ def training_run(case: Case) -> Timed | Untimed:
             provenance="emulated",
         )
 
-    set_switches(configuration.mode, task.device)
+    set_switches(configuration.mode, task.device, configuration.parts)
     step = TimedStep(trainer, ruined=verdict.details["outcome"] in ("diverged", "non-finite"))
-    return TimedWithCurves(
+    return RefinedTimed(
         run=step.run,
         before=step.prepare,
         check=lambda: verdict.metrics | step.split() | {"resident_bytes": step.resident_bytes()},
@@ -63,12 +62,12 @@ def training_run(case: Case) -> Timed | Untimed:
 def _require_support(configuration: Configuration, device: str) -> None:
     if device == "cpu" and configuration.mode == "no-split-k":
         raise NotImplementedError("a CPU has no split-K to turn off")
-    is_bf16 = configuration.parts.products == "bf16"
-    if device != "cpu" and is_bf16 and not torch.cuda.is_bf16_supported():
+    if configuration.parts.products == "bf16" and lacks_bf16(device):
         raise NotImplementedError("this GPU has no bf16")
-    is_tf32 = configuration.mode == "tf32"
-    if device != "cpu" and is_tf32 and torch.cuda.get_device_capability(device) < (8, 0):
+    if configuration.mode == "tf32" and is_older_than(device, (8, 0)):
         raise NotImplementedError("this GPU has no TF32")
+    if configuration.mode != "strict" and is_rocm(device):
+        raise NotImplementedError("on ROCm nothing shows that this mode takes effect in training")
 
 
 def _judge(task: Task, configuration: Configuration, run: History, control: History) -> Verdict:
@@ -96,6 +95,8 @@ def _judge(task: Task, configuration: Configuration, run: History, control: Hist
         "products": products_for(configuration, task.device),
         "data_digest": task.digest,
     }
+    if configuration.parts.autocast and task.device.type == "cpu":
+        details["autocast"] = "CUDA's, emulated"
     if not run.finite:
         cause, origin = "not reproduced", None
         if diagnosis := diagnose(task, configuration, run.died_at):

@@ -50,7 +50,7 @@ def train(trainer: Trainer) -> History:
     _evaluate(trainer, history, [])
     for stop in sorted(stops):
         losses = []
-        with in_mode(trainer.configuration.mode, task.device):
+        with in_mode(trainer.configuration.mode, task.device, trainer.configuration.parts):
             while trainer.steps_begun < stop:
                 losses.append(_step(trainer, history, watched=trainer.steps_begun + 1 == stop))
                 if not math.isfinite(losses[-1]):

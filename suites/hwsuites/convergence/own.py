@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hwbench.errors import InputError, UnavailableError, describe
 from hwbench.planning.fingerprints import FINGERPRINT_MARK, fingerprinted, selectable_name
+from hwbench.store.files import refuse_lfs_pointer
 from hwsuites.convergence.workload import Workload
 from hwsuites.importing import import_named
 
@@ -47,6 +48,7 @@ def _read(path: Path) -> str:
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text. Save it as UTF-8") from None
     if len(text.encode()) < LEAST_TEXT_BYTES:
+        refuse_lfs_pointer(text.encode())
         raise InputError(f"it is too short to learn from. Use {LEAST_TEXT_BYTES:,} bytes or more")
     return text
 

@@ -15,10 +15,11 @@ _DTYPES = {
     "bf16": "torch.bfloat16",
 }
 _MATMUL = "torch.backends.cuda.matmul"
+_CUBLASLT = 'torch.backends.cuda.preferred_blas_library("cublaslt")'
 
 
 def torch_lines(configuration: Configuration, device: str) -> list[str]:
-    """They expect `model`, `lr`, `batches` and `loss_of`. `device` is "cpu" or "cuda"."""
+    """They expect `model`, `lr`, `batches` and `loss_of`. `device` is "cpu", "cuda" or "rocm"."""
     parts = configuration.parts
     module, _, maker = configuration.impl.partition(":")
     if configuration.impl in TORCH_FLAGS:
@@ -34,6 +35,8 @@ def torch_lines(configuration: Configuration, device: str) -> list[str]:
     if device == "cuda" and configuration.optimizer != ADAGRAD:
         lines += _switches(configuration.mode, parts.products)
         lines += ["torch.backends.cudnn.allow_tf32 = False"] * (configuration.mode != "tf32")
+    # torch has the one name for both makers' cards.
+    device = device.replace("rocm", "cuda")
     if parts.weights != "fp32":
         lines.append(f"model.to({_DTYPES[parts.weights]})  # and floating-point inputs")
     lines.append(f"optimizer = {make}(model.parameters(), {keywords})")
@@ -61,11 +64,8 @@ def _switches(mode: str, dtype: str) -> list[str]:
         return []
     reduction = f"{_MATMUL}.allow_{dtype}_reduced_precision_reduction"
     return {
-        "strict": [f"{reduction} = False"],
+        "strict": [f"{_CUBLASLT}  # cuBLAS ignores the next line in bmm", f"{reduction} = False"],
         "reduced": [f"{reduction} = True  # torch's default"],
-        "no-split-k": [
-            'torch.backends.cuda.preferred_blas_library("cublaslt")',
-            f"{reduction} = (False, False)",
-        ],
+        "no-split-k": [_CUBLASLT, f"{reduction} = (False, False)"],
         "16-bit-accumulation": [f"{_MATMUL}.allow_fp16_accumulation = True"],
     }[mode]

@@ -10,11 +10,14 @@ from torch import Tensor
 
 import hwoptim
 from hwbench.running.switches import current_switches, switched_to
+from hwsuites.convergence.autocast import cudas_autocast_rules
 from hwsuites.convergence.recipes import (
     CLASS_NAMES,
     FIRST_LOSS_SCALE,
+    RECIPES,
     TORCH_FLAGS,
     Configuration,
+    Recipe,
 )
 from hwsuites.convergence.task import Batch, Task
 from hwsuites.convergence.widening import Widened
@@ -87,6 +90,7 @@ class Trainer:
         dtype = DTYPES[self.configuration.parts.products]
         with (
             torch.autocast(self.task.device.type, dtype) if autocast else nullcontext(),
+            cudas_autocast_rules() if autocast and self.products != "native" else nullcontext(),
             Widened(dtype) if self._is_widened else self._emulation(),
             watcher,
         ):
@@ -128,16 +132,18 @@ class Trainer:
 
 
 @contextmanager
-def in_mode(mode: str, device: torch.device) -> Iterator[None]:
+def in_mode(mode: str, device: torch.device, recipe: Recipe = RECIPES["fp32"]) -> Iterator[None]:
     """With the device's real switches. A CPU stays strict, and its modes are emulated."""
     with switched_to(current_switches()), warnings.catch_warnings():
         # Showing what that warning foretells is the purpose of the pure fp16 recipe.
         warnings.filterwarnings("ignore", "Optimizer state in fp16")
-        set_switches(mode, device)
+        set_switches(mode, device, recipe)
         yield
 
 
-def set_switches(mode: str, device: torch.device) -> None:
-    set_mode(mode if device.type == "cuda" else "strict", str(device))
+def set_switches(mode: str, device: torch.device, recipe: Recipe) -> None:
+    # Any model may hold batched products, as attention does.
+    narrow = DTYPES[recipe.products].itemsize == 2
+    set_mode(mode if device.type == "cuda" else "strict", str(device), batched_16_bit=narrow)
     # A user's convolutions and RNNs would otherwise run in TF32, even in the fp32 control.
     torch.backends.cudnn.allow_tf32 = mode == "tf32"

@@ -50,6 +50,7 @@ def _control(case: Case) -> Control:
     },
     valid=_valid,
     control=_control,
+    graphs=True,
 )
 @benchmark(
     axes={

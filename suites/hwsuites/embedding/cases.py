@@ -1,8 +1,10 @@
 """Set up one implementation, or one probe, on the group's table."""
 
+from dataclasses import replace
+
 import torch
 
-from hwbench.planning.protocol import Case, Timed
+from hwbench.planning.protocol import Case, RefinedTimed, Timed
 from hwsuites.embedding import fbgemm, updates
 from hwsuites.embedding.accuracy import judge_update
 from hwsuites.embedding.probe import bind_probe
@@ -37,9 +39,12 @@ def timed_update(case: Case) -> Timed:
             "state_bytes_per_param": update.state.nbytes / table.weight.numel(),
         }
 
-    return Timed(
+    return RefinedTimed(
         run=update.run,
         check=check,
+        check_replay=lambda replay: judge_update(
+            replace(update, run=replay), table, _TRAINING | without
+        ),
         bytes_moved=table.bytes_moved,
         counts={"lookups": table.rows},
         details={

@@ -5,13 +5,12 @@ accumulator. It flips only lowest bits, so the values stay fit for the other cas
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from hwbench.timing.loops import least_seconds
 from hwsuites.embedding.table import Table
-from hwsuites.hardware.reading import require_triton
+from hwsuites.triton_probes import tried
 
 _DISTANCES = (4, 8, 16, 32)
 
@@ -22,10 +21,7 @@ def bind_probe(table: Table, *, presorted: bool, reads_counter: bool) -> Callabl
     counter = table.counter.view(torch.int64) if reads_counter else None
     tensors = weight, state, grad, counter, rows, positions
     if weight.is_cuda:
-        require_triton(weight.device)
-        from hwsuites.embedding import probe_cuda
-
-        return partial(probe_cuda.launch, *tensors)
+        return tried(weight.device, "hwsuites.embedding.probe_cuda", *tensors)
 
     from hwsuites.embedding import probe_cpu
 

@@ -1,5 +1,7 @@
 """The row probe on a GPU."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -36,17 +38,17 @@ def touch_rows(
     tl.store(target, old ^ (source & 1), mask)
 
 
-def launch(
+def bind(
     weight: Tensor,
     state: Tensor,
     grad: Tensor,
     counter: Tensor | None,
     rows: Tensor,
     positions: Tensor | None,
-) -> None:
+) -> Callable[[], object]:
     words = weight.shape[1]
     columns = triton.next_power_of_2(words)
     entries = _TILE // columns
-    touch_rows[(triton.cdiv(len(rows), entries),)](
+    return lambda: touch_rows[(triton.cdiv(len(rows), entries),)](
         weight, state, grad, counter, rows, positions, len(rows), words, columns, entries
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hwoptim
-from hwbench.planning.protocol import Case
+from hwbench.planning.protocol import Case, in_a_graph
 from hwbench.store.schema import Axes
 from hwoptim.rowwise.backends import prepare
 from hwoptim.rowwise.update import RowUpdate
@@ -44,11 +44,13 @@ def summed(case: Case, table: Table, options: Options) -> Update:
     )
 
 
-def torch_sparse(_case: Case, table: Table, options: Options) -> Update:
+def torch_sparse(case: Case, table: Table, options: Options) -> Update:
     if options["weight_decay"]:
         raise NotImplementedError("torch's Adagrad has no weight decay for sparse gradients")
     if table.weight.dtype != torch.float32:
         raise NotImplementedError("torch keeps its accumulators in the table's dtype")
+    if in_a_graph(case.axes):
+        raise NotImplementedError("it waits for the device, so it cannot be captured")
     param = table.sparse_parameter()
     optimizer = torch.optim.Adagrad([param], **options, initial_accumulator_value=0.02)
 

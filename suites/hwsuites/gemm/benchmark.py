@@ -1,6 +1,6 @@
 """The GEMM benchmark's declaration."""
 
-from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
+from hwbench.planning.protocol import Case, Timed, Untimed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
 from hwsuites import ITEMSIZES
@@ -21,6 +21,8 @@ _CHECK_COPIES = 3
 
 def _valid(axes: Axes) -> bool:
     has_mode = axes["dtype"] in _MODES[str(axes["mode"])][axes["impl"] == "emulated"]
+    if axes["impl"] == "emulated" and in_a_graph(axes):
+        return False
     return has_mode and (axes["op"] == "bmm") == bool(shape_named(str(axes["shapes"])).batch)
 
 
@@ -42,6 +44,7 @@ def _call_seconds(case: Case) -> float:
     compared=("dtype", "mode", "impl"),
     ratios={"speedup": {"dtype": "fp32", "mode": "strict"}, "mode_speedup": {"mode": "strict"}},
     valid=_valid,
+    graphs=True,
     call_seconds=_call_seconds,
     parsers={"shapes": parse_shape},
     ceilings=["bandwidth", "peak_gemm"],

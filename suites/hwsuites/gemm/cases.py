@@ -6,13 +6,14 @@ from functools import partial
 
 import torch
 
-from hwbench.planning.protocol import Case, Timed, Untimed
+from hwbench.hardware.features import is_rocm
+from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.store.schema import AxisValue
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.accuracy import Reference
 from hwsuites.gemm.emulation import emulate
-from hwsuites.gemm.modes import set_mode
+from hwsuites.gemm.modes import library_for, set_mode
 from hwsuites.gemm.operands import DISTRIBUTION, OPERATIONS, Product, random_product
 from hwsuites.gemm.probe import Reduction, nonfinite_percent, probe_reduction
 from hwsuites.gemm.shapes import Shape, shape_named
@@ -23,11 +24,24 @@ InMode = Callable[[str], AbstractContextManager[object]]
 
 def real_product(case: Case) -> Timed:
     shape = shape_named(case["shapes"])
+    batched_16_bit = bool(shape.batch) and DTYPES[case["dtype"]].itemsize == 2
+    switch = partial(set_mode, device=case.device, batched_16_bit=batched_16_bit)
+    switch(case["mode"])
     product, details = _product(case, shape), _describe(shape)
-    set_mode(case["mode"], case.device)
-    return Timed(
+    if case.device != "cpu" and not is_rocm(case.device):
+        details["library"] = library_for(case["mode"], batched_16_bit=batched_16_bit)
+
+    def check() -> dict[str, float]:
+        errors = _examine(case, product, partial(_switched, switch), details)
+        # ROCm has no switch for it, and where cuBLASLt has no kernel torch goes back to cuBLAS.
+        if case.device != "cpu" and case["mode"] == "strict" and details.get("rounded_partials"):
+            raise NotImplementedError("the library rounds partial sums here, even in strict mode")
+        return errors
+
+    return RefinedTimed(
         run=product,
-        check=partial(_examine, case, product, partial(_switched, case.device), details),
+        check=check,
+        check_replay=lambda replay: Reference(product).judge(replay(), case["mode"]),
         bytes_moved=(shape.elements + shape.n * product.operation.has_bias) * product.a.itemsize,
         flops=shape.flops,
         details=details,
@@ -65,9 +79,9 @@ def _product(case: Case, shape: Shape) -> Product:
 
 
 @contextmanager
-def _switched(device: str, mode: str) -> Iterator[None]:
+def _switched(switch: Callable[[str], None], mode: str) -> Iterator[None]:
     with switched_to(current_switches()):
-        set_mode(mode, device)
+        switch(mode)
         yield
 
 

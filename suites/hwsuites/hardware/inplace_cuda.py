@@ -1,12 +1,12 @@
 """The in-place probe on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 1024
+TILE, WARPS = 1024, 4
 
 
 @triton.jit
@@ -20,6 +20,6 @@ def subtract_in_place(
     tl.store(c + i, value - z)
 
 
-def launch(streams: Sequence[Tensor]) -> None:
+def bind(streams: Sequence[Tensor]) -> Callable[[], object]:
     """The streams' length must be a multiple of `TILE`."""
-    subtract_in_place[(len(streams[0]) // TILE,)](*streams, TILE)
+    return lambda: subtract_in_place[(len(streams[0]) // TILE,)](*streams, TILE, num_warps=WARPS)

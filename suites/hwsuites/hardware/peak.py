@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from hwbench.hardware.features import is_rocm
 from hwbench.planning.protocol import Timed
 from hwbench.store.schema import AxisValue
 from hwsuites.floats import DTYPES
@@ -13,7 +14,7 @@ from hwsuites.gemm.pilot import best_rates, largest_square, plain_product
 from hwsuites.gemm.probe import probe_reduction
 from hwsuites.gemm.shapes import SMALLEST_N_AND_K, Shape
 
-# The 16-bit precisions have torch's default switches.
+# The 16-bit precisions have torch's default switches. ROCm has none, and only the one mode.
 _DTYPE_AND_MODE = {
     "fp64": ("fp64", "strict"),
     "fp32": ("fp32", "strict"),
@@ -29,6 +30,8 @@ _DEEPEST = 1 << 14
 
 def peak_product(precision: str, device: str) -> Timed:
     dtype, mode = _DTYPE_AND_MODE[precision]
+    if is_rocm(device) and mode == "reduced":
+        mode = "strict"
     layout, shape = _fastest(dtype, mode, device)
     set_mode(mode, device)
     product = random_product(plain_product(layout), shape, device).to(DTYPES[dtype])

@@ -15,12 +15,15 @@ TILE, WARPS = 2048, 8
 def add_up(
     words: tl.tensor, totals: tl.tensor, tiles: int, reads: int, each: int, TILE: tl.constexpr
 ) -> None:
-    first = tl.program_id(0) * each
+    read = tl.program_id(0) * each
+    end = tl.minimum(read + each, reads)
     total = tl.zeros((TILE,), tl.int64)
-    for read in range(first, tl.minimum(first + each, reads)):
+    # Not `range`, which Triton 3.6's interpreter cannot run over such values under NumPy 2.4.
+    while read < end:
         tile = words + tl.cast(read % tiles, tl.int64) * TILE
         # Past the L1 caches, whose sum would be mistaken for a part of the L2.
         total += tl.load(tile + tl.arange(0, TILE), cache_modifier=".cg")
+        read += 1
     tl.store(totals + tl.program_id(0), tl.sum(total))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hwbench.hardware.device import cache_bytes, free_memory
 from hwbench.planning.protocol import Case, Timed
+from hwsuites.triton_probes import tried
 
 # Per call, so that starting it takes about 1% of the time.
 _CPU_BYTES, _GPU_BYTES = 256 << 20, 2 << 30
@@ -19,21 +20,11 @@ _SMALLEST_ON_A_GPU = 512 << 10
 _HUGE_PAGE = 2 << 20
 
 
-def require_triton(device: torch.device) -> None:
-    from hwoptim.backends import triton_runs_on
-
-    if not triton_runs_on(device):
-        raise NotImplementedError("Triton cannot run on this device")
-
-
 def read(words: Tensor, passes: int = 1, blocks: int | None = None) -> Timed:
     """Checked by the words' sum, which wraps around."""
     run: Callable[[], Tensor | int]
     if words.is_cuda:
-        require_triton(words.device)
-        from hwsuites.hardware import read_cuda
-
-        run = read_cuda.bind(words, passes, blocks)
+        run = tried(words.device, "hwsuites.hardware.read_cuda", words, passes, blocks)
     else:
         from hwsuites.hardware import read_cpu
 

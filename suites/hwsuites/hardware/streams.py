@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hwbench.hardware.device import cache_bytes, free_memory
 from hwbench.planning.protocol import Timed
-from hwsuites.hardware.reading import read, require_triton
+from hwsuites.hardware.reading import read
+from hwsuites.triton_probes import tried
 
 # Each stream is at least twice the cache, so even a copy works on four times the cache. It is
 # also long enough that starting the threads, or the kernel, takes under 1% of a pass.
@@ -80,7 +81,4 @@ def _in_place(*streams: Tensor, prefetch: bool) -> Callable[[], object]:
         return bind(streams, prefetch)
     if prefetch:
         raise NotImplementedError("software prefetch is for CPUs")
-    require_triton(streams[0].device)
-    from hwsuites.hardware.inplace_cuda import launch
-
-    return partial(launch, streams)
+    return tried(streams[0].device, "hwsuites.hardware.inplace_cuda", streams)

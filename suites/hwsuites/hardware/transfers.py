@@ -3,7 +3,6 @@
 import torch
 
 from hwbench.planning.protocol import Case, Timed
-from hwbench.timing.clocks import synchronised_timer
 
 
 def copy_across(case: Case, size: int) -> Timed:
@@ -20,4 +19,4 @@ def copy_across(case: Case, size: int) -> Timed:
         run()
         assert torch.equal(source.cpu(), target.cpu()), "the copy differs from its source"
 
-    return Timed(run=run, check=check, before=synchronised_timer, bytes_moved=size)
+    return Timed(run=run, check=check, bytes_moved=size)

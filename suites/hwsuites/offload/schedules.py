@@ -60,7 +60,7 @@ def scheduled_step(case: Case) -> Timed:
         return {"rel_error": error}
 
     counts = {"params": sum(sizes)}
-    return Timed(run=run, check=check, before=synchronised_timer, counts=counts, details=details)
+    return Timed(run=run, check=check, counts=counts, details=details)
 
 
 def _model(sizes: list[int], dtype: torch.dtype, device: str) -> list[Tensor]:

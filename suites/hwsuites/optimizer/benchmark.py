@@ -55,6 +55,7 @@ def _control(case: Case) -> Control:
     kept_memory=_kept_memory,
     ratios={"slowdown": {"impl": "hwoptim"}},
     control=_control,
+    graphs=True,
 )
 @benchmark(
     axes={

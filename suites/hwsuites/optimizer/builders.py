@@ -22,7 +22,7 @@ def ours(job: Job, weight_update: str) -> list[Stepper]:
     import hwoptim
     from hwoptim.base import backends_used
 
-    options = job.options | {"state_dtype": job.model.dtypes[1]}
+    options = job.options | {"state_dtype": job.model.dtypes[1], "capturable": job.capturable}
     if weight_update != "nearest":
         options["weight_update"] = weight_update
     if weight_update == "stochastic":
@@ -40,8 +40,10 @@ def ours(job: Job, weight_update: str) -> list[Stepper]:
 def torch_adamw(job: Job, **flags: Any) -> list[Stepper]:
     import torch
 
-    optimizer = torch.optim.AdamW(job.model.params, **job.options, **flags)
-    job.resume(optimizer, step=_step_count(job, beside_param="fused" in flags))
+    optimizer = torch.optim.AdamW(
+        job.model.params, **job.options, **flags, capturable=job.capturable
+    )
+    job.resume(optimizer, step=_step_count(job, beside_param="fused" in flags or job.capturable))
     return [Stepper(optimizer, optimizer.step, lambda: "torch")]
 
 
@@ -86,6 +88,8 @@ def optimi(job: Job) -> list[Stepper]:
     make = getattr(import_module("optimi"), _CLASS_NAMES[job.optimizer])
     # The default is Triton on a GPU, and else a loop. AdamW's foreach overwrites the gradients.
     settings: dict[str, dict[str, bool]] = {"default": {}}
+    if job.model.params[0].is_cuda and not _suits_a_peers_triton_kernel(job):
+        settings = {"loop": {"triton": False}}
     if job.optimizer == "lion":
         settings["foreach"] = {"foreach": True}
     steppers = []
@@ -108,12 +112,20 @@ def lion_pytorch(job: Job) -> list[Stepper]:
     optimizers = {"loop": loop(params, **job.options)}
     if find_spec("lion_pytorch.foreach"):
         optimizers["foreach"] = import_module("lion_pytorch.foreach").Lion(params, **job.options)
-    if params[0].is_cuda and find_spec("triton") and job.model.dtypes[0].itemsize < 8:
-        # Not for fp64, because that kernel takes its scalars in fp32.
+    if params[0].is_cuda and _suits_a_peers_triton_kernel(job):
         optimizers["triton"] = loop(params, **job.options, use_triton=True)
     for optimizer in optimizers.values():
         job.resume(optimizer)
     return [Stepper(o, o.step, _named("lion-pytorch", name)) for name, o in optimizers.items()]
+
+
+def _suits_a_peers_triton_kernel(job: Job) -> bool:
+    """Not in fp64, because those kernels compute in fp32 or take their scalars in it."""
+    from hwbench.hardware.features import lacks_triton_support
+
+    weight = job.model.params[0]
+    supported = find_spec("triton") is not None and not lacks_triton_support(str(weight.device))
+    return supported and weight.itemsize < 8
 
 
 def _step_count(job: Job, *, beside_param: bool) -> Callable[["Tensor"], "Tensor"]:

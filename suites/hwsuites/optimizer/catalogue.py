@@ -12,7 +12,9 @@ _STATE_AS_WEIGHTS = [(dtype, dtype) for dtype in ITEMSIZES]
 
 def _ours(weight_update: str) -> Implementation:
     build = partial(builders.ours, weight_update=weight_update)
-    return Implementation(build, peer=False, widens=True, weight_update=weight_update)
+    return Implementation(
+        build, peer=False, widens=True, weight_update=weight_update, capturable=True
+    )
 
 
 def _one_at_a_time(sizes: Sequence[int]) -> int:
@@ -24,7 +26,9 @@ def all_at_once(sizes: Sequence[int]) -> int:
     return max(sum(sizes), _one_at_a_time(sizes))
 
 
-_torch_adamw = partial(Implementation, optimizers=["adamw"], dtypes=_STATE_AS_WEIGHTS)
+_torch_adamw = partial(
+    Implementation, optimizers=["adamw"], dtypes=_STATE_AS_WEIGHTS, capturable=True
+)
 
 # A speed-up is over the first peer here that was timed.
 IMPLEMENTATIONS = {

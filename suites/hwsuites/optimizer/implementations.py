@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hwbench.planning.protocol import Case
+
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
@@ -30,6 +32,7 @@ class Job:
     model: "Model"
     options: dict[str, Any]
     steps_taken: int
+    capturable: bool = False
 
     def resume(self, optimizer: "Optimizer", **makers: Callable[[Any], object]) -> None:
         """Give each parameter its moments, and whatever else `makers` make from it."""
@@ -54,8 +57,10 @@ class Implementation:
     build: Callable[[Job], list[Stepper]]
     optimizers: Sequence[str] = tuple(MOMENTS)
     peer: bool = True
-    # Takes the device, and raises if the machine lacks something or the device will not do.
-    require: Callable[[str], object] = lambda device: None
+    # Raises if the machine lacks something, or if the device will not do.
+    require: Callable[[Case], object] = lambda case: None
+    # Whether its step can be recorded in a CUDA graph, step count and all.
+    capturable: bool = False
     # The pairs of the weights' dtype and the state's that it has. None stands for all.
     dtypes: Sequence[tuple[str, str]] | None = None
     # Whether it computes in at least fp32 and rounds once.

@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from hwbench.errors import UnavailableError
+from hwbench.planning.protocol import Case
 
 
 def package(module: str, distribution: str) -> None:
@@ -16,8 +17,8 @@ def package(module: str, distribution: str) -> None:
         raise UnavailableError(f"{distribution} {cause}: pip install {distribution}") from error
 
 
-def deepspeed(device: str) -> None:
-    if device != "cpu":
+def deepspeed(case: Case) -> None:
+    if case.device != "cpu":
         raise NotImplementedError("DeepSpeed's CPUAdam and CPULion only step tensors on the CPU")
     # Read on import. Beside a GPU, DeepSpeed would otherwise need the CUDA toolkit for CPU code.
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -31,9 +32,15 @@ def extension_tools(who: str) -> None:
         raise UnavailableError(f"{who} needs ninja on the PATH: pip install ninja")
 
 
-def inductor(device: str) -> None:
-    if device == "cpu":
+def inductor(case: Case) -> None:
+    from hwbench.hardware.features import lacks_bf16, lacks_triton_support
+
+    if case.device == "cpu":
         _compiler("torch.compile", "CXX", "g++", "clang++")
+    elif lacks_triton_support(case.device):
+        raise NotImplementedError("torch.compile needs compute capability 7.0")
+    elif case["dtype"] == "bf16" and lacks_bf16(case.device):
+        raise NotImplementedError("torch.compile needs compute capability 8.0 for bf16")
     elif find_spec("triton") is None:
         raise UnavailableError("torch.compile needs Triton on a GPU: pip install triton")
     else:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from hwbench.planning.protocol import Case, Timed
+from hwbench.planning.protocol import Case, RefinedTimed
 from hwbench.store.schema import AxisValue
 from hwsuites.floats import DTYPES
 from hwsuites.optimizer.implementations import EXTRA_STATE, MOMENTS
@@ -52,13 +52,13 @@ def timed_step(
     give_gradients: Callable[[int], object],
     details: Mapping[str, AxisValue],
     weight_update: str = "nearest",
-) -> Timed:
+) -> RefinedTimed:
     model, turns = shared_model(case), itertools.cycle((1, 0))
     weight, state = (dtype.itemsize for dtype in model.dtypes)
     extra = EXTRA_STATE[weight_update].itemsize if weight_update in EXTRA_STATE else 0
     # The gradient is read, and all else is read and written.
     moved = 3 * weight + 2 * (len(model.moments) * state + extra)
-    return Timed(
+    return RefinedTimed(
         run=run,
         check=check,
         before=lambda: give_gradients(next(turns)),

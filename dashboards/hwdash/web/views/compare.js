@@ -75,7 +75,7 @@ const METHODS = {
   speedup: "Work per second, over the baseline's. A GPU's kernels count in device time.",
   rate: "Work per second. A GPU's kernels count in device time.",
   ceiling: "Each device against its own measured bandwidth, or its peak GEMM.",
-  joule: "From the whole card's power. A CPU reports none, and an unreliable reading is left out.",
+  joule: "From the whole card's power. A CPU reports none. A reading is left out if it is unreliable, or if over 5% of it is a call's untimed preparation.",
   dollar: "An hour of this work without a pause, over the hourly price that you enter above.",
 };
 

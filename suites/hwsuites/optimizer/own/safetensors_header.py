@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hwbench.errors import InputError, quote
+from hwbench.store.files import refuse_git_leftovers
 
 INDEX_SUFFIX = ".safetensors.index.json"
 # The format's own limit.
@@ -24,7 +25,9 @@ def checkpoint_shapes(path: Path) -> list[list[int]]:
             )
         return _file_shapes(path)
     with path.open("rb") as file:
-        shards = _json_object(file.read(_MOST_HEADER_BYTES)).get("weight_map")
+        content = file.read(_MOST_HEADER_BYTES)
+    refuse_git_leftovers(content, path)
+    shards = _json_object(content).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise InputError("the index has no weight_map of file names. Download it again")
     paths = [path.parent / name for name in sorted(set(shards.values()))]

@@ -3,11 +3,12 @@
 import copy
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from hwbench.planning.protocol import Case, Timed
+from hwbench.planning.protocol import Case, Timed, in_a_graph
 from hwsuites.floats import DTYPES
 from hwsuites.importing import import_named
 from hwsuites.optimizer import workload
@@ -52,6 +53,8 @@ class _Trainee:
 
 
 def users_step(case: Case) -> Timed:
+    if in_a_graph(case.axes):
+        raise NotImplementedError("nothing shows that its step count advances in a CUDA graph")
     make, rule = import_named(case["impl"]), RULES[case["optimizer"]]
 
     # On buffers of its own, so that a class which cannot do this case spoils nothing shared.
@@ -74,13 +77,14 @@ def users_step(case: Case) -> Timed:
             raise AssertionError(f"checked as {case['optimizer']}: {error}") from error
         return errors | workload.state_size(trainee.optimizer, model)
 
-    return workload.timed_step(
+    timed = workload.timed_step(
         case,
         run=trainee.optimizer.step,
         check=check,
         give_gradients=trainee.give_gradients,
         details={"distribution": DISTRIBUTION},
     )
+    return replace(timed, needs_before=trial.wrote_gradients)
 
 
 def _require_state_dtype(optimizer: Any, model: Model) -> None:

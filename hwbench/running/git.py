@@ -1,0 +1,31 @@
+"""Ask git about a folder. Without git, or outside a repository, the answers are empty."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from hwbench.store.schema import Commit
+
+
+def commit_at(folder: Path) -> Commit | None:
+    head = _git(folder, "rev-parse", "--verify", "HEAD").strip()
+    return Commit(head, bool(_git(folder, "status", "--porcelain", "-uno"))) if head else None
+
+
+def is_tracked(path: Path) -> bool:
+    """Whether git has the file, or any file in the folder."""
+    return bool(_git(path.parent, "ls-files", "--", path.name))
+
+
+def python_files_in_repository(folder: Path) -> tuple[Path, list[Path]]:
+    """The top of the repository that holds the folder, and its tracked modules from there."""
+    top = Path(_git(folder, "rev-parse", "--show-toplevel").rstrip("\n") or folder)
+    return top, [Path(name) for name in _git(top, "ls-files", "-z", "*.py").split("\0") if name]
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    if not shutil.which("git"):
+        return ""
+    command = ["git", "-C", str(folder), *arguments]
+    return os.fsdecode(subprocess.run(command, capture_output=True, check=False).stdout)

@@ -1,0 +1,63 @@
+"""Write a file whole or not at all, and recognise what git leaves in place of one."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hwbench.errors import InputError
+
+_LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?\s*version https://git-lfs\.github\.com/spec/")
+_CONFLICT = re.compile(rb"^(\xef\xbb\xbf)?(<{7}|>{7})( |\r?$)", re.MULTILINE)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """If this fails, a file that was there stays as it was."""
+    with naming(path):
+        if path.exists() and not path.is_file():
+            # A pipe or a device cannot be replaced.
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        draft = target.with_name(f".hwbench-{secrets.token_hex(4)}.tmp")
+        try:
+            append_durably(draft, content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def append_durably(path: Path, content: bytes) -> None:
+    with naming(path), path.open("ab") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def refuse_lfs_pointer(content: bytes, name: object = "it") -> None:
+    if _LFS_POINTER.match(content):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`")
+
+
+def refuse_git_leftovers(content: bytes, path: Path) -> None:
+    """Call this before blaming the format of a file that does not parse."""
+    refuse_lfs_pointer(content, path)
+    if marker := _CONFLICT.search(content):
+        line = content.count(b"\n", 0, marker.start()) + 1
+        raise InputError(
+            f"{path}, line {line}: has git's conflict markers. Keep one side, and delete them"
+        )

@@ -1,0 +1,105 @@
+"""Read the runs in files and folders one at a time, and keep track of what is missing from them."""
+
+import os
+import shlex
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from hwbench.errors import InputError
+from hwbench.store.runfile import SUFFIX, read_run
+from hwbench.store.schema import Run
+
+StrPath = str | os.PathLike[str]
+
+
+class StoredRuns:
+    """Each pass over it reads the files again, so that a long history need not fit in memory.
+
+    Runs come in no order, and copies of a run come too. A path that gives no run is an error.
+    """
+
+    def __init__(self, paths: Iterable[StrPath], *, warns: bool = True) -> None:
+        self._paths, self._warns = list(map(Path, paths)), warns
+        # After a pass: the files of the folders that could not be read, and why.
+        self.unreadable: dict[Path, str] = {}
+        self._shortfalls: dict[str, tuple[tuple[int, int], str | None]] = {}
+
+    def __iter__(self) -> Iterator[Run]:
+        for path in self._paths:
+            found, files = False, run_files_in(path) if path.is_dir() else None
+            for run in [read_run(path)] if files is None else self.readable(files):
+                found = True
+                self._note_shortfall(run)
+                yield run
+            if not found:
+                causes = [self.unreadable[file] for file in files or []]
+                raise InputError(
+                    causes[-1]
+                    if causes
+                    else f"{path}: holds no run file. Make one with `hwbench run --out {path}`"
+                )
+
+    def readable(self, files: Iterable[Path]) -> Iterator[Run]:
+        for path in files:
+            try:
+                yield read_run(path)
+            except (InputError, OSError) as error:
+                if self._warns and path not in self.unreadable:
+                    warnings.warn(f"left out {error}", stacklevel=2)
+                self.unreadable[path] = str(error)
+
+    @property
+    def shortfalls(self) -> dict[str, str]:
+        """After a pass: for each run of which no copy is whole, what it lacks."""
+        return {run_id: text for run_id, (_, text) in self._shortfalls.items() if text}
+
+    def _note_shortfall(self, run: Run) -> None:
+        run_id, own = run.header.run_id, fullness(run)
+        if run_id not in self._shortfalls or self._shortfalls[run_id][0] < own:
+            self._shortfalls[run_id] = own, shortfall_of(run)
+
+
+def shortfall_of(run: Run) -> str | None:
+    if not (pending := run.pending):
+        return None
+    total = len(run.header.plan.cases)
+    cause = (
+        "its budget ran out"
+        if all(case.key in run.records for case in pending)
+        else "it was interrupted, or its file was cut short"
+    )
+    lack = f"{run.path} lacks {len(pending)} of its {total} cases: {cause}"
+    return f"{lack}. To go on: {command_to_finish(run)}"
+
+
+def command_to_finish(run: Run) -> str:
+    path = run.path or Path(run.header.run_id + SUFFIX)
+    if run.header.is_imported:
+        return shlex.join([*run.header.command, "--out", str(path.parent)])
+    return shlex.join(["hwbench", "run", "--resume", str(path)])
+
+
+def run_files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == SUFFIX)
+
+
+def each_readable_run(files: Iterable[Path]) -> Iterator[Run]:
+    """A bad file only gets a warning."""
+    return StoredRuns([]).readable(files)
+
+
+def fullness(run: Run) -> tuple[int, int]:
+    """Of two copies of a run, one may have been resumed."""
+    return -len(run.pending), len(run.records)
+
+
+def once_each(runs: Iterable[Run]) -> list[Run]:
+    """Oldest first."""
+    by_id = {run.header.run_id: run for run in sorted(runs, key=fullness)}
+    return sorted(by_id.values(), key=lambda run: (run.header.started, run.header.run_id))
+
+
+def read_runs(paths: Iterable[StrPath]) -> list[Run]:
+    """All at once, oldest first. It is for a few runs."""
+    return once_each(StoredRuns(paths))

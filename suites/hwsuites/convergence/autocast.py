@@ -1,0 +1,94 @@
+"""Give a CPU's autocast the rules of CUDA's, which keeps softmax, log, sums and norms in fp32.
+
+The rules are dispatcher kernels, as torch's own are, so they also reach the operations that a layer
+calls from C++. They lie under the key of a device that torch has no rules for, which comes before
+the CPU's and which only this context turns on.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_dispatcher: Any = torch._C
+_KEY_NAME = "AutocastIPU"
+_KEY = getattr(_dispatcher.DispatchKey, _KEY_NAME)
+
+# The dispatcher lists the operations that only CUDA has a rule for. All but these run in fp32.
+_IN_16_BITS = {
+    *(
+        "addmv",
+        "addr",
+        "chain_matmul",
+        "convolution",
+        "_convolution",
+        "einsum",
+        "linalg_multi_dot",
+        "mv",
+    ),
+    *("gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"),
+}
+_IN_THE_WIDEST = {
+    *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "index_put", "scatter_add"),
+    *("tensordot", "vdot"),
+}
+# The CPU takes it whole in fp32. CUDA has rules only for its parts.
+_TAKEN_APART = "aten::cross_entropy_loss"
+
+
+@contextmanager
+def cudas_autocast_rules() -> Iterator[None]:
+    """They apply wherever the CPU's autocast is on."""
+    _registrations()
+    with (
+        _dispatcher._IncludeDispatchKeyGuard(_KEY),
+        _dispatcher._SetExcludeDispatchKeyGuard(_KEY, False),
+    ):
+        yield
+
+
+@cache
+def _registrations() -> tuple[torch.library.Library, ...]:
+    """They last as long as these objects do."""
+    on_cuda, on_cpu = (
+        set(_dispatcher._dispatch_get_registrations_for_dispatch_key(f"Autocast{device}"))
+        for device in ("CUDA", "CPU")
+    )
+    others, aten = (torch.library.Library(name, "IMPL", _KEY_NAME) for name in ("_", "aten"))
+    others.fallback(torch.library.fallthrough_kernel)
+    for full_name in (on_cuda - on_cpu) | {_TAKEN_APART}:
+        if full_name.startswith("aten::"):
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            operation = getattr(getattr(torch.ops.aten, name), overload or "default")
+            aten.impl(operation, partial(_as_on_cuda, operation))
+    return others, aten
+
+
+def _as_on_cuda(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_autocast_enabled("cpu") and operation.name() == _TAKEN_APART:
+        return operation._op_dk(_dispatcher.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    dtype = _dtype_for(operation.overloadpacket.__name__, tree_leaves((args, kwargs)))
+    with _dispatcher._SetExcludeDispatchKeyGuard(_KEY, True):
+        if dtype is None:
+            return operation(*args, **kwargs)
+        with torch.autocast("cpu", enabled=False):
+            args, kwargs = tree_map_only(Tensor, partial(_cast, dtype), (args, kwargs))
+            return operation(*args, **kwargs)
+
+
+def _dtype_for(name: str, arguments: list[Any]) -> torch.dtype | None:
+    """None leaves the call alone, as for a sum that names its dtype."""
+    if not torch.is_autocast_enabled("cpu") or any(isinstance(a, torch.dtype) for a in arguments):
+        return None
+    has_fp32 = any(isinstance(a, Tensor) and a.dtype == torch.float32 for a in arguments)
+    narrow = name in _IN_16_BITS or (name in _IN_THE_WIDEST and not has_fp32)
+    return torch.get_autocast_dtype("cpu") if narrow else torch.float32
+
+
+def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if is_eligible else tensor

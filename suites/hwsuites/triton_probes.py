@@ -1,0 +1,21 @@
+"""Try each Triton probe for itself, since one may run on a card where the fused step cannot."""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from hwoptim import fallback
+
+
+def tried(device: torch.device, module: str, *arguments: object) -> Callable[[], Any]:
+    """The launch that the module's `bind` returns for these arguments. It is made once here."""
+    if find_spec("triton") is None:
+        fallback.warn(device, "it is not installed")
+    else:
+        launch: Callable[[], Any] = import_module(module).bind(*arguments)
+        if fallback.launches(device, launch):
+            return launch
+    raise NotImplementedError("Triton cannot run this probe on this device")
