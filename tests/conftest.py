@@ -54,6 +54,8 @@ def _kernels_do_not_fall_back(request, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("history"):
+        pytest.importorskip("ruptures")
 
 
 @pytest.fixture(autouse=True)

@@ -99,6 +99,8 @@ def test_a_command(command, cli, monkeypatch, request, tmp_path):
     if part := next((part for part in RUN_ELSEWHERE if part in command), None):
         assert part in (CHECKOUT / "tests" / RUN_ELSEWHERE[part]).read_text(encoding="utf-8")
         return
+    if " track " in command:
+        pytest.importorskip("ruptures")
     request.getfixturevalue("readers_folder")
     monkeypatch.setattr(run_command, "make_plan", one_quick_case)
     program, *arguments = shlex.split(command)

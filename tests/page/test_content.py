@@ -175,6 +175,7 @@ def test_of_two_copies_of_a_run_the_resumed_one_is_kept(tmp_path):
         assert newest.runs == [whole]
 
 
+@pytest.mark.history
 def test_thinning_keeps_the_changes_the_spikes_and_the_newest_runs(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(timelines, "_MOST_POINTS", 24)
     times = [(10 + day % 3 / 10) * (2 if day >= 41 else 1) for day in range(90)]
@@ -191,6 +192,7 @@ def test_thinning_keeps_the_changes_the_spikes_and_the_newest_runs(cli, tmp_path
     assert content["results"][series["results"][0]]["run"].startswith("night-89")
 
 
+@pytest.mark.history
 def test_a_history_keeps_its_nans_its_doubts_and_its_source(cli, tmp_path):
     for day, (ms, wait) in enumerate([(1, 0), (2, 50), (math.nan, 0)]):
         metrics = {"median_ms": ms, "cpu_wait_pct": wait}
@@ -202,6 +204,7 @@ def test_a_history_keeps_its_nans_its_doubts_and_its_source(cli, tmp_path):
     assert (series["disturbed"], series["provenance"]) == ([1], "imported")
 
 
+@pytest.mark.history
 def test_an_acknowledged_regression_is_not_new(cli, tmp_path):
     def standings():
         series = content_of(cli, tmp_path)["history"]["series"]

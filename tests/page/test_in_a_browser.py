@@ -43,6 +43,7 @@ def overflows(tab):
 
 
 @pytest.mark.parametrize(("several", "options"), [(True, PHONE), (False, {})], ids=["three", "one"])
+@pytest.mark.history
 def test_every_view_shows_its_figures(visit, fleet, several, options):
     tab = visit(*fleet.glob("*" if several else f"*-{b'A'.hex()}.jsonl"), **options)
     assert tab.views() == list(VIEWS)
@@ -172,6 +173,7 @@ def test_the_keyboard_filters_sorts_and_reaches_the_samples(visit, fleet):
     assert tab.text("dialog h2") == "That result is not on this page"
 
 
+@pytest.mark.history
 def test_users_text_stays_text_on_the_page_and_in_every_csv(visit, tmp_path):
     records = [replace(r, axes=r.axes | {"impl": HOSTILE}) for r in steps(1) if not r.peer]
     metrics = {name: Metric(2.0, HOSTILE, "lower", "imported") for name in ("median_ms", HOSTILE)}

@@ -141,6 +141,7 @@ def test_a_series_that_was_stored_under_a_shortened_id_goes_on(cli, imported, do
     assert "@" not in cli("show", "both").stdout
 
 
+@pytest.mark.history
 def test_results_are_compared_and_tracked(cli, imported, document):
     for day in range(1, 7):
         document["machine_info"]["node"] = f"host-{day}"
