@@ -103,13 +103,18 @@ def ids_of(results: Iterable[Result]) -> list[str]:
 
 
 def latest_by_device(runs: Sequence[Run]) -> list[DeviceResults]:
-    """A group comes whole from one run, so its times and ratios agree. `runs` is oldest first."""
+    """`runs` is oldest first. A group comes whole from one run, so its times and ratios agree.
+
+    The devices are in order of name, so that another run changes neither that order nor the
+    colours that follow from it.
+    """
     by_device = grouped(runs, lambda run: run.header.device.identity)
     alike = Counter(device_class for device_class, _ in by_device)
-    return [
+    devices = [
         _latest(f"{name} #{identity[:6]}" if alike[name] > 1 else name, own)
         for (name, identity), own in by_device.items()
     ]
+    return sorted(devices, key=lambda device: device.name)
 
 
 def _latest(name: str, runs: list[Run]) -> DeviceResults:

@@ -54,7 +54,7 @@ def write_dashboard(paths: Sequence[Path], page: Path) -> None:
     folders = dict.fromkeys(path if path.is_dir() else path.parent for path in paths)
     acknowledged = [entry for folder in folders for entry in read_acknowledgements(folder)]
     gathered, newest = read_history(paths)
-    found, devices = histories(gathered, acknowledged=acknowledged), _devices(newest)
+    found, devices = histories(gathered, acknowledged=acknowledged), latest_by_device(newest)
     _write_page(devices, figure_frames(devices), timelines(found, devices), page)
 
 
@@ -74,7 +74,7 @@ def write_plots(paths: Sequence[Path], folder: Path, format: str) -> list[Path]:
 
 def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Path]]:
     """Write the plots, and the page without a history, beside a run file. Say what is where."""
-    devices, page = _devices(runs), run_file.with_suffix(".html")
+    devices, page = latest_by_device(runs), run_file.with_suffix(".html")
     frames = figure_frames(devices)
     with _or_elsewhere("plot", run_file.parent, "plots"):
         plots = _write_plots(frames, run_file.parent, f"{run_file.stem}-", "png", _SCREEN_DPI)
@@ -94,12 +94,7 @@ def _or_elsewhere(command: str, folder: Path, out: str) -> Iterator[None]:
 
 
 def _newest_results(paths: Sequence[Path]) -> list[DeviceResults]:
-    return _devices(newest_of(StoredRuns(paths)))
-
-
-def _devices(runs: Sequence[Run]) -> list[DeviceResults]:
-    """By name, because their order gives them their colours, which another run must not change."""
-    return sorted(latest_by_device(runs), key=lambda device: device.name)
+    return latest_by_device(newest_of(StoredRuns(paths)))
 
 
 def _write_page(
