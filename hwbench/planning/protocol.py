@@ -119,6 +119,7 @@ class Benchmark:
     has_graph_axis: bool = False
     # The rest is set by `refined`, which describes it.
     compared: tuple[str, ...] = ("impl",)
+    if_omitted: Mapping[str, Sequence[AxisValue]] = field(default_factory=dict)
     ratios: Mapping[str, Axes] = field(default_factory=dict)
     valid: Callable[[Axes], bool] = lambda axes: True
     kept_memory: Callable[[Case], int] = lambda case: 0

@@ -10,6 +10,7 @@ from hwbench.store.schema import Axes, AxisValue, Metric
 def refined(
     *,
     compared: tuple[str, ...] = ("impl",),
+    if_omitted: Mapping[str, Sequence[AxisValue]] | None = None,
     ratios: Mapping[str, Axes] | None = None,
     valid: Callable[[Axes], bool] = lambda axes: True,
     kept_memory: Callable[[Case], int] = lambda case: 0,
@@ -29,6 +30,8 @@ def refined(
 
     Args:
         compared: the axes whose values are sampled together, as one group.
+        if_omitted: for an axis that has no default and can grow, the values that a suite file
+            gets by leaving it out. They never change, so a stored file keeps its cases.
         ratios: for each paired ratio, such as "speedup", the axis values that turn a case into
             its baseline.
         valid: whether a combination of axis values means anything. The others are no cases.
@@ -64,6 +67,7 @@ def refined(
             defaults=defaults,
             has_graph_axis=graphs,
             compared=compared,
+            if_omitted=if_omitted or {},
             ratios=ratios or {},
             valid=valid,
             kept_memory=kept_memory,

@@ -95,11 +95,12 @@ def read_suite(path: Path, *, preset: bool = False) -> Suite:
 
 
 def grid_of(benchmark: Benchmark, given: dict[str, Any]) -> Grid:
-    """An axis that is not given takes its default, or else all of its values."""
+    """An axis that is not given takes its default, or else the values that it has always had."""
     values: dict[str, Sequence[AxisValue]] = {}
     for axis, valid in benchmark.axes.items():
         if axis not in given:
-            values[axis] = [benchmark.defaults[axis]] if axis in benchmark.defaults else valid
+            usual = benchmark.if_omitted.get(axis, valid)
+            values[axis] = [benchmark.defaults[axis]] if axis in benchmark.defaults else usual
             continue
         listed = given[axis] if isinstance(given[axis], list) else [given[axis]]
         if not listed:

@@ -1,8 +1,35 @@
-"""Fused drop-ins for `torch.optim`. The names in `__all__` are the whole public interface."""
+"""Fused drop-ins for `torch.optim`. The names in `__all__` are the whole public interface.
 
-from hwoptim.adamw import AdamW
-from hwoptim.lion import Lion
-from hwoptim.rowwise.function import rowwise_adagrad_
-from hwoptim.rowwise.optimizer import RowwiseAdagrad
+Each is imported when it is first asked for, so the tables here can be read without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# Imported now, so that it sees a fork that comes before the first step.
+import hwoptim.forks  # noqa: F401
 
 __all__ = ["AdamW", "Lion", "RowwiseAdagrad", "rowwise_adagrad_"]
+
+_MODULES = {
+    "AdamW": "hwoptim.adamw",
+    "Lion": "hwoptim.lion",
+    "RowwiseAdagrad": "hwoptim.rowwise.optimizer",
+    "rowwise_adagrad_": "hwoptim.rowwise.function",
+}
+
+if TYPE_CHECKING:
+    from hwoptim.adamw import AdamW
+    from hwoptim.lion import Lion
+    from hwoptim.rowwise.function import rowwise_adagrad_
+    from hwoptim.rowwise.optimizer import RowwiseAdagrad
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'hwoptim' has no attribute {name!r}")
+        globals()[name] = found = getattr(import_module(_MODULES[name]), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

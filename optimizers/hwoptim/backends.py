@@ -7,8 +7,6 @@ from types import ModuleType
 
 import torch
 
-# Imported now, not with the kernels, so that it sees a fork that precedes the first step.
-import hwoptim.cpu.threads  # noqa: F401
 from hwoptim import fallback
 from hwoptim.rule import Kernel, Variant
 

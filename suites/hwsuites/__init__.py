@@ -6,6 +6,8 @@ so that listing, planning and refusing a mistake stay instant.
 
 from pathlib import Path
 
+from hwoptim.formats import FORMATS
+
 MODULES = (
     "hwsuites.hardware.benchmarks",
     "hwsuites.optimizer.benchmark",
@@ -15,4 +17,6 @@ MODULES = (
     "hwsuites.convergence.benchmarks",
 )
 PRESETS = Path(__file__).parent / "presets"
-ITEMSIZES = {"fp64": 8, "fp32": 4, "fp16": 2, "bf16": 2}
+ITEMSIZES = {name: each.itemsize for name, each in FORMATS.items()}
+# What a `dtype` axis that a suite file leaves out stands for. A new format must not join it.
+DTYPES_IF_OMITTED = ("fp64", "fp32", "fp16", "bf16")

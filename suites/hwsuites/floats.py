@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-DTYPES = {
-    "fp64": torch.float64,
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
+from hwoptim.formats import FORMATS
+
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, each.torch_name) for name, each in FORMATS.items()
 }
 
 

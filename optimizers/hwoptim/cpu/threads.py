@@ -5,24 +5,15 @@ and abort after a fork or when two Python threads launch at once. None of them i
 """
 
 import ctypes
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import torch
 
+from hwoptim.forks import in_a_forked_child
+
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 @cache
@@ -42,7 +33,7 @@ def _python_pool(helpers: int) -> ThreadPoolExecutor:
 
 def threading_layer() -> str:
     # A forked child inherits a pool whose threads are gone, and would wait for them for ever.
-    if _forked:
+    if in_a_forked_child():
         return "serial"
     return "torch-openmp" if _gomp_parallel() else "python-threads"
 

@@ -3,7 +3,7 @@
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
-from hwsuites import ITEMSIZES
+from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 from hwsuites.gemm.shapes import SHAPES, parse_shape, shape_named
 
 # For each mode, the dtypes that torch has it for, and those that it is emulated for.
@@ -42,6 +42,7 @@ def _call_seconds(case: Case) -> float:
 
 @refined(
     compared=("dtype", "mode", "impl"),
+    if_omitted={"dtype": DTYPES_IF_OMITTED},
     ratios={"speedup": {"dtype": "fp32", "mode": "strict"}, "mode_speedup": {"mode": "strict"}},
     valid=_valid,
     graphs=True,

@@ -2,7 +2,7 @@
 
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
-from hwsuites import ITEMSIZES
+from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 
 PRECISIONS = ["fp64", "fp32", "tf32", "fp16", "bf16", "fp16-accumulation"]
 # From 8 KiB to 3 GiB, in steps of about half an octave.
@@ -119,7 +119,12 @@ def conversion(case: Case) -> Timed:
     return convert(case)
 
 
-@refined(compared=("dtype", "inputs"), ratios={"slowdown": {"inputs": "normal"}}, cache=["warm"])
+@refined(
+    compared=("dtype", "inputs"),
+    if_omitted={"dtype": DTYPES_IF_OMITTED},
+    ratios={"slowdown": {"inputs": "normal"}},
+    cache=["warm"],
+)
 @benchmark(
     axes={"op": ["mul", "linear"], "dtype": list(ITEMSIZES), "inputs": ["normal", "denormal"]}
 )
