@@ -3,11 +3,11 @@
 import pytest
 
 from hwbench.timing.clocks import synchronised_timer
+from hwoptim.rules import ELEMENTWISE
 from hwsuites.embedding.benchmark import OURS
 from hwsuites.floats import DTYPES
 from hwsuites.offload.schedules import scheduled_step
-from hwsuites.optimizer.catalogue import IMPLEMENTATIONS
-from hwsuites.optimizer.implementations import MOMENTS
+from hwsuites.optimizer.implementations import IMPLEMENTATIONS
 
 WEIGHT_UPDATES = [name for name, impl in IMPLEMENTATIONS.items() if impl.weight_update != "nearest"]
 
@@ -26,7 +26,7 @@ def test_lion_step(time_kernel, shapes, dtype):
 @in_group("weight updates")
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("impl", WEIGHT_UPDATES)
-@pytest.mark.parametrize("optimizer", MOMENTS)
+@pytest.mark.parametrize("optimizer", ELEMENTWISE)
 def test_weight_update(time_kernel, optimizer, impl, dtype):
     time_kernel("optimizer", optimizer=optimizer, shapes="resnet50", dtype=dtype, impl=impl)
 
@@ -39,7 +39,7 @@ def test_rowwise_adagrad(time_kernel, impl, dtype):
 
 
 @in_group("offload")
-@pytest.mark.parametrize("optimizer", MOMENTS)
+@pytest.mark.parametrize("optimizer", ELEMENTWISE)
 def test_offloaded_step(time_kernel, optimizer):
     """Without a GPU this times the tiles and the host's kernel, with copies within the host."""
     axes = {"optimizer": optimizer, "shapes": "resnet50", "dtype": "bf16", "impl": "pipelined"}

@@ -16,10 +16,10 @@ def environment(*first_on_path, **variables):
     return inherited | {"PYTHONPATH": os.pathsep.join(map(str, path))} | variables
 
 
-def python(*arguments, env=None, cwd=None):
+def python(*arguments, env=None, cwd=None, timeout=400):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, env=env or environment(), cwd=cwd, capture_output=True, text=True, timeout=400
+        command, env=env or environment(), cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
 
 

@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING
 
 # Imported now, so that it sees a fork that comes before the first step.
 import hwoptim.forks  # noqa: F401
+from hwoptim.rules import RULES as _RULES
 
 __all__ = ["AdamW", "Lion", "RowwiseAdagrad", "rowwise_adagrad_"]
 
-_MODULES = {
-    "AdamW": "hwoptim.adamw",
-    "Lion": "hwoptim.lion",
-    "RowwiseAdagrad": "hwoptim.rowwise.optimizer",
-    "rowwise_adagrad_": "hwoptim.rowwise.function",
-}
+_MODULES = {rule.class_name: rule.defined_at.partition(":")[0] for rule in _RULES.values()}
+_MODULES["rowwise_adagrad_"] = "hwoptim.rowwise.function"
 
 if TYPE_CHECKING:
     from hwoptim.adamw import AdamW

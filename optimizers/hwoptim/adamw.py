@@ -1,6 +1,5 @@
 """AdamW."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -8,8 +7,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hwoptim.base import FusedOptimizer, Group
-from hwoptim.options import WeightUpdate
-from hwoptim.settings import AdamWSettings
+from hwoptim.kernels import Scalar
+from hwoptim.rules import RULES, WeightUpdate
 
 _MODES = ("pytorch", "huggingface")
 
@@ -49,7 +48,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     Source: Loshchilov and Hutter 2019, arXiv:1711.05101.
     """
 
-    _rule = "adamw"
+    _rule = RULES["adamw"]
     _own_defaults = FusedOptimizer._own_defaults | {"mode": "pytorch", "correct_bias": True}
 
     def __init__(
@@ -105,20 +104,16 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         if mode == "pytorch" and not self._option(group, "correct_bias"):
             raise ValueError("PyTorch always corrects bias: pass mode='huggingface' to turn it off")
 
-    def _moment_keys(self, group: Group) -> Sequence[str]:
-        moments = ("exp_avg", "exp_avg_sq")
-        return (*moments, "max_exp_avg_sq") if group.get("amsgrad") else moments
-
-    def _settings(self, group: Group) -> AdamWSettings:
+    def _settings(self, group: Group) -> dict[str, Scalar]:
         if not group.get("decoupled_weight_decay", True):
             raise ValueError("AdamW's decay is always decoupled: use torch.optim.Adam for L2 decay")
         beta1, beta2 = group["betas"]
-        return AdamWSettings(
-            lr=group["lr"],
-            beta1=beta1,
-            beta2=beta2,
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            huggingface=self._option(group, "mode") == "huggingface",
-            correct_bias=bool(self._option(group, "correct_bias")),
-        )
+        return {
+            "lr": group["lr"],
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": group["eps"],
+            "weight_decay": group["weight_decay"],
+            "huggingface": self._option(group, "mode") == "huggingface",
+            "correct_bias": bool(self._option(group, "correct_bias")),
+        }

@@ -1,41 +1,77 @@
 """What fused optimizers share: options, plans, GradScaler, clipping and checkpoints."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from hwoptim import capture, checkpoints, clipping, noise, options
-from hwoptim.offload.plan import OffloadedStep, OffloadPlan
-from hwoptim.plan import Plan, PlannedStep
-from hwoptim.rule import GroupTensors, Kind
-from hwoptim.settings import Scalar, StepSettings
-from hwoptim.state import StateSpec
+from hwoptim.kernels import GroupTensors, Scalar
+from hwoptim.offload.plan import OffloadPlan
+from hwoptim.plan import PlainPlan, Plan
+from hwoptim.rules import Rule
+from hwoptim.state import Fp16Warning, StateSpec
+from hwoptim.stepping import SteppingOptimizer
 
 Group = dict[str, Any]
 
 
-class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule, its moments and its settings."""
+class _Checked(NamedTuple):
+    """A group's options, checked and worked out. Only a change to `given` repeats that."""
 
-    _rule: ClassVar[str]
+    given: list[Any]
+    spec: StateSpec
+    keys: list[str]
+    counts: dict[Tensor, Any] | None
+    noise_key: int
+    sign: float
+    max_grad_norm: float | None
+
+
+class _Ready(NamedTuple):
+    """One group's step, which nothing can refuse any more."""
+
+    plan: PlainPlan | OffloadPlan
+    tensors: GroupTensors
+    options: _Checked
+    settings: tuple[Scalar, ...]
+
+
+class FusedOptimizer(SteppingOptimizer):
+    """A subclass names its row of `hwoptim.rules`, and reads that row's settings from a group."""
+
+    _rule: ClassVar[Rule]
     # Options that torch lacks. A group holds one only if it differs from its default here, so
     # that tools which match checkpoints key by key, as torch.distributed's do, see torch's keys.
     _own_defaults: ClassVar[Group] = options.DEFAULTS
 
-    _warned_of_fp16_state = False
     _told_to_unscale: bool | None = None
     _shards: clipping.Shards | None = None
 
     def __init__(self, own_options: Group, /, *args: Any, **kwargs: Any) -> None:
-        self._plans: dict[int, Plan | OffloadPlan] = {}
+        self._forget_plans()
         self._chosen = {k: v for k, v in own_options.items() if v != self._own_defaults[k]}
         self._shards = clipping.shards_of_the_caller()
         super().__init__(*args, **kwargs)
+
+    def _forget_plans(self) -> None:
+        self._plans: dict[int, PlainPlan | OffloadPlan] = {}
+        self._checked: dict[int, _Checked] = {}
+        self._unsaved_counts: defaultdict[Tensor, Any] = defaultdict(dict)
+        self._fp16_warning: Fp16Warning = vars(self).get("_fp16_warning", Fp16Warning())
+        switches = (slot.only_with for slot in self._rule.slots)
+        self._option_names = (
+            *self._own_defaults,
+            "maximize",
+            "capturable",
+            *filter(None, switches),
+        )
+        self._in_kernel_order = itemgetter(*self._rule.settings)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -60,10 +96,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _option(self, group: Group, name: str) -> Any:
         return group.get(name, self.defaults.get(name, self._own_defaults[name]))
 
-    def _moment_keys(self, group: Group) -> Sequence[str]:
-        raise NotImplementedError
-
-    def _settings(self, group: Group) -> Sequence[Scalar]:
+    def _settings(self, group: Group) -> Mapping[str, Scalar]:
         raise NotImplementedError
 
     def _check_options(self, group: Group) -> None:
@@ -72,11 +105,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _spec(self, group: Group) -> StateSpec:
         offload = bool(self._option(group, "offload"))
         return StateSpec(
-            self._moment_keys(group),
+            self._rule,
+            self._rule.slot_keys(group),
             self._option(group, "state_dtype"),
             "master" if offload else self._option(group, "weight_update"),
             offload,
             bool(group.get("capturable")),
+            self._fp16_warning,
         )
 
     def add_param_group(self, param_group: Group) -> None:
@@ -86,100 +121,73 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._check_options(param_group)
         super().add_param_group(param_group)
 
-    @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and return the closure's loss."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-
-        with torch.set_grad_enabled(bool(self.defaults.get("differentiable"))):
-            self._step_groups(self.param_groups)
-        return loss
-
-    def _step_groups(self, groups: list[Group]) -> None:
+    def _step_groups(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        scaling = StepSettings(
-            0.0 if found_inf is None else found_inf, 1.0 if grad_scale is None else grad_scale
-        )
-        own_settings = list(map(self._settings, groups))
-        steps = [
-            self._bind(index, group, own_settings[index], unscale=grad_scale is not None)
-            for index, group in enumerate(groups)
-        ]
-        factors = self._grad_factors(steps, scaling.grad_scale)
-        for index, (group, step) in enumerate(zip(groups, steps, strict=True)):
-            key = noise.group_key(self._option(group, "seed") or 0, index)
-            common = scaling._replace(noise_key=key, grad_factor=factors[index])
-            step.run((*common, *own_settings[index]))
+        # All are checked before any moves, so that an error leaves the model as it was.
+        steps, clips = [], False
+        for index, group in enumerate(self.param_groups):
+            steps.append(self._get_ready(index, group, unscale=grad_scale is not None))
+            clips |= steps[-1].options.max_grad_norm is not None
+        found_inf = 0.0 if found_inf is None else found_inf
+        grad_scale = 1.0 if grad_scale is None else grad_scale
+        norm = self._grad_norm(steps, grad_scale) if clips else None
+        for plan, tensors, checked, settings in steps:
+            factor: Scalar = checked.sign
+            if norm is not None and checked.max_grad_norm is not None:
+                factor = factor * clipping.clip_factor(norm, checked.max_grad_norm)
+            plan.run(tensors, (found_inf, grad_scale, checked.noise_key, factor, *settings))
 
-    def _bind(
-        self, index: int, group: Group, settings: Sequence[Scalar], *, unscale: bool
-    ) -> PlannedStep | OffloadedStep:
-        self._check_options(group)
-        spec, params = self._spec(group), group["params"]
+    def _get_ready(self, index: int, group: Group, *, unscale: bool) -> _Ready:
+        settings = self._in_kernel_order(self._settings(group))
+        given = [*map(group.get, self._option_names), *map(self.defaults.get, self._own_defaults)]
+        checked = self._checked.get(index)
+        if checked is None or checked.given != given:
+            checked = self._checked[index] = self._check(index, group, given)
+        spec, params = checked.spec, group["params"]
         tensors = GroupTensors(
             params if isinstance(params, list) else list(params),
             self.state,
-            [*spec.keys, "step"],
-            partial(self._prepare_state, spec),
+            self.state if checked.counts is None else checked.counts,
+            checked.keys,
         )
-        if capturing := capture.is_capturing():
-            capture.require_replayable(spec, tensors, settings)
+
         # Nothing that records torch's operations sees a write through a raw address.
         traced = torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0
-        recorded = bool(traced or torch.is_grad_enabled())
+        recorded = traced or torch.is_grad_enabled()
         if spec.offload and recorded:
             raise RuntimeError("An offloaded step cannot be traced or differentiated")
-
-        kind = Kind(self._rule, spec.weight_update, unscale, not recorded, spec.offload)
+        kind = OffloadPlan if spec.offload else PlainPlan if recorded else Plan
         plan = self._plans.get(index)
-        step = (
-            plan.bind(kind, tensors) if plan and (not capturing or plan.can_be_captured()) else None
+        wanted = kind, spec, unscale, len(tensors.params)
+        if plan is None or (type(plan), plan.spec, plan.unscale, plan.size) != wanted:
+            plan = kind(spec, tensors, unscale=unscale)
+        if capture.is_capturing():
+            capture.require_replayable(spec, tensors, settings)
+            if not plan.can_be_captured(tensors):
+                plan = PlainPlan(spec, tensors, unscale=unscale)
+        self._plans[index] = plan
+        plan.check(tensors)
+        return _Ready(plan, tensors, checked, settings)
+
+    def _check(self, index: int, group: Group, given: list[Any]) -> _Checked:
+        self._check_options(group)
+        spec = self._spec(group)
+        return _Checked(
+            given,
+            spec,
+            [*spec.keys, "step"],
+            None if spec.saves_count else self._unsaved_counts,
+            noise.group_key(self._option(group, "seed") or 0, index),
+            -1.0 if group.get("maximize") else 1.0,
+            self._option(group, "max_grad_norm"),
         )
-        if step is None:
-            # A new launch allocates and compiles, which a capture forbids.
-            kind = kind._replace(fuse=kind.fuse and not capturing)
-            plan = self._plans[index] = (OffloadPlan if spec.offload else Plan)(kind, tensors)
-            step = plan.bind(kind, tensors)
-        assert step is not None
-        return step
 
-    def _grad_factors(
-        self, steps: Sequence[PlannedStep | OffloadedStep], grad_scale: Scalar
-    ) -> list[Scalar]:
-        factors: list[Scalar] = []
-        norm = None
-        for group in self.param_groups:
-            factors.append(-1.0 if group.get("maximize") else 1.0)
-            if (limit := self._option(group, "max_grad_norm")) is not None:
-                if norm is None:
-                    squares = (part for step in steps for part in step.grad_squares(grad_scale))
-                    clipping.require_whole_gradients(self.param_groups)
-                    norm = clipping.total_norm(squares, self._shards)
-                factors[-1] *= clipping.clip_factor(norm, limit)
-        return factors
-
-    def _prepare_state(self, spec: StateSpec, param: Tensor) -> None:
-        assert param.grad is not None
-        if param.grad.layout != torch.strided:
-            raise RuntimeError(
-                f"{type(self).__name__} does not support sparse gradients: "
-                "use torch.optim.SparseAdam or hwoptim.RowwiseAdagrad, or make the gradient dense"
-            )
-        if spec.moments[0] not in self.state[param]:
-            self._warn_of_fp16_state(spec.dtype_of(spec.moments[0], param))
-        spec.prepare(self.state[param], param)
-
-    def _warn_of_fp16_state(self, dtype: torch.dtype) -> None:
-        if dtype == torch.float16 and not self._warned_of_fp16_state:
-            self._warned_of_fp16_state = True
-            warnings.warn(
-                "Optimizer state in fp16 underflows for small gradients, and training can diverge "
-                "without a NaN. Pass state_dtype=torch.float32.",
-                stacklevel=2,
-            )
+    def _grad_norm(self, steps: list[_Ready], grad_scale: Scalar) -> Tensor:
+        clipping.require_whole_gradients(self.param_groups)
+        squares = (
+            part for step in steps for part in step.plan.grad_squares(step.tensors, grad_scale)
+        )
+        return clipping.total_norm(squares, self._shards)
 
     def state_dict(self) -> dict[str, Any]:
         def note_dtypes(_: Any, checkpoint: dict[str, Any]) -> None:
@@ -197,7 +205,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             value.dtype != spec.dtype_of(key, param)
             for param in group["params"]
             for key, value in self.state.get(param, {}).items()
-            if key in spec.moments and isinstance(value, Tensor)
+            if key in spec.slots and isinstance(value, Tensor)
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -217,15 +225,17 @@ class FusedOptimizer(torch.optim.Optimizer):
                 for param, key in zip(group["params"], merged["params"], strict=False):
                     state = states.get(key, {})
                     held_back.extend(
-                        (param, spec, n, state.pop(n), as_saved) for n in spec.keys if n in state
+                        (param, spec, n, state.pop(n), as_saved)
+                        for n in spec.keys
+                        if state.get(n) is not None
                     )
             return checkpoint | {"param_groups": groups, "state": states}
 
         def restore(_: Any) -> None:
             for param, spec, name, value, as_saved in held_back:
                 dtype = value.dtype if as_saved else spec.dtype_of(name, param)
-                if name in spec.moments:
-                    self._warn_of_fp16_state(dtype)
+                if name in spec.slots:
+                    self._fp16_warning.give_for(dtype)
                 self.state[param][name] = value.to(spec.device_of(param), dtype)
 
         # As hooks, these see the checkpoint after the user's own hooks, and finish before theirs.
@@ -237,7 +247,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._plans = {}
+        self._forget_plans()
 
 
 def backends_used(optimizer: FusedOptimizer) -> list[str]:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hwoptim.rule import GroupTensors
-from hwoptim.settings import Scalar
+from hwoptim.kernels import GroupTensors, Scalar
 from hwoptim.state import StateSpec
 
 
@@ -17,9 +16,9 @@ def is_capturing() -> bool:
 def require_replayable(spec: StateSpec, group: GroupTensors, settings: Sequence[Scalar]) -> None:
     active = [param for param in group.params if param.grad is not None]
     for fault, remedy in (
-        (not spec.capturable, "pass capturable=True"),
+        (spec.saves_count and not spec.capturable, "pass capturable=True"),
         # A replay would make the state anew.
-        (any("step" not in group.state.get(p, {}) for p in active), "take an ordinary step first"),
+        (any("step" not in group.counts.get(p, {}) for p in active), "take an ordinary step first"),
         (
             any(isinstance(value, Tensor) and not value.is_cuda for value in settings),
             "put a tensor lr or beta on the GPU",

@@ -7,8 +7,8 @@ from hwoptim import options
 Group = dict[str, Any]
 
 _SPELT_DTYPES = {str(dtype): dtype for dtype in options.STATE_DTYPES}
-# Marks a saved group whose moments are not in the dtype that its options give, as when the model
-# was cast after the first step. Loading converts the moments of any other group, as torch does.
+# Marks a saved group whose slots are not in the dtype that its options give, as when the model
+# was cast after the first step. Loading converts the slots of any other group, as torch does.
 _AS_SAVED = "keep_state_dtypes"
 
 
@@ -20,7 +20,7 @@ def saved_group(group: Group, *, has_other_dtypes: bool) -> Group:
 
 
 def loaded_group(saved: Group, own_options: Group) -> tuple[Group, bool]:
-    """The group, with the options that it lacks; and whether its moments keep their dtypes."""
+    """The group, with the options that it lacks; and whether its slots keep their dtypes."""
     group = own_options | saved
     asks_for_a_dtype = group.get("state_dtype") != saved.get("state_dtype")
     as_saved = bool(group.pop(_AS_SAVED, False)) and not asks_for_a_dtype

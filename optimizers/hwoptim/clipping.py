@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hwoptim.settings import Scalar
+from hwoptim.kernels import Scalar
 
 # As in `torch.nn.utils.clip_grad_norm_`.
 _GUARD = 1e-6
@@ -50,8 +50,8 @@ def require_whole_gradients(groups: Iterable[dict[str, Any]]) -> None:
 def grad_squares(params: Iterable[Tensor], grad_scale: Scalar) -> Iterator[Tensor]:
     """For each gradient that no kernel reads, the sum of its unscaled squares."""
     for param in params:
-        grad = param.grad
-        assert grad is not None
+        assert param.grad is not None
+        grad = param.grad.to_dense() if param.grad.is_sparse else param.grad
         wide = torch.promote_types(grad.dtype, torch.float32)
         if isinstance(grad_scale, Tensor):
             # Without fp16 to hold it back, a scale grows until scaled squares would overflow.

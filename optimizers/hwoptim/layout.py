@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 
+from hwoptim.formats import FORMATS, format_of
+
 _ELEMENT_DTYPES = {
-    torch.float64: "float64",
-    torch.float32: "float32",
-    torch.float16: "float16",
-    torch.bfloat16: "bfloat16",
+    getattr(torch, each.torch_name): each.torch_name for each in FORMATS.values()
+} | {
     torch.complex128: "float64",
     torch.complex64: "float32",
     torch.complex32: "float16",
@@ -35,8 +35,8 @@ def element_dtype(tensor: Tensor) -> str:
     return _ELEMENT_DTYPES[tensor.dtype]
 
 
-def is_16_bit(tensor: Tensor) -> bool:
-    return _ELEMENT_DTYPES.get(tensor.dtype) in ("float16", "bfloat16")
+def is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in _ELEMENT_DTYPES and format_of(element_dtype(tensor)).is_narrow
 
 
 def element_count(tensor: Tensor) -> int:
@@ -60,13 +60,17 @@ def is_flat(tensor: Tensor, strides: tuple[int, ...]) -> bool:
     )
 
 
-def overlapping(tensors: Sequence[Tensor]) -> NDArray[np.bool_]:
-    """Mark each tensor whose range of addresses meets another's."""
-    starts = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
-    stops = starts + np.array([extent(tensor) for tensor in tensors], np.int64)
+def span(tensor: Tensor) -> tuple[int, int]:
+    """Its first address, and the one after its last."""
+    return tensor.data_ptr(), tensor.data_ptr() + extent(tensor)
+
+
+def overlapping(spans: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+    """Mark each range of addresses that meets another."""
+    starts, stops = np.array(spans, np.int64).reshape(-1, 2).T
     order = np.argsort(starts, kind="stable")
     starts, stops = starts[order], stops[order]
-    marked = np.zeros(len(tensors), np.bool_)
+    marked = np.zeros(len(spans), np.bool_)
     marked[order[1:]] = starts[1:] < np.maximum.accumulate(stops)[:-1]
     marked[order[:-1]] |= stops[:-1] > starts[1:]
     return marked

@@ -1,14 +1,12 @@
 """Lion."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hwoptim.base import FusedOptimizer, Group
-from hwoptim.options import WeightUpdate
-from hwoptim.settings import LionSettings
+from hwoptim.kernels import Scalar
+from hwoptim.rules import RULES, WeightUpdate
 
 
 class Lion(FusedOptimizer):
@@ -31,7 +29,7 @@ class Lion(FusedOptimizer):
     Source: Chen et al. 2023, arXiv:2302.06675.
     """
 
-    _rule = "lion"
+    _rule = RULES["lion"]
     # Other Lions' checkpoints lack these.
     _own_defaults = FusedOptimizer._own_defaults | {
         "maximize": False,
@@ -75,9 +73,7 @@ class Lion(FusedOptimizer):
             own_options, params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}
         )
 
-    def _moment_keys(self, group: Group) -> Sequence[str]:
-        return ("exp_avg",)
-
-    def _settings(self, group: Group) -> LionSettings:
+    def _settings(self, group: Group) -> dict[str, Scalar]:
         beta1, beta2 = group["betas"]
-        return LionSettings(group["lr"], beta1, beta2, group["weight_decay"])
+        lr, weight_decay = group["lr"], group["weight_decay"]
+        return {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay}

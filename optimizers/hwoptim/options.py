@@ -1,11 +1,12 @@
 """The options that every fused optimizer has beyond torch's."""
 
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 
-WeightUpdate = Literal["nearest", "stochastic", "kahan", "master"]
+from hwoptim.formats import FORMATS
+from hwoptim.rules import WeightUpdate
 
 DEFAULTS: dict[str, Any] = {
     "state_dtype": None,
@@ -14,7 +15,7 @@ DEFAULTS: dict[str, Any] = {
     "max_grad_norm": None,
     "offload": False,
 }
-STATE_DTYPES = (None, torch.float64, torch.float32, torch.float16, torch.bfloat16)
+STATE_DTYPES = (None, *(getattr(torch, each.torch_name) for each in FORMATS.values()))
 
 
 def check(option: Callable[[str], Any]) -> None:

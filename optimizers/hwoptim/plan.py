@@ -1,171 +1,231 @@
-"""Sort a parameter group into launches, and notice when that has to be done again."""
+"""Sort a parameter group into launches, and revise that when its tensors change."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hwoptim import clipping, layout
 from hwoptim.backends import fused_kernel
+from hwoptim.kernels import GRAD, PARAM, STEP, AddressTable, GroupTensors, Kernel, Scalar, Variant
 from hwoptim.plain.elements import update_tensor
-from hwoptim.rule import (
-    COMPANIONS,
-    GRAD,
-    PARAM,
-    STEP,
-    AddressTable,
-    GroupTensors,
-    Kernel,
-    Kind,
-    Variant,
-)
-from hwoptim.settings import Scalar
-from hwoptim.survey import survey
-
-# The row, the launch's column and the wanted strides of a tensor that goes through a flat copy.
-_Staged = tuple[int, int, tuple[int, ...]]
+from hwoptim.rules import LOW_BITS
+from hwoptim.scan import CHANGED, IDLE, OPAQUE, Scan
+from hwoptim.state import StateSpec
 
 
-@dataclass
-class _Launch:
-    kernel: Kernel
+class _Column(NamedTuple):
+    """What a launch needs to know of one parameter."""
+
+    device: torch.device
     variant: Variant
-    columns: NDArray[np.intp]
-    staged: list[_Staged]
-
-    def own(self, addresses: AddressTable) -> AddressTable:
-        if len(self.columns) < addresses.shape[1]:
-            addresses = addresses[:, self.columns]
-        lacks_companion = len(self.variant.dtypes) + 1 < len(addresses)
-        return np.delete(addresses, STEP - 1, axis=0) if lacks_companion else addresses
+    size: int
+    # The ranges of addresses of the weight and of its step count.
+    spans: tuple[tuple[int, int], tuple[int, int]]
+    # The rows that go through a flat copy, and that copy's strides.
+    staged: list[int]
+    strides: tuple[int, ...]
 
 
-class Plan:
-    """The launches for one group. It holds no tensor, so moving or dropping one frees it."""
+class _Launch:
+    def __init__(self, kernel: Kernel, columns: dict[int, _Column], table: AddressTable) -> None:
+        self.kernel, self.indices = kernel, list(columns)
+        self._staged = [
+            (row, place, index, column.strides)
+            for place, (index, column) in enumerate(columns.items())
+            for row in column.staged
+        ]
+        rows = [*range(len(columns[self.indices[0]].variant.dtypes)), STEP]
+        self._whole = self._own = table
+        self._picks = None
+        if (len(rows), len(columns)) != table.shape:
+            self._picks = np.arange(table.size).reshape(table.shape)[np.ix_(rows, self.indices)]
+            self._own = np.empty(self._picks.shape, np.int64)
 
-    def __init__(self, kind: Kind, group: GroupTensors) -> None:
-        self._kind = kind
-        self._launches: list[_Launch] = []
-        self._plain: list[int] = []
-        self._ran_plain = False
+    def table(self) -> AddressTable:
+        """Its own part of the group's table, as last scanned."""
+        return self._own if self._picks is None else self._whole.take(self._picks, out=self._own)
 
-        columns: dict[int, list[Tensor]] = {}
-        for index, param in enumerate(group.params):
-            if not (kind.fuse and layout.has_address(param)):
-                self._plain.append(index)
-            elif param.grad is not None:
-                group.prepare(param)
-                column = group.streams(index)
-                if all(map(layout.has_address, column)) and isinstance(group.state[param], dict):
-                    columns[index] = column
-                else:
-                    self._plain.append(index)
+    def copies_a_gradient(self) -> bool:
+        return any(row == GRAD and self._whole[STEP, index] for row, _, index, _ in self._staged)
 
-        # Parameters that share memory or a step count are updated in turn, as in torch's loop.
-        shared = layout.overlapping([column[PARAM] for column in columns.values()])
-        if kind.weight_update == "master" and shared.any():
-            raise RuntimeError(
-                "Parameters with master weights must not share memory: list each once"
-            )
-        shared |= layout.overlapping([column[STEP] for column in columns.values()])
-        batches: defaultdict[tuple[torch.device, Variant, int], list[int]] = defaultdict(list)
-        for (index, column), alone in zip(columns.items(), shared, strict=True):
-            dtypes = tuple(map(layout.element_dtype, column[:STEP]))
-            variant = Variant(kind.rule, dtypes, kind.unscale, _weight_update(kind, column))
-            batches[column[PARAM].device, variant, index if alone else -1].append(index)
-        for (device, variant, _), batch in batches.items():
-            sizes = [layout.element_count(group.params[index]) for index in batch]
-            if kernel := fused_kernel(device, variant, sizes, batch):
-                staged = _to_stage([columns[index] for index in batch])
-                self._launches.append(_Launch(kernel, variant, np.array(batch), staged))
-            else:
-                self._plain += batch
-
-        _, self._fingerprint = survey(group)
-
-    @property
-    def backends(self) -> set[str]:
-        fused = {launch.kernel.description for launch in self._launches}
-        return fused | {"plain torch"} if self._ran_plain else fused
-
-    def can_be_captured(self) -> bool:
-        return all(launch.kernel.can_be_captured() for launch in self._launches)
-
-    def bind(self, kind: Kind, group: GroupTensors) -> "PlannedStep | None":
-        """This step, checked and ready to run; or None if it is not the one that was planned."""
-        addresses, fingerprint = survey(group)
-        if fingerprint != self._fingerprint or kind != self._kind:
-            return None
-        # The survey cannot see into these, so they are checked at every step.
-        plain = [index for index in self._plain if group.params[index].grad is not None]
-        self._ran_plain = bool(plain)
-        for index in plain:
-            group.prepare(group.params[index])
-        return PlannedStep(kind, group, addresses, self._launches, plain)
-
-
-class PlannedStep(NamedTuple):
-    kind: Kind
-    group: GroupTensors
-    addresses: AddressTable
-    launches: list[_Launch]
-    plain: list[int]
-
-    def grad_squares(self, grad_scale: Scalar) -> Iterator[Scalar]:
-        unfused = list(self.plain)
-        for launch in self.launches:
-            if any(row == GRAD for row, _, _ in launch.staged):
-                unfused += launch.columns.tolist()
-            else:
-                yield launch.kernel.grad_squares(launch.own(self.addresses), grad_scale)
-        yield from clipping.grad_squares((self.group.params[i] for i in unfused), grad_scale)
-
-    def run(self, settings: Sequence[Scalar]) -> None:
-        for launch in self.launches:
-            self._launch(launch, settings)
-        kind = self.kind
-        for index in self.plain:
-            column = self.group.streams(index)
-            how = _weight_update(kind, column)
-            update_tensor(kind.rule, column, settings, how, position=index, unscale=kind.unscale)
-
-    def _launch(self, launch: _Launch, settings: Sequence[Scalar]) -> None:
-        params, addresses = self.group.params, launch.own(self.addresses)
-        if len(launch.columns) < len(params):
-            params = list(map(params.__getitem__, launch.columns.tolist()))
-        # Autograd cannot see writes through raw addresses, and would use stale saved weights.
-        torch.autograd.graph.increment_version(params)
-
-        copies = []
-        for row, column, strides in launch.staged:
-            tensor = self.group.streams(launch.columns[column])[row]
-            flat = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-            addresses[row, column] = flat.data_ptr()
-            copies.append((row, tensor, flat))
-        launch.kernel.launch(addresses, settings)
+    def run(self, group: GroupTensors, settings: Sequence[Scalar], unscale: bool) -> None:
+        table, copies = self.table(), []
+        for row, place, index, strides in self._staged:
+            if table[STEP, place]:
+                tensor = group.streams(index)[row]
+                flat = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+                table[row, place] = flat.data_ptr()
+                copies.append((row, tensor, flat))
+        self.kernel.launch(table, settings)
         for row, tensor, flat in copies:
-            if row != GRAD or self.kind.unscale:
+            if row != GRAD or unscale:
                 tensor.copy_(flat)
 
 
-def _weight_update(kind: Kind, column: Sequence[Tensor]) -> str:
-    """Only 16-bit values need more than rounding to nearest."""
-    needy = column[:1] if kind.weight_update in COMPANIONS else column[:STEP]
-    return kind.weight_update if any(map(layout.is_16_bit, needy)) else "nearest"
+class PlainPlan:
+    """Steps in torch's operations: all of a group, or those of it that `Plan` cannot launch."""
+
+    def __init__(self, spec: StateSpec, group: GroupTensors, *, unscale: bool) -> None:
+        self.spec, self.unscale, self.size = spec, unscale, len(group.params)
+        self._plain: Sequence[int] = range(self.size)
+        # Those of them that have a gradient at this step.
+        self._due: list[int] = []
+
+    @property
+    def backends(self) -> set[str]:
+        return {"plain torch"} if self._due else set()
+
+    def can_be_captured(self, group: GroupTensors) -> bool:
+        return True
+
+    def check(self, group: GroupTensors) -> None:
+        """Get ready for one step, and raise if it cannot be taken. No weight moves."""
+        self._due = [index for index in self._plain if group.params[index].grad is not None]
+        for index in self._due:
+            self.spec.prepare(group, group.params[index])
+
+    def grad_squares(self, group: GroupTensors, grad_scale: Scalar) -> Iterator[Scalar]:
+        return clipping.grad_squares((group.params[index] for index in self._due), grad_scale)
+
+    def run(self, group: GroupTensors, settings: Sequence[Scalar]) -> None:
+        for index in self._due:
+            column = group.streams(index)
+            variant = self._variant(column, dtypes=())
+            update_tensor(variant, column, settings, position=index)
+
+    def _variant(self, column: Sequence[Tensor], dtypes: tuple[str, ...]) -> Variant:
+        """Only narrow values need more than rounding to nearest."""
+        how = self.spec.weight_update
+        needs_it = any(map(layout.is_narrow, column[:1] if how in LOW_BITS else column[:STEP]))
+        return Variant(self.spec.rule.name, dtypes, self.unscale, how if needs_it else "nearest")
 
 
-def _to_stage(columns: Sequence[Sequence[Tensor]]) -> list[_Staged]:
-    staged = []
-    for position, column in enumerate(columns):
-        strides = layout.dense_strides(column[PARAM])
-        staged += [
-            (row, position, strides)
-            for row, tensor in enumerate(column[:STEP])
-            if not layout.is_flat(tensor, strides)
-        ]
-    return staged
+class Plan(PlainPlan):
+    """The launches for one group. It holds no tensor, so moving or dropping one frees it.
+
+    A parameter keeps its place in a launch through the steps at which it has no gradient.
+    """
+
+    def __init__(self, spec: StateSpec, group: GroupTensors, *, unscale: bool) -> None:
+        super().__init__(spec, group, unscale=unscale)
+        self._scan, self._active, self._plain = Scan(group), 0, []
+        # None stands for a parameter that no kernel can walk.
+        self._columns: dict[int, _Column | None] = {}
+        self._launches: list[_Launch] = []
+
+    @property
+    def backends(self) -> set[str]:
+        return super().backends | {launch.kernel.description for launch in self._launches}
+
+    def can_be_captured(self, group: GroupTensors) -> bool:
+        """A revision allocates and compiles, which a capture forbids."""
+        ready = all(launch.kernel.can_be_captured() for launch in self._launches)
+        return ready and self._scan.read(group) != CHANGED
+
+    def check(self, group: GroupTensors) -> None:
+        self._active = self._scan.read(group)
+        if self._active == CHANGED:
+            self._revise(group)
+        # The scan cannot see into these, so they are checked at every step.
+        if self._plain or self._due:
+            super().check(group)
+
+    def grad_squares(self, group: GroupTensors, grad_scale: Scalar) -> Iterator[Scalar]:
+        for launch in self._launches:
+            if launch.copies_a_gradient():
+                params = (group.params[index] for index in launch.indices)
+                yield from clipping.grad_squares(
+                    (p for p in params if p.grad is not None), grad_scale
+                )
+            else:
+                yield launch.kernel.grad_squares(launch.table(), grad_scale)
+        yield from super().grad_squares(group, grad_scale)
+
+    def run(self, group: GroupTensors, settings: Sequence[Scalar]) -> None:
+        stepped = group.params
+        if self._active < self.size:
+            stepped = list(compress(stepped, (self._scan.fingerprints > OPAQUE).tobytes()))
+        if stepped:
+            # Autograd cannot see writes through raw addresses, and would use stale saved weights.
+            torch.autograd.graph.increment_version(stepped)
+            for launch in self._launches:
+                launch.run(group, settings, self.unscale)
+        if self._due:
+            super().run(group, settings)
+
+    def _revise(self, group: GroupTensors) -> None:
+        """If this raises, the plan is as it was, and the next step raises again."""
+        scan, columns = self._scan, dict(self._columns)
+        present = scan.fingerprints != IDLE
+        for index in np.flatnonzero(present & (scan.fingerprints != scan.planned)).tolist():
+            columns[index] = self._examine(group, index)
+        # An idle parameter's memory may since have gone to another, so it is examined anew.
+        for index in set.union(*_sharing_memory(columns)):
+            if not present[index]:
+                del columns[index]
+        self._launches, self._plain = self._sort_into_launches(columns)
+
+        scan.read(group)
+        scan.planned[present] = scan.fingerprints[present]
+        scan.planned[list(self._columns.keys() - columns.keys())] = IDLE
+        self._columns, self._active = columns, int((scan.fingerprints > OPAQUE).sum())
+
+    def _examine(self, group: GroupTensors, index: int) -> _Column | None:
+        param = group.params[index]
+        if not layout.has_address(param):
+            return None
+        self.spec.prepare(group, param)
+        column = group.streams(index)
+        if not (
+            all(map(layout.has_address, column)) and isinstance(group.state.get(param, {}), dict)
+        ):
+            return None
+        strides = layout.dense_strides(param)
+        return _Column(
+            param.device,
+            self._variant(column, tuple(map(layout.element_dtype, column[:STEP]))),
+            layout.element_count(param),
+            (layout.span(column[PARAM]), layout.span(column[STEP])),
+            [row for row, t in enumerate(column[:STEP]) if not layout.is_flat(t, strides)],
+            strides,
+        )
+
+    def _sort_into_launches(
+        self, columns: dict[int, _Column | None]
+    ) -> tuple[list[_Launch], list[int]]:
+        """The launches, and the parameters that are left for plain torch."""
+        share_weights, share_counts = _sharing_memory(columns)
+        if share_weights and self.spec.weight_update == "master":
+            raise RuntimeError(
+                "Parameters with master weights must not share memory: list each once"
+            )
+        launches, plain = [], []
+        batches: defaultdict[tuple[int, str, Variant], dict[int, _Column]] = defaultdict(dict)
+        for index, column in sorted(columns.items()):
+            if column is None:
+                plain.append(index)
+            else:
+                # Parameters that share memory or a count are updated in turn, as in torch's loop.
+                turn = index if index in share_weights or index in share_counts else -1
+                batches[turn, str(column.device), column.variant][index] = column
+        for (_, device, variant), batch in sorted(batches.items()):
+            sizes = [column.size for column in batch.values()]
+            if kernel := fused_kernel(torch.device(device), variant, sizes, list(batch)):
+                launches.append(_Launch(kernel, batch, self._scan.table))
+            else:
+                plain += batch
+        return launches, sorted(plain)
+
+
+def _sharing_memory(columns: dict[int, _Column | None]) -> list[set[int]]:
+    """The parameters whose weights overlap another's, and those whose step counts do."""
+    spans = {index: column.spans for index, column in columns.items() if column}
+    return [
+        set(compress(spans, layout.overlapping([pair[which] for pair in spans.values()])))
+        for which in range(2)
+    ]

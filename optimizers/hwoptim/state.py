@@ -1,68 +1,118 @@
 """Create a parameter's state, and refuse what would take a kernel outside its tensors."""
 
-from collections.abc import MutableMapping, Sequence
+import warnings
+from collections.abc import MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hwoptim import layout
-from hwoptim.rule import COMPANIONS
+from hwoptim.formats import FORMATS
+from hwoptim.kernels import GroupTensors
+from hwoptim.rules import LOW_BITS, Rule
 
 _HOST = torch.device("cpu")
+_LOW_BITS_FORMATS = dict(LOW_BITS.values())
+
+
+class Fp16Warning:
+    """Given once for each optimizer."""
+
+    given = False
+
+    def give_for(self, dtype: torch.dtype) -> None:
+        if dtype == torch.float16 and not self.given:
+            self.given = True
+            warnings.warn(
+                "Optimizer state in fp16 underflows for small gradients, and training can diverge "
+                "without a NaN. Pass state_dtype=torch.float32.",
+                stacklevel=2,
+            )
 
 
 @dataclass(frozen=True)
 class StateSpec:
     """What one group keeps for each of its parameters, and where."""
 
-    moments: Sequence[str]
+    rule: Rule
+    slots: tuple[str, ...]
     # None for the parameter's.
     dtype: torch.dtype | None
     weight_update: str
     offload: bool
     capturable: bool
+    fp16_warning: Fp16Warning
 
-    @property
+    @cached_property
     def keys(self) -> list[str]:
         """Of the tensors that have the parameter's shape."""
-        companion = COMPANIONS.get(self.weight_update)
-        return [*self.moments, companion] if companion else [*self.moments]
+        low_bits = LOW_BITS.get(self.weight_update)
+        return [*self.slots, low_bits.key] if low_bits else [*self.slots]
+
+    @property
+    def saves_count(self) -> bool:
+        """Stochastic rounding draws by the step count, so a resumed run needs it too."""
+        return self.rule.counts_steps or self.weight_update == "stochastic"
 
     def dtype_of(self, key: str, param: Tensor) -> torch.dtype:
-        if key == COMPANIONS["kahan"]:
-            return param.dtype
-        is_master = key == COMPANIONS["master"]
-        wide = torch.promote_types(param.dtype, torch.float32)
-        dtype = wide if is_master else self.dtype or (wide if self.offload else param.dtype)
+        if key not in _LOW_BITS_FORMATS:
+            wide = torch.promote_types(param.dtype, torch.float32)
+            dtype = self.dtype or (wide if self.offload else param.dtype)
+        elif name := _LOW_BITS_FORMATS[key]:
+            dtype = torch.promote_types(param.dtype, getattr(torch, FORMATS[name].torch_name))
+        else:
+            dtype = param.dtype
         return dtype.to_complex() if param.is_complex() and not dtype.is_complex else dtype
 
     def device_of(self, param: Tensor) -> torch.device:
         return _HOST if self.offload else param.device
 
-    def prepare(self, state: MutableMapping[str, Any], param: Tensor) -> None:
+    def prepare(self, group: GroupTensors, param: Tensor) -> None:
+        """Create its missing state, and raise if its tensors do not fit together."""
         assert param.grad is not None
-        keys = self.keys if self.offload or layout.is_16_bit(param) else self.moments
-        for key in COMPANIONS.values():
-            # One that is not kept up would later undo the steps in between.
-            if key not in keys:
-                state.pop(key, None)
+        if param.grad.layout != torch.strided and (self.offload or not self.rule.takes_sparse):
+            raise RuntimeError(
+                f"{self.rule.class_name} does not support sparse gradients here: "
+                "use torch.optim.SparseAdam or hwoptim.RowwiseAdagrad, or make the gradient dense"
+            )
         layout.require_match("parameter", param, param, param.device)
         layout.require_match("gradient", param.grad, param, param.device)
+        keys = self.keys if self.offload or layout.is_narrow(param) else self.slots
+        # As in torch, a parameter that needs no state gets no entry.
+        state = group.state[param] if keys else group.state.get(param, {})
+        is_first_step = any(state.get(key) is None for key in self.slots)
+        self._prepare_streams(state, param, keys)
+
+        count = group.counts[param]
+        if not self.rule.counts_steps and (is_first_step or "step" not in count):
+            count["step"] = 0 if is_first_step else 1
+        beside = self.capturable or (param.is_cuda and layout.has_address(param))
+        _prepare_step(count, self.device_of(param) if beside else _HOST)
+
+    def _prepare_streams(self, state: MutableMapping[str, Any], param: Tensor, keys: Any) -> None:
+        for key in _LOW_BITS_FORMATS:
+            # Low bits that are not kept up would later undo the steps in between.
+            if key not in keys:
+                state.pop(key, None)
         device = self.device_of(param)
         for key in keys:
-            if key not in state:
-                state[key] = torch.zeros_like(param, dtype=self.dtype_of(key, param), device=device)
-                if key == COMPANIONS["master"]:
+            dtype = self.dtype_of(key, param)
+            if state.get(key) is None:
+                if key in self.slots:
+                    self.fp16_warning.give_for(dtype)
+                state[key] = torch.zeros_like(param, dtype=dtype, device=device)
+                if key == LOW_BITS["master"].key:
                     state[key].copy_(param.detach())
+            elif state[key].is_sparse:
+                # torch makes a slot from a sparse gradient as sparse as that.
+                state[key] = state[key].to_dense()
             layout.require_match(key, state[key], param, device)
-            if key in COMPANIONS.values() and state[key].dtype != self.dtype_of(key, param):
+            if key in _LOW_BITS_FORMATS and state[key].dtype != dtype:
                 # The model has been cast, and the old dtype may not hold its new values.
-                state[key] = state[key].to(self.dtype_of(key, param))
-
-        beside = self.capturable or (param.is_cuda and layout.has_address(param))
-        _prepare_step(state, device if beside else _HOST)
+                state[key] = state[key].to(dtype)
 
 
 def _prepare_step(state: MutableMapping[str, Any], device: torch.device) -> None:

@@ -25,7 +25,7 @@ from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask, Machine
 from hwbench.store.schema import Device, Settings
 from hwoptim import backends, fallback
-from hwoptim.rule import Variant
+from hwoptim.kernels import Variant
 from hwsuites.convergence.cases import training_run
 from hwsuites.convergence.recipes import RECIPES, Configuration
 from hwsuites.convergence.snippet import torch_lines
@@ -218,9 +218,10 @@ def test_a_kernel_that_does_not_compile_costs_one_line(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_a_gpu_without_triton_is_told_so():
+def test_a_gpu_without_triton_is_told_so(monkeypatch):
+    monkeypatch.delitem(backends.PACKAGES, "cuda", raising=False)
     with pytest.warns(UserWarning, match="Triton cannot run.*not installed"):
-        assert backends.kernels_for(GPU, {}) is None
+        assert backends.kernels_for(GPU, "kernel") is None
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from hwbench.running.devices import parse_device, pick_devices
 from hwbench.running.headers import Launch, new_header, require_same_machine, require_same_plan
 from hwbench.running.worker import Worker
 from hwbench.store.schema import Device
-from hwsuites.optimizer.catalogue import IMPLEMENTATIONS
+from hwsuites.optimizer.implementations import IMPLEMENTATIONS
 from tests.processes import output_of
 
 SUITE = """version = 1

@@ -11,28 +11,31 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from hwoptim.cuda import kernel, walker
-from hwoptim.rule import Variant
+from hwoptim.formats import FORMATS
+from hwoptim.kernels import Variant
+from hwoptim.rules import LOW_BITS
 from hwsuites.hardware import inplace_cuda, read_cuda
+from tests.optim.rules import CHANGED, PLAIN
 
-HALVES = ("float16", "bfloat16")
-PAIRS = [
-    *((dtype, dtype) for dtype in ("float64", "float32", *HALVES)),
-    *((dtype, "float32") for dtype in HALVES),
+NARROW = [each.torch_name for each in FORMATS.values() if each.is_narrow]
+# The dtypes of the weights and of the state, and the weight update.
+MIXES = [
+    *((each.torch_name, each.torch_name, "nearest") for each in FORMATS.values()),
+    *((dtype, dtype, how) for how in ("stochastic", *LOW_BITS) for dtype in NARROW),
+    *((dtype, "float32", how) for how in ("nearest", "stochastic", *LOW_BITS) for dtype in NARROW),
 ]
-RULES = [("lion", 1), ("adamw", 2), ("adamw", 3)]
+RULES = list(dict.fromkeys((subject.name, len(subject.slots)) for subject in PLAIN + CHANGED))
 
 
-def variants(every):
-    """Unless `every` is set, each mix of dtypes and weight update, with the rules in turn."""
-    for number, (param, state) in enumerate(PAIRS):
-        updates = ["nearest", *["stochastic", "kahan", "master"] * (param in HALVES)]
-        for turn, how in enumerate(updates * (1 if param in HALVES else 3), number):
-            some = [(RULES[turn % 3], turn // 2 % 2 == 0)]
-            for (rule, moments), unscale in (
-                itertools.product(RULES, (False, True)) if every else some
-            ):
-                companion = {"kahan": [param], "master": ["float32"]}.get(how, [])
-                yield Variant(rule, (param, param, *[state] * moments, *companion), unscale, how)
+def variants(which):
+    """`fewest` meets each rule and number of slots once, and `some` each mix of dtypes too."""
+    mixes = MIXES[1::2][: len(RULES)] if which == "fewest" else MIXES
+    chosen = zip(mixes, itertools.cycle(RULES), itertools.cycle((False, False, True)))
+    if which == "every":
+        chosen = itertools.product(MIXES, RULES, (False, True))
+    for (param, state, how), (rule, slots), unscale in chosen:
+        low_bits = {"kahan": [param], "master": ["float32"]}.get(how, [])
+        yield Variant(rule, (param, param, *[state] * slots, *low_bits), unscale, how)
 
 
 def instructions(function, signature, constants, warps=walker.WARPS):
@@ -51,7 +54,7 @@ def instructions(function, signature, constants, warps=walker.WARPS):
 
 found = {}
 tables = {"chunk_map": "*i64", "tensors": "i32"}
-for variant in dict.fromkeys(variants(every="every" in sys.argv)):
+for variant in variants(sys.argv[2]):
     name = " ".join([variant.rule, variant.weight_update, str(variant.unscale), *variant.dtypes])
     signature = {"settings": "*fp64", "table": "*i64", **tables}
     found[name] = instructions(walker.walk, signature, kernel.constants(variant))

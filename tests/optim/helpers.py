@@ -1,13 +1,17 @@
+import io
 import os
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+from hwoptim import backends
+from hwsuites import floats
+
+DTYPES = list(floats.DTYPES.values())
 
 # Large enough for decay, eps and bias correction each to show in a 16-bit weight.
-REVEALING = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 2.0}
+SENSITIVE = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 2.0}
 
 
 def parameter(*shape, dtype=torch.float32, device="cpu"):
@@ -35,6 +39,20 @@ def new_gradients(params, *all_copies):
         copy_gradients(params, copies)
 
 
+def through_a_file(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def take_steps(count, *optimizers):
+    for _ in range(count):
+        new_gradients(*(optimizer.param_groups[0]["params"] for optimizer in optimizers))
+        for optimizer in optimizers:
+            optimizer.step()
+
+
 def assert_same(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
@@ -49,11 +67,11 @@ def _copy(tensor):
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def choose_backend(name, kernel_modules, triton_module, monkeypatch):
+def choose_backend(name, monkeypatch):
     """Send CPU tensors through Triton's interpreter, or through plain torch."""
     if name == "triton":
         if not (find_spec("triton") and os.environ.get("TRITON_INTERPRET")):
             pytest.skip("needs Triton's interpreter")
-        monkeypatch.setitem(kernel_modules, "cpu", triton_module)
+        monkeypatch.setitem(backends.PACKAGES, "cpu", "hwoptim.cuda")
     elif name == "plain":
-        monkeypatch.delitem(kernel_modules, "cpu")
+        monkeypatch.delitem(backends.PACKAGES, "cpu")

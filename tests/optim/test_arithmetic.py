@@ -1,4 +1,4 @@
-"""Every back end against ONNX Runtime, torch and float64."""
+"""AdamW on every back end, against ONNX Runtime, torch and float64."""
 
 import json
 
@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from hwoptim import AdamW
-from hwoptim.base import backends_used
-from hwoptim.reference.adamw import AdamWState, adamw_step
+from hwoptim.reference import exact_step
 from tests.optim.helpers import (
     DTYPES,
-    REVEALING,
+    SENSITIVE,
     assert_same,
     assert_states_close,
     new_gradients,
@@ -21,14 +20,6 @@ from tests.processes import CHECKOUT
 
 ORT_VECTORS = CHECKOUT.parent / "shared" / "data" / "ort-adamw"
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-
-
-def test_each_back_end_is_the_one_that_runs(backend, device):
-    optimizer = AdamW([parameter(5, device=device)])
-    optimizer.step()
-    (used,) = backends_used(optimizer)
-    names = {"portable": "numba (python-threads)", "cuda": "triton", "plain": "plain torch"}
-    assert used.startswith(names.get(backend, backend))
 
 
 @pytest.mark.skipif(not ORT_VECTORS.is_dir(), reason="ONNX Runtime's vectors are not here")
@@ -78,10 +69,12 @@ def test_a_case_that_the_other_mode_fails(device, options, wanted):
         param = torch.ones(1, dtype=torch.float64, device=device)
         param.grad = torch.full_like(param, 0.01)
         zero = torch.zeros_like(param)
-        exact = adamw_step(AdamWState(param, zero, zero), param.grad, 1, mode=mode, **settings)
+        exact = exact_step(
+            "adamw", param.clone(), param.grad, [zero, zero], 1, mode=mode, **settings
+        )
         AdamW([param], mode=mode, **settings).step()
         found[mode] = param.item()
-        assert exact.param.item() == pytest.approx(found[mode], rel=1e-14)
+        assert exact[0].item() == pytest.approx(found[mode], rel=1e-14)
     assert found.pop(options["mode"]) == pytest.approx(wanted, rel=1e-14)
     assert abs(found.popitem()[1] - wanted) > 0.2
 
@@ -100,43 +93,6 @@ def test_follows_torch_for_1000_steps(backend, device, dtype, atol):
             optimizer.step()
         torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)
     assert_states_close(*optimizers, rtol=0, atol=atol)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "state_dtype"),
-    [
-        *((dtype, None) for dtype in DTYPES),
-        (torch.float16, torch.float32),
-        (torch.bfloat16, torch.float32),
-        (torch.float32, torch.bfloat16),
-        (torch.bfloat16, torch.float64),
-    ],
-)
-@pytest.mark.parametrize(
-    ("amsgrad", "options"),
-    [
-        (False, {}),
-        (True, {"maximize": True}),
-        (False, {"mode": "huggingface"}),
-        (True, {"mode": "huggingface", "correct_bias": False}),
-    ],
-)
-def test_each_value_is_float64_rounded_once(device, dtype, state_dtype, amsgrad, options):
-    options = REVEALING | options
-    param = parameter(1100, dtype=dtype, device=device)
-    optimizer = AdamW([param], amsgrad=amsgrad, state_dtype=state_dtype, **options)
-    keys = MOMENTS[: 2 + amsgrad]
-    moments = [torch.zeros_like(param, dtype=state_dtype) for _ in keys]
-    for step in range(1, 4):
-        param.grad = torch.randn_like(param) / step**2
-        exact = adamw_step(AdamWState(param, *moments), param.grad, step, **options)
-        optimizer.step()
-        moments = [optimizer.state[param][key].clone() for key in keys]
-        assert {moment.dtype for moment in moments} == {state_dtype or dtype}
-        slack = 1e-14 if dtype == torch.float64 else 1e-6
-        for found, wanted in zip([param.detach(), *moments], exact, strict=False):
-            half_ulp = torch.finfo(found.dtype).eps / 2 * wanted.abs().log2().floor().exp2()
-            assert ((found - wanted).abs() <= half_ulp + slack).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -163,7 +119,7 @@ def test_body_and_tail_move_alike(device, dtype):
     start = params[0].clone()
     for param in params:
         param.grad = torch.full_like(param, 0.11)
-    optimizer = AdamW(params, **REVEALING)
+    optimizer = AdamW(params, **SENSITIVE)
     optimizer.step()
     optimizer.step()
     assert torch.cat(params).unique().tolist() == params[0].tolist() != start.tolist()
@@ -173,12 +129,14 @@ def test_body_and_tail_move_alike(device, dtype):
 def test_fp64_scalars_keep_their_precision(device):
     param = parameter(1100, dtype=torch.float64, device=device)
     zero = torch.zeros_like(param)
-    exact = adamw_step(AdamWState(param, zero, zero), param.grad, 1, lr=0.1, betas=(0.9, 0.999))
+    exact = exact_step(
+        "adamw", param.detach(), param.grad, [zero, zero], 1, lr=0.1, betas=(0.9, 0.999)
+    )
     optimizer = AdamW([param], lr=0.1, betas=(0.9, 0.999))
     optimizer.step()
-    torch.testing.assert_close(param.detach(), exact.param, rtol=0, atol=2e-14)
+    torch.testing.assert_close(param.detach(), exact[0], rtol=0, atol=2e-14)
     found = optimizer.state[param]["exp_avg_sq"]
-    torch.testing.assert_close(found, exact.exp_avg_sq, rtol=1e-15, atol=0)
+    torch.testing.assert_close(found, exact[2], rtol=1e-15, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

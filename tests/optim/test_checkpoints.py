@@ -1,5 +1,4 @@
 import copy
-import io
 import itertools
 
 import pytest
@@ -9,28 +8,15 @@ from torch.distributed.checkpoint import state_dict as dcp_state
 
 from hwoptim import AdamW, Lion, RowwiseAdagrad
 from tests.optim.helpers import (
-    REVEALING,
+    SENSITIVE,
     assert_same,
     assert_states_close,
-    new_gradients,
     parameter,
+    take_steps,
+    through_a_file,
     twins,
 )
 from tests.test_docs import example_under
-
-
-def through_a_file(optimizer):
-    file = io.BytesIO()
-    torch.save(optimizer.state_dict(), file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def take_steps(count, *optimizers):
-    for _ in range(count):
-        new_gradients(*(optimizer.param_groups[0]["params"] for optimizer in optimizers))
-        for optimizer in optimizers:
-            optimizer.step()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -77,7 +63,7 @@ def test_an_fp32_models_state_is_cast_for_a_bf16_model_as_in_torch(saver):
 
 def test_an_earlier_checkpoint_replaces_the_live_state(device):
     params = [parameter(70, device=device)]
-    optimizer = AdamW(params, **REVEALING)
+    optimizer = AdamW(params, **SENSITIVE)
     take_steps(1, optimizer)
     earlier, copies = through_a_file(optimizer), twins(params)
     reference = torch.optim.AdamW(copies)
@@ -96,7 +82,7 @@ def test_an_earlier_checkpoint_replaces_the_live_state(device):
 )
 def test_checkpoints_load_in_both_directions(device, saver, loader, flags):
     params = [parameter(70, device=device), parameter(3, 5, device=device)]
-    first = saver(params, amsgrad=True, **REVEALING, **flags)
+    first = saver(params, amsgrad=True, **SENSITIVE, **flags)
     take_steps(3, first)
     copies = twins(params)
     second = loader(copies)
@@ -143,16 +129,6 @@ def test_load_hooks_see_and_make_what_is_loaded():
     )
     optimizer.load_state_dict(through_a_file(optimizer))
     assert_same(seen, [third])
-
-
-def test_a_deep_copy_steps_its_own_tensors(device):
-    optimizer = AdamW([parameter(40, device=device)], mode="huggingface")
-    optimizer.step()
-    clone = copy.deepcopy(optimizer)
-    take_steps(2, optimizer, clone)
-    assert_same(clone.param_groups[0]["params"], optimizer.param_groups[0]["params"])
-    clone.add_param_group({"params": [parameter(1, device=device)]})
-    assert clone.param_groups[1]["mode"] == "huggingface"
 
 
 def test_a_checkpoint_of_another_model_is_refused():

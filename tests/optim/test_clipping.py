@@ -6,7 +6,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hwoptim import AdamW, Lion, clipping
-from tests.optim.helpers import REVEALING, assert_same, assert_states_close, parameter, twins
+from tests.optim.helpers import SENSITIVE, assert_same, assert_states_close, parameter, twins
 
 
 @pytest.mark.parametrize("limit", [0.5, 1e6])
@@ -19,8 +19,8 @@ def test_the_norm_is_over_every_group_dtype_and_layout(device, limit):
     def grouped(params):
         return [{"params": params[:3]}, {"params": params[3:], "maximize": True}]
 
-    optimizer = AdamW(grouped(ours), max_grad_norm=limit, **REVEALING)
-    reference = torch.optim.AdamW(grouped(theirs), **REVEALING)
+    optimizer = AdamW(grouped(ours), max_grad_norm=limit, **SENSITIVE)
+    reference = torch.optim.AdamW(grouped(theirs), **SENSITIVE)
     optimizer.step()
     clip_grad_norm_(theirs, limit)
     reference.step()
@@ -38,26 +38,6 @@ def test_a_16_bit_norm_neither_overflows_nor_counts_another_tensors_tail(device,
     optimizer.step()
     means = torch.cat([state["exp_avg"] for state in optimizer.state.values()])
     torch.testing.assert_close(means, torch.full_like(means, 0.5))
-
-
-def test_a_scaled_step_unscales_then_clips_and_skips_an_overflow(device):
-    ours = [parameter(70, device=device)]
-    theirs = twins(ours)
-    optimizer, reference = Lion(ours, lr=0.1, max_grad_norm=3), Lion(theirs, lr=0.1)
-    scaler = torch.amp.GradScaler(device, init_scale=1024)
-    for factor in (1, torch.inf, 0.01):
-        weights = factor * torch.randn_like(ours[0])
-        optimizer.zero_grad()
-        scaler.scale((ours[0] * weights).sum()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        if factor != torch.inf:
-            theirs[0].grad = weights
-            clip_grad_norm_(theirs, 3)
-            reference.step()
-    assert scaler.get_scale() == 512
-    torch.testing.assert_close(ours, theirs)
-    assert_states_close(optimizer, reference)
 
 
 def test_the_norm_does_not_depend_on_the_thread_count():

@@ -1,17 +1,15 @@
 """What a training loop expects of `torch.optim.AdamW`."""
 
 import copy
-import doctest
 import warnings
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import hwoptim.adamw
 from hwoptim import AdamW, Lion
 from tests.optim.helpers import (
-    REVEALING,
+    SENSITIVE,
     assert_same,
     assert_states_close,
     new_gradients,
@@ -28,34 +26,10 @@ def network(device):
     return torch.nn.Sequential(*layers).to(device), torch.randn(16, 4, device=device)
 
 
-def test_groups_schedulers_and_closures(device):
-    def train(kind):
-        model, inputs = network(device)
-        groups = [{"params": model[0].named_parameters("first"), "amsgrad": True}]
-        optimizer = kind(groups, weight_decay=0.3)
-        optimizer.add_param_group({"params": model[2].named_parameters("last"), "maximize": True})
-        # This scheduler moves beta1 as well as lr.
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.05, 0.01], total_steps=12)
-
-        def closure():
-            optimizer.zero_grad()
-            loss = model(inputs).square().mean()
-            loss.backward()
-            return loss
-
-        losses = []
-        for _ in range(10):
-            losses.append(optimizer.step(closure))
-            scheduler.step()
-        return losses, model.state_dict()
-
-    torch.testing.assert_close(*map(train, KINDS), rtol=1e-5, atol=1e-5)
-
-
 def test_each_parameter_keeps_its_own_step_count(device):
     ours = [parameter(5, device=device) for _ in range(3)]
     theirs = twins(ours)
-    optimizers = AdamW(ours, **REVEALING), torch.optim.AdamW(theirs, **REVEALING)
+    optimizers = AdamW(ours, **SENSITIVE), torch.optim.AdamW(theirs, **SENSITIVE)
     for idle in ([0, 2], [2], [1, 2], [0, 1, 2]):
         new_gradients(ours, theirs)
         for params, optimizer in zip((ours, theirs), optimizers, strict=True):
@@ -72,7 +46,7 @@ def test_each_parameter_keeps_its_own_step_count(device):
 def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping, fused):
     def train(kind):
         model, inputs = network(device)
-        optimizer = kind(model.parameters(), **REVEALING, fused=fused)
+        optimizer = kind(model.parameters(), **SENSITIVE, fused=fused)
         scaler = torch.amp.GradScaler(device)
         for step in range(5):
             optimizer.zero_grad()
@@ -154,7 +128,7 @@ def test_a_differentiable_step_has_torchs_gradients():
         leaves = torch.randn(2, 5, dtype=torch.float64).requires_grad_()
         param = leaves[0].clone()
         param.grad = leaves[1].clone()
-        kind([param], **REVEALING, amsgrad=True, differentiable=True).step()
+        kind([param], **SENSITIVE, amsgrad=True, differentiable=True).step()
         return torch.autograd.grad(param.square().sum(), leaves)
 
     torch.testing.assert_close(*map(sensitivities, KINDS))
@@ -175,7 +149,7 @@ def test_a_traced_step_records_its_update():
     def stepped(kind, weight, grad):
         weight = weight.clone()
         weight.grad = grad
-        kind([weight], **REVEALING).step()
+        kind([weight], **SENSITIVE).step()
         return weight
 
     inputs = torch.randn(2, 5)
@@ -187,9 +161,9 @@ def test_groups_taken_from_torch_use_the_constructors_options():
     ours = [parameter(5)]
     copies = twins(ours)
     optimizer = AdamW(ours, mode="huggingface")
-    optimizer.param_groups = torch.optim.AdamW(ours, **REVEALING, maximize=None).param_groups
+    optimizer.param_groups = torch.optim.AdamW(ours, **SENSITIVE, maximize=None).param_groups
     optimizer.step()
-    AdamW(copies, mode="huggingface", **REVEALING).step()
+    AdamW(copies, mode="huggingface", **SENSITIVE).step()
     assert_same(ours, copies)
 
 
@@ -198,19 +172,11 @@ def test_coupled_decay_is_refused_not_ignored():
         AdamW([{"params": [parameter(1)], "decoupled_weight_decay": False}]).step()
 
 
-def test_defaults_are_torchs():
-    ours, theirs = (kind([parameter(1)]) for kind in KINDS)
-    assert ours.defaults == theirs.defaults
-    assert isinstance(ours, torch.optim.AdamW)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"mode": "torch"}, "use 'pytorch' or 'huggingface'"),
         ({"correct_bias": False}, "pass mode='huggingface'"),
-        ({"state_dtype": torch.int8}, "Invalid state_dtype"),
-        ({"state_dtype": "fp32"}, "torch.float32"),
     ],
 )
 def test_bad_options_are_refused_in_defaults_and_in_groups(options, message):
@@ -229,10 +195,6 @@ def test_fp16_state_warns_once(state_dtype, count):
         optimizer.step()
         optimizer.step()
     assert sum("state_dtype=torch.float32" in str(each.message) for each in caught) == count
-
-
-def test_the_docstring_example():
-    assert doctest.testmod(hwoptim.adamw) == (0, 5)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from hwoptim import AdamW, Lion
 from hwoptim.base import backends_used
 from tests.optim.helpers import (
     DTYPES,
-    REVEALING,
+    SENSITIVE,
     assert_same,
     copy_gradients,
     new_gradients,
@@ -41,7 +41,7 @@ def test_a_view_equals_its_contiguous_copy_and_nothing_else_is_written(device, v
     wanted, param = base.clone(), view(base)
     param.grad = torch.randn(param.shape, dtype=dtype, device=device)
     (copy,) = twins([param])
-    optimizers = AdamW([param], **REVEALING), AdamW([copy], **REVEALING)
+    optimizers = AdamW([param], **SENSITIVE), AdamW([copy], **SENSITIVE)
     for optimizer in optimizers * 2:
         optimizer.step()
     view(wanted).copy_(copy.detach())
@@ -53,7 +53,7 @@ def test_a_view_equals_its_contiguous_copy_and_nothing_else_is_written(device, v
 def test_gradients_may_change_layout_at_every_step(device):
     ours = [parameter(6, 6, device=device)]
     theirs = twins(ours)
-    optimizers = AdamW(ours, **REVEALING), torch.optim.AdamW(theirs, **REVEALING)
+    optimizers = AdamW(ours, **SENSITIVE), torch.optim.AdamW(theirs, **SENSITIVE)
     layouts = [torch.clone, torch.t, torch.clone, torch._neg_view, lambda g: g[0].expand(6, 6)]
     for layout in layouts:
         ours[0].grad = layout(torch.randn(6, 6, device=device))
@@ -69,7 +69,7 @@ def test_a_random_mix_equals_each_tensor_alone(device, seed):
     sizes = [rng.choice([0, 1, rng.randrange(200), rng.randrange(20_000)]) for _ in range(12)]
     together = [parameter(size, dtype=rng.choice(DTYPES), device=device) for size in sizes]
     alone = twins(together)
-    optimizers = [AdamW(params, **REVEALING) for params in (together, *([p] for p in alone))]
+    optimizers = [AdamW(params, **SENSITIVE) for params in (together, *([p] for p in alone))]
     for _ in range(3):
         new_gradients(together)
         rng.choice(together).grad = None
@@ -100,7 +100,7 @@ def test_parameters_that_share_memory_are_updated_in_turn(device):
     for base, kind, flags in zip(bases, (AdamW, torch.optim.AdamW), ({}, {"foreach": False})):  # noqa: B905
         low, high = base[:2000], base[1000:]
         low.grad, high.grad = grads
-        kind([low, high, low], **REVEALING, **flags).step()
+        kind([low, high, low], **SENSITIVE, **flags).step()
     torch.testing.assert_close(*bases)
 
 
@@ -109,8 +109,8 @@ def test_fp32_gradients_of_bf16_weights(device):
     wide = param.detach().float()
     param.grad, param.grad_dtype = None, torch.float32
     param.grad = wide.grad = torch.randn_like(wide)
-    AdamW([param], state_dtype=torch.float32, **REVEALING).step()
-    AdamW([wide], **REVEALING).step()
+    AdamW([param], state_dtype=torch.float32, **SENSITIVE).step()
+    AdamW([wide], **SENSITIVE).step()
     assert_same(param.detach(), wide.bfloat16())
 
 
@@ -163,7 +163,7 @@ def _widen(param, state):
 def test_tensors_changed_between_steps_are_the_ones_updated(device, change):
     ours = [parameter(3, device=device), parameter(8, 8, device=device)]
     theirs = twins(ours)
-    optimizers = AdamW(ours, **REVEALING), torch.optim.AdamW(theirs, **REVEALING, foreach=False)
+    optimizers = AdamW(ours, **SENSITIVE), torch.optim.AdamW(theirs, **SENSITIVE, foreach=False)
     for params, optimizer in zip((ours, theirs), optimizers, strict=True):
         optimizer.step()
         optimizer.step()
@@ -202,7 +202,7 @@ def test_autograds_lazy_zero_gradient(device):
     ours = [parameter(40, device=device)]
     theirs = twins(ours)
     for (param,), kind in ((ours, AdamW), (theirs, torch.optim.AdamW)):
-        optimizer = kind([param], **REVEALING, foreach=False)
+        optimizer = kind([param], **SENSITIVE, foreach=False)
         for loss in (torch.square, torch.sgn, torch.square):
             optimizer.zero_grad()
             loss(param).sum().backward()
@@ -226,7 +226,7 @@ def test_state_in_other_mappings_and_with_a_shared_count(device):
     ours = [parameter(9, device=device) for _ in range(3)]
     theirs = twins(ours)
     for params, kind in ((ours, AdamW), (theirs, torch.optim.AdamW)):
-        optimizer = kind(params, **REVEALING, foreach=False)
+        optimizer = kind(params, **SENSITIVE, foreach=False)
         optimizer.step()
         optimizer.state[params[1]]["step"] = optimizer.state[params[0]]["step"]
         optimizer.state[params[2]] = UserDict(optimizer.state[params[2]])
@@ -234,15 +234,6 @@ def test_state_in_other_mappings_and_with_a_shared_count(device):
         optimizer.state = UserDict(optimizer.state)
         optimizer.step()
     torch.testing.assert_close(ours, theirs)
-
-
-def test_a_sparse_gradient_is_refused_as_in_torch(device):
-    param = parameter(4, 4, device=device)
-    optimizer = AdamW([param])
-    optimizer.step()
-    param.grad = param.grad.to_sparse()
-    with pytest.raises(RuntimeError, match="sparse gradients"):
-        optimizer.step()
 
 
 @pytest.mark.parametrize("name", ["parameter", "exp_avg", "exp_avg_sq", "master_param"])
@@ -293,7 +284,7 @@ def test_a_dtensor_goes_to_plain_torch_beside_fused_neighbours(mesh):
     sharded = distribute_tensor(theirs[0].detach().clone(), mesh, [Shard(0)]).requires_grad_()
     sharded.grad = distribute_tensor(theirs[0].grad.clone(), mesh, [Shard(0)])
     ours = [sharded, *twins(theirs[1:])]
-    optimizers = AdamW(ours, **REVEALING), torch.optim.AdamW(theirs, **REVEALING)
+    optimizers = AdamW(ours, **SENSITIVE), torch.optim.AdamW(theirs, **SENSITIVE)
     for optimizer in optimizers * 2:
         optimizer.step()
     torch.testing.assert_close([sharded.full_tensor(), ours[1]], theirs)

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from hwbench.timing.memory import peak_extra_bytes
-from hwoptim import AdamW
+from hwoptim import AdamW, scan
 from hwoptim.base import backends_used
+from hwoptim.cpu import native_scan
 from hwoptim.cpu.kernel import compiled_rule
-from hwoptim.cpu.native_survey import native_survey
-from hwoptim.rule import Variant
-from tests.optim.helpers import DTYPES, assert_same, parameter, twins
+from hwoptim.kernels import Variant
+from tests.optim.helpers import DTYPES, assert_same, new_gradients, parameter, twins
 from tests.processes import CHECKOUT, environment, output_of
 
 FIRST_STEP = """
@@ -26,9 +26,9 @@ optimizer.step()
 """
 REPORT_CACHE = """
 from hwoptim.cpu import kernel, walker
-from hwoptim.rule import Variant
+from hwoptim.kernels import Variant
 rule = kernel.compiled_rule(Variant("adamw", ("float32",) * 4, False))
-compiled = [rule, *walker.compiled_walker()]
+compiled = [rule, *walker.compiled_walker()[1:]]
 print(round(w[-1].item(), 3), [callback.cache_hits for callback in compiled])
 """
 
@@ -124,17 +124,57 @@ def test_this_torch_gets_the_fast_paths():
     optimizer = AdamW([parameter(5)])
     optimizer.step()
     assert backends_used(optimizer) == ["numba (torch-openmp)"]
-    assert native_survey() is not None
+    assert scan.fastest_reader() is not scan.read_in_python
 
 
-def test_moved_gradients_do_not_make_a_new_plan():
-    param = parameter(50)
-    optimizer = AdamW([param])
+def test_gradients_that_move_or_come_and_go_do_not_revise_the_plan():
+    params = [parameter(50) for _ in range(3)]
+    optimizer = AdamW(params)
     optimizer.step()
-    plan, old_gradient = optimizer._plans[0], param.grad
-    param.grad = torch.randn_like(old_gradient)
-    optimizer.step()
-    assert optimizer._plans[0] is plan
+    launches = optimizer._plans[0]._launches
+    for idle in params:
+        new_gradients(params)
+        idle.grad = None
+        optimizer.step()
+    assert optimizer._plans[0]._launches is launches
+
+
+@pytest.fixture
+def undecided_reader():
+    scan.fastest_reader.cache_clear()
+    yield
+    scan.fastest_reader.cache_clear()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the fast paths are Linux's")
+@pytest.mark.usefixtures("undecided_reader")
+@pytest.mark.parametrize(
+    ("name", "stand_in"),
+    [
+        ("DATA", "STORAGE_SIZE"),
+        ("STRIDES", "SIZES"),
+        ("SIZES", "STRIDES"),
+        ("STORAGE_SIZE", "DIM"),
+        ("DTYPE", "LAYOUT"),
+        ("IS_NEG", "IS_CONJ"),
+        ("IS_CONJ", "IS_NEG"),
+    ],
+)
+def test_a_function_of_torchs_that_changed_its_meaning_is_not_trusted(monkeypatch, name, stand_in):
+    symbols = native_scan._TORCH_SYMBOLS
+    monkeypatch.setitem(symbols, name, symbols[stand_in])
+    with pytest.warns(UserWarning, match="wrong for torch"):
+        assert scan.fastest_reader() is scan.read_in_python
+
+
+@pytest.mark.usefixtures("undecided_reader")
+@pytest.mark.parametrize("cause", ["switch", "no GIL"])
+def test_the_native_scan_can_be_left_off(monkeypatch, cause):
+    if cause == "switch":
+        monkeypatch.setenv("HWOPTIM_NO_NATIVE_SCAN", "1")
+    else:
+        monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    assert scan.fastest_reader() is scan.read_in_python
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

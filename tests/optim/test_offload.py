@@ -6,8 +6,14 @@ import torch
 from hwoptim import AdamW, Lion
 from hwoptim.base import backends_used
 from hwoptim.offload import links, pipeline
-from tests.optim.helpers import assert_same, new_gradients, parameter, twins
-from tests.optim.test_checkpoints import take_steps, through_a_file
+from tests.optim.helpers import (
+    assert_same,
+    new_gradients,
+    parameter,
+    take_steps,
+    through_a_file,
+    twins,
+)
 
 SIZES = (5, 0, 700, 123, 1, 256)
 

@@ -24,7 +24,7 @@ NARROW = [torch.float16, torch.bfloat16]
 
 @pytest.fixture(params=["numba", "triton", "plain", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
-    choose_backend(request.param, backends.KERNEL_MODULES, "hwoptim.cuda.rowwise", monkeypatch)
+    choose_backend(request.param, monkeypatch)
     return request.param
 
 
@@ -221,7 +221,7 @@ def freed(tensor):
     ("name", "spoil", "message"),
     [
         ("weight", lambda t: t["weight"][0], r"shape \[rows, width\]"),
-        ("weight", lambda t: t["weight"].int(), "weight must be torch.float32"),
+        ("weight", lambda t: t["weight"].int(), "weight must be torch.float64 or"),
         ("weight", lambda t: t["weight"][:1].expand(40, 24), "share memory"),
         ("weight", lambda t: t["weight"].as_strided((40, 24), (8, 1)), "share memory"),
         ("state", lambda t: t["state"][1:], r"shape \[40\]"),

@@ -3,8 +3,6 @@
 import json
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +10,8 @@ import torch
 
 from hwoptim import AdamW, backends
 from hwoptim.base import backends_used
-from hwoptim.rule import Variant
-from hwoptim.settings import AdamWSettings, StepSettings
+from hwoptim.kernels import Variant
+from hwoptim.rules import ELEMENTWISE
 from tests.optim.helpers import parameter, twins
 from tests.processes import environment, python
 
@@ -26,7 +24,7 @@ from hwoptim.cuda import kernel, walker
 def interpreted(monkeypatch):
     if not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("needs Triton's interpreter")
-    monkeypatch.setitem(backends.KERNEL_MODULES, "cpu", "hwoptim.cuda.kernel")
+    monkeypatch.setitem(backends.PACKAGES, "cpu", "hwoptim.cuda")
     kernel.can_run.cache_clear()
     yield
     kernel.can_run.cache_clear()
@@ -36,23 +34,25 @@ def wide_accesses(instructions, kind):
     return sum(bool(re.fullmatch(rf"{kind}\.global\.(v4\.b32|v2\.b64)", i)) for i in instructions)
 
 
-def test_variants_compile_to_128_bit_accesses_and_exact_arithmetic(tmp_path):
-    """All 108 take minutes, so they are compiled only when HWBENCH_EVERY_VARIANT is set."""
-    every = ["every"] * bool(os.environ.get("HWBENCH_EVERY_VARIANT"))
-    command = partial(python, "-m", "tests.optim.compile_for_gpus")
+@pytest.mark.parametrize(
+    ("sm", "which"),
+    [(90, "fewest"), *(pytest.param(sm, "some", marks=pytest.mark.slow) for sm in (80, 90))],
+)
+def test_variants_compile_to_128_bit_accesses_and_exact_arithmetic(tmp_path, sm, which):
+    """All of them take many minutes, and are compiled only when HWBENCH_EVERY_VARIANT is set."""
+    which = "every" if which == "some" and os.environ.get("HWBENCH_EVERY_VARIANT") else which
     env = environment(TRITON_CACHE_DIR=str(tmp_path))
-    with ThreadPoolExecutor() as pool:
-        for finished in pool.map(lambda sm: command(sm, *every, env=env), (80, 90)):
-            assert finished.returncode == 0, finished.stderr
-            check_instructions(json.loads(finished.stdout), 108 if every else 22)
+    finished = python("-m", "tests.optim.compile_for_gpus", sm, which, env=env, timeout=3000)
+    assert finished.returncode == 0, finished.stderr
+    check_instructions(json.loads(finished.stdout))
 
 
-def check_instructions(kernels, count):
+def check_instructions(kernels):
     probe = kernels.pop("probe")
     assert (wide_accesses(probe, "ld"), wide_accesses(probe, "st")) == (8, 6)
     assert kernels.pop("read").count("ld.global.cg.v2.b64") == 4
     assert wide_accesses(kernels.pop("norm"), "ld") == 8
-    assert len(kernels) == count
+    assert {name.split()[0] for name in kernels} == ELEMENTWISE.keys()
 
     per_thread = walker.TILE // (32 * walker.WARPS)
     for name, instructions in kernels.items():
@@ -96,7 +96,7 @@ def test_offsets_are_64_bit():
     weight, grad, mean, square = torch.ones(8), torch.ones(8), torch.zeros(8), torch.zeros(8)
     step = torch.zeros(())
     addresses = [[tensor.data_ptr() - 4 * 2**31] for tensor in (weight, grad, mean, square)]
-    settings = *StepSettings(), *AdamWSettings(0.25, 0.9, 0.999, 0, 0, False, True)
+    settings = (0, 1, 0, 1, 0.25, 0.9, 0.999, 0, 0, False, True)
     fused.launch(np.array([*addresses, [step.data_ptr()]]), settings)
     torch.testing.assert_close(weight, torch.full((8,), 0.75))
 

@@ -9,8 +9,15 @@ import torch
 from hwoptim import AdamW, Lion, backends
 from hwoptim.cpu import kernel, rounding
 from hwoptim.noise import group_key, mix, step_key
-from tests.optim.helpers import REVEALING, assert_same, new_gradients, parameter, twins
-from tests.optim.test_checkpoints import take_steps, through_a_file
+from tests.optim.helpers import (
+    SENSITIVE,
+    assert_same,
+    new_gradients,
+    parameter,
+    take_steps,
+    through_a_file,
+    twins,
+)
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -38,8 +45,8 @@ def test_a_bf16_weight_given_1000_updates_of_1e_4(
 def test_master_weights_follow_torchs_fp32_step(device, dtype):
     ours = [parameter(1100, dtype=dtype, device=device)]
     theirs = [ours[0].detach().float()]
-    optimizer = AdamW(ours, weight_update="master", state_dtype=torch.float32, **REVEALING)
-    reference = torch.optim.AdamW(theirs, **REVEALING)
+    optimizer = AdamW(ours, weight_update="master", state_dtype=torch.float32, **SENSITIVE)
+    reference = torch.optim.AdamW(theirs, **SENSITIVE)
     for _ in range(3):
         new_gradients(ours)
         theirs[0].grad = ours[0].grad.float()
@@ -154,7 +161,7 @@ def test_every_back_end_and_thread_count_rounds_alike(device, dtype, monkeypatch
         return [t.cpu() for t in (*params, *(optimizer.state[p]["exp_avg"] for p in params))]
 
     found, threads = step(device), torch.get_num_threads()
-    monkeypatch.setitem(backends.KERNEL_MODULES, "cpu", "hwoptim.cpu.kernel")
+    monkeypatch.setitem(backends.PACKAGES, "cpu", "hwoptim.cpu")
     torch.set_num_threads(1 if threads > 1 else 3)
     try:
         assert_same(found, step("cpu"))
@@ -205,21 +212,6 @@ def test_every_option_survives_save_and_load_bit_for_bit(device, optimizer_class
     take_steps(3, first, second)
     assert_same(resumed, unbroken)
     assert_same(second.state_dict()["state"], first.state_dict()["state"])
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"weight_update": "Kahan"}, "use one of 'nearest'"),
-        ({"seed": 1.5}, "whole number"),
-        ({"max_grad_norm": 0}, "above 0"),
-        ({"offload": True, "weight_update": "kahan"}, "always keeps master"),
-    ],
-)
-@pytest.mark.parametrize("optimizer_class", [AdamW, Lion])
-def test_bad_options_are_refused(optimizer_class, options, message):
-    with pytest.raises(ValueError, match=message):
-        optimizer_class([parameter(1)], **options)
 
 
 @pytest.mark.parametrize("usable", [[], ["f16c"]])

@@ -16,9 +16,10 @@ from hwbench.planning.suite_file import grid_of
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
 from hwdash.optimizer_figures import optimizer_figures
-from hwsuites.optimizer import accuracy
-from hwsuites.optimizer.rules import RULES, Expected, Inputs
+from hwsuites.optimizer import tolerances
+from hwsuites.optimizer.predictions import Expected, Inputs, predictor
 from hwsuites.optimizer.step import optimizer_step
+from hwsuites.rule_settings import STEPPING
 from tests.suites import stand_ins
 from tests.suites.test_optimizer_suite import FAULTS, case_of, sparing, with_options
 from tests.synthetic import made_up, write_run
@@ -77,17 +78,17 @@ def test_truncating_does_not_pass_for_stochastic_rounding():
     exact = 1 + torch.rand(10_000, dtype=torch.float64)
     expected = Expected(exact, 0 * exact)
     noise = torch.rand_like(exact)
-    accuracy.require_stochastic("w", ((128 * exact + noise).floor() / 128).bfloat16(), expected)
+    tolerances.require_stochastic("w", ((128 * exact + noise).floor() / 128).bfloat16(), expected)
     with pytest.raises(AssertionError, match="farther"):
-        accuracy.require_stochastic("w", ((128 * exact).floor() / 128).bfloat16(), expected)
+        tolerances.require_stochastic("w", ((128 * exact).floor() / 128).bfloat16(), expected)
 
 
 def test_lion_may_take_either_sign_only_where_the_blend_is_about_zero():
-    rule, mean = RULES["lion"], torch.full((2,), 0.1, dtype=torch.float64)
+    mean = torch.full((2,), 0.1, dtype=torch.float64)
     grad = torch.tensor([-0.9 + 1e-9, -0.8], dtype=torch.float64)
-    given = Inputs(0 * mean, grad, [mean], mean, 1, rule.training)
+    given = Inputs(0 * mean, grad, [mean], mean, 1, STEPPING["lion"].timed)
     uphill = torch.full_like(mean, 1e-4)
-    wanted = rule.predict(given, accuracy.roundoffs_of(torch.float32, widens=True), uphill)
+    wanted = predictor("lion")(given, tolerances.roundoffs_of(torch.float32, widens=True), uphill)
     assert wanted.weight.value.tolist() == pytest.approx([1e-4, -1e-4])
 
 

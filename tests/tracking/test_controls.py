@@ -9,10 +9,10 @@ from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import read_suite
+from hwoptim.rules import ELEMENTWISE
 from hwsuites.controls import cpu, traffic
 from hwsuites.embedding.benchmark import OURS
-from hwsuites.optimizer.catalogue import IMPLEMENTATIONS
-from hwsuites.optimizer.implementations import MOMENTS
+from hwsuites.optimizer.implementations import IMPLEMENTATIONS
 
 load_benchmarks(hwsuites.MODULES)
 SIZES = [7, 64, 2 * cpu.CHUNK + 100]
@@ -59,7 +59,7 @@ def test_a_benchmarks_control_leaves_the_shared_buffers_as_they_are(any_device, 
     case = Case({**REGISTRY[name].defaults, **axes, "dtype": "bf16"}, any_device, _shared=shared)
     control = REGISTRY[name].control(case)
     (own,) = shared.values()
-    tensors = [*own.params, *own.moments[0]] if name == "optimizer" else [own.weight, own.state]
+    tensors = [*own.params, *own.slots[0]] if name == "optimizer" else [own.weight, own.state]
     before = [tensor.clone() for tensor in tensors]
     control.run()
     assert all(map(torch.equal, tensors, before))
@@ -69,6 +69,6 @@ def test_the_nightly_preset_has_every_kernel():
     plan = make_plan(read_suite(hwsuites.PRESETS / "nightly.toml"))
     covered = {(case.benchmark, value) for case in plan.cases for value in case.axes.values()}
     ours = [name for name, impl in IMPLEMENTATIONS.items() if not impl.peer]
-    assert covered >= {("optimizer", value) for value in (*ours, *MOMENTS)}
+    assert covered >= {("optimizer", value) for value in (*ours, *ELEMENTWISE)}
     assert covered >= {("offload", "pipelined"), *(("rowwise_adagrad", impl) for impl in OURS)}
     assert plan.settings.passes > 1

@@ -32,7 +32,7 @@ def usual(name, size="small", **changes):
 
 def test_the_gru_learns_and_fp16_fails_in_two_ways_that_our_recipes_escape(any_device):
     gru = Task(load_workload("gru", "small"), any_device, 0, steps=100)
-    control = train(Trainer(gru, usual("gru").control))
+    control = train(Trainer(gru, usual("gru").baseline))
     assert control.final_loss < 0.8 * gru.workload.trivial_loss
 
     wanted = {

@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from numba.core import sigutils
-from numba.core.ccallback import CFunc
+from numba import cfunc
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
@@ -37,7 +36,7 @@ def converts_fp16() -> bool:
 inlined = register_jitable(forceinline=True, error_model="numpy")
 
 
-def compile_callback(function: Callable[..., None], signature: Any, variant: str = "") -> Any:
+def compile_callback(function: Callable[..., Any], signature: Any, variant: str = "") -> Any:
     """Compile `function`, or load it from Numba's cache.
 
     Numba only notices edits to the file that defines a function, and keeps all closures of one
@@ -45,10 +44,7 @@ def compile_callback(function: Callable[..., None], signature: Any, variant: str
     after the function, so a name that holds the variant and a digest of every source cures both.
     """
     function.__qualname__ = f"{function.__name__}_{variant}_{_sources_digest()}"
-    options = {"error_model": "numpy"}
-    callback = CFunc(function, sigutils.normalize_signature(signature), {}, options)
     # Raised when no cache directory is writable: each process then compiles for itself.
     with suppress(RuntimeError):
-        callback.enable_caching()
-    callback.compile()
-    return callback
+        return cfunc(signature, cache=True, error_model="numpy")(function)
+    return cfunc(signature, error_model="numpy")(function)

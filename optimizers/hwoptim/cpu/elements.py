@@ -1,8 +1,8 @@
 """The loops over one span of a tensor: a rule's update, and the sum of the gradient's squares.
 
-A rule has `prepare(settings, step)`, whose factors begin with the decay and the step size, and
-`update(g, moments, count, factors)`, which returns the direction and the new moments. `moments`
-always has three entries, of which the first `count` mean something.
+A rule has `prepare(step, ...)`, whose other parameters name settings, and whose factors begin with
+the decay and the step size; and `update(w, g, slots, factors)`, which returns the direction and the
+new slots. New slots beyond those that it was given are ignored.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,27 @@ from numba import float64, int64
 from hwoptim import noise
 from hwoptim.cpu.compiling import inlined
 from hwoptim.cpu.lanes import WIDTHS, multiply_add, sum_of, where_equal
-from hwoptim.cpu.memory import pointer_to
-from hwoptim.cpu.storage import load, noise_at, rounded, storage_formats, store
+from hwoptim.cpu.memory import gather, pointer_to
+from hwoptim.cpu.storage import (
+    load,
+    load_each,
+    noise_at,
+    rounded,
+    storage_formats,
+    store,
+    store_each,
+)
 from hwoptim.cpu.walker import FIRST, POSITION, SUM_AT
-from hwoptim.rule import GRAD, JUST_UNDER, MOMENTS, PARAM, Variant
-from hwoptim.settings import GRAD_SCALE, NOISE_KEY
+from hwoptim.kernels import (
+    GRAD,
+    GRAD_SCALE,
+    JUST_UNDER,
+    NOISE_KEY,
+    PARAM,
+    SLOTS,
+    Variant,
+    positions_of_settings,
+)
 
 # Then the sum moves to float64, before fp32's rounding adds up.
 _SUMMED_IN_LANES = 1 << 13
@@ -31,17 +47,18 @@ def update_loop(variant: Variant) -> Callable[..., None]:
     """It closes over plain values and plain functions only, so Numba can cache it."""
     rule = import_module(f"hwoptim.cpu.{variant.rule}")
     prepare, update = rule.prepare, rule.update
-    formats, count = storage_formats(variant.dtypes), variant.moments
-    w_as, g_as, companion_as = formats[PARAM], formats[GRAD], formats[-1]
-    m0_as, m1_as, m2_as = (formats[MOMENTS + min(index, count - 1)] for index in range(3))
+    settings_at = positions_of_settings(variant.rule, prepare)
+    formats, low_row = storage_formats(variant.dtypes), SLOTS + variant.slots
+    w_as, g_as, low_as = formats[PARAM], formats[GRAD], formats[-1]
+    slot_rows, slots_as = tuple(range(SLOTS, low_row)), " ".join(formats[SLOTS:low_row])
     precision, width, unscale = variant.precision, WIDTHS[variant.precision], variant.unscale
     kahan, master = variant.weight_update == "kahan", variant.weight_update == "master"
     rounding = "stochastic" if variant.weight_update == "stochastic" else "nearest"
 
     def loop(span: Any, length: int, step: float, settings: Any) -> None:
-        factors, grad_scale = prepare(settings, step), settings[GRAD_SCALE]
-        w_at, g_at, companion_at = span[PARAM], span[GRAD], span[MOMENTS + count]
-        m0_at, m1_at, m2_at = span[MOMENTS], span[MOMENTS + 1], span[MOMENTS + 2]
+        factors, grad_scale = prepare(step, *gather(settings, settings_at)), settings[GRAD_SCALE]
+        w_at, g_at, low_at = span[PARAM], span[GRAD], span[low_row]
+        slots_at = gather(span, slot_rows)
         key, first = step_key(int64(settings[NOISE_KEY]), span[POSITION], int64(step)), span[FIRST]
 
         for i in range(0, length, width):
@@ -50,34 +67,27 @@ def update_loop(variant: Variant) -> Callable[..., None]:
             if unscale:
                 g = g / grad_scale
                 store(g_at, i, g_as, g, "nearest", bits)
-            m0 = load(m0_at, i, m0_as, precision)
-            m1 = load(m1_at, i, m1_as, precision) if count > 1 else m0
-            m2 = load(m2_at, i, m2_as, precision) if count > 2 else m0
-            direction, moments = update(g, (m0, m1, m2), count, factors)
-
+            slots = load_each(slots_at, i, slots_as, precision)
             old = stored = load(w_at, i, w_as, precision)
             if master:
-                wide = load(companion_at, i, companion_as, precision)
+                wide = load(low_at, i, low_as, precision)
                 old = where_equal(rounded(wide, w_as), stored, wide, stored)
             if kahan:
-                rest = load(companion_at, i, companion_as, precision)
+                rest = load(low_at, i, low_as, precision)
                 nearest = rounded(multiply_add(rest, JUST_UNDER, stored), w_as)
                 old = where_equal(nearest, stored, stored + rest, stored)
-            # A root or a division starts first, and the moments are rounded while it runs.
+            direction, new_slots = update(old, g, slots, factors)
+            # A root or a division starts first, and the slots are rounded while it runs.
             w = multiply_add(direction, -factors[1], old * factors[0])
-            if count > 1:
-                store(m1_at, i, m1_as, moments[1], rounding, bits)
-            store(m0_at, i, m0_as, moments[0], rounding, bits)
-            if count > 2:
-                store(m2_at, i, m2_as, moments[2], rounding, bits)
+            store_each(slots_at, i, slots_as, new_slots, rounding, bits)
             if master:
-                store(companion_at, i, companion_as, w, "nearest", bits)
+                store(low_at, i, low_as, w, "nearest", bits)
             if kahan:
                 # Without an update, a tie must not move the weight. An infinity has no remainder.
                 whole, w = w, where_equal(w, old, stored, w)
                 rest = whole - rounded(w, w_as)
                 rest = where_equal(rest - rest, 0.0, rest, 0.0)
-                store(companion_at, i, companion_as, rest, "nearest", bits)
+                store(low_at, i, low_as, rest, "nearest", bits)
             store(w_at, i, w_as, w, rounding, bits)
 
     return loop

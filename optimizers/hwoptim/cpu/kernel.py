@@ -1,5 +1,7 @@
 """Launch a CPU rule over a table of tensors."""
 
+import ctypes
+import struct
 from array import array
 from collections.abc import Sequence
 from functools import cache
@@ -13,8 +15,18 @@ from hwoptim.cpu.compiling import compile_callback, converts_fp16
 from hwoptim.cpu.lanes import WIDTH
 from hwoptim.cpu.memory import address_of
 from hwoptim.cpu.threads import run_on_threads, threading_layer
-from hwoptim.rule import GRAD, AddressTable, Variant
-from hwoptim.settings import FOUND_INF, Scalar, StepSettings
+from hwoptim.kernels import (
+    COMMON_SETTINGS,
+    FOUND_INF,
+    GRAD,
+    GRAD_SCALE,
+    AddressTable,
+    Scalar,
+    Variant,
+)
+from hwoptim.rules import RULES
+
+_Begin = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
 
 
 @cache
@@ -41,22 +53,24 @@ class FusedKernel:
         positions: Sequence[int],
     ) -> None:
         self.description = f"numba ({threading_layer()})"
-        self._walk, self._advance_steps = walker.compiled_walker()
+        begin, self._walk, self._advance = (part.address for part in walker.compiled_walker())
+        self._begin = _Begin(begin)
         self._update, self._grad_dtype = compiled_rule(variant).address, variant.dtypes[GRAD]
-        lengths = np.array(sizes, np.int64)
-        ends = np.cumsum(-(-lengths // WIDTH) * WIDTH)
-        chunk = walker.chunk_length(int(ends[-1]))
-        self._parallel = bool(ends[-1] > chunk)
+        count = len(COMMON_SETTINGS) + len(RULES[variant.rule].settings)
+        self._settings, self._pack = array("d", [0] * count), struct.Struct(f"{count}d").pack_into
+        self._table: AddressTable | None = None
         self._arrays: dict[int, Any] = {
-            walker.SIZES: lengths,
-            walker.ENDS: ends,
+            walker.SETTINGS: self._settings,
+            walker.SIZES: np.array(sizes, np.int64),
+            walker.ENDS: np.zeros(len(sizes), np.int64),
             walker.ITEMSIZES: np.array(variant.itemsizes, np.int64),
             walker.POSITIONS: np.array(positions, np.int64),
-            walker.SUMS: np.zeros(ends[-1] // chunk + 1),
+            walker.SUMS: np.zeros((sum(sizes) + WIDTH * len(sizes)) // walker.SHORTEST_CHUNK + 1),
         }
 
         self._job = job = array("q", [0] * walker.FIELDS)
-        job[walker.CHUNK] = chunk
+        self._job_at = address_of(job)
+        job[walker.WALK] = self._walk
         job[walker.TENSORS] = len(sizes)
         job[walker.STREAMS] = len(variant.dtypes)
         job[walker.WRITES_GRAD] = variant.unscale
@@ -67,23 +81,23 @@ class FusedKernel:
         return False
 
     def grad_squares(self, addresses: AddressTable, grad_scale: Scalar) -> float:
-        sums, table = self._arrays[walker.SUMS], np.ascontiguousarray(addresses)
+        sums = self._arrays[walker.SUMS]
         sums.fill(0)
-        values = array("d", StepSettings(grad_scale=float(grad_scale)))  # type: ignore[type-var]
-        self._job[walker.SETTINGS] = address_of(values)
-        self._walk_with(_compiled_squares(self._grad_dtype).address, table)
-        return float(sums.sum())
+        self._settings[GRAD_SCALE] = float(grad_scale)
+        self._run(_compiled_squares(self._grad_dtype).address, addresses, then=0)
+        # In order, so that the chunks which idle tensors leave unused change no bit.
+        return float(sums.cumsum()[-1])
 
     def launch(self, addresses: AddressTable, settings: Sequence[Scalar]) -> None:
-        values = array("d", settings)  # type: ignore[type-var]
-        if values[FOUND_INF]:
-            return
-        table = np.ascontiguousarray(addresses)
-        self._job[walker.SETTINGS] = address_of(values)
-        self._walk_with(self._update, table)
-        run_on_threads(self._advance_steps.address, address_of(self._job), parallel=False)
+        self._pack(self._settings, 0, *settings)
+        if not self._settings[FOUND_INF]:
+            self._run(self._update, addresses, then=self._advance)
 
-    def _walk_with(self, loop: int, table: AddressTable) -> None:
-        job = self._job
-        job[walker.CURSOR], job[walker.LOOP], job[walker.TABLE] = 0, loop, address_of(table)
-        run_on_threads(self._walk.address, address_of(job), parallel=self._parallel)
+    def _run(self, loop: int, addresses: AddressTable, then: int) -> None:
+        if addresses is not self._table:
+            self._table = np.ascontiguousarray(addresses)
+            self._job[walker.TABLE] = address_of(self._table)
+        if self._begin(self._job_at, loop, then):
+            run_on_threads(self._walk, self._job_at)
+            if then:
+                run_on_threads(then, self._job_at, parallel=False)

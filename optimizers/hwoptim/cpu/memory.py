@@ -27,6 +27,19 @@ def pointer_to(_typing: Any, element: Any, address: Any) -> Any:
     return pointer(element, types.int64), emit
 
 
+@intrinsic
+def gather(_typing: Any, pointer: Any, positions: Any) -> Any:
+    """A tuple of the values at a tuple of positions."""
+    result = types.Tuple([pointer.dtype] * len(positions))
+
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        indices = cgutils.unpack_tuple(builder, args[1], len(positions))
+        values = [builder.load(builder.gep(args[0], [index])) for index in indices]
+        return context.make_tuple(builder, result, values)
+
+    return result(pointer, positions), emit
+
+
 @intrinsic(prefer_literal=True)
 def zeroed_stack(_typing: Any, size: Any) -> Any:
     """The address of `size` bytes on this thread's stack."""

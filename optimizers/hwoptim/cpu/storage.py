@@ -15,7 +15,7 @@ from hwoptim.cpu.rounding import every
 
 # Hardware prefetchers stop at page boundaries and lose track behind a long divide. On a Zen 3,
 # these distances in bytes gain about 8%, and 2048 loses as much in fp32 and fp64.
-_WIDE_AHEAD, _16_BIT_AHEAD = 384, 1024
+_WIDE_AHEAD, _NARROW_AHEAD = 384, 1024
 
 # bfloat16 with the even elements in the lower lanes and the odd ones in the upper lanes, which
 # needs no shuffle. Lane order must agree between streams, so all of them use it or none does.
@@ -65,22 +65,47 @@ def _widen(builder: ir.IRBuilder, value: ir.Value, stored: str, lanes: Lanes) ->
     return value if value.type == lanes.vector else builder.fpext(value, lanes.vector)
 
 
+def _emit_load(
+    context: Any,
+    builder: ir.IRBuilder,
+    address: ir.Value,
+    index: ir.Value,
+    stored: str,
+    lanes: Lanes,
+) -> ir.Value:
+    pointer = _pointer(builder, address, index, _vector(stored, lanes))
+    value = builder.load(pointer, align=1)
+    size = context.get_abi_sizeof(value.type)
+    ahead = _NARROW_AHEAD if size < 4 * lanes.width else _WIDE_AHEAD
+    for offset in range(ahead, ahead + size, CACHE_LINE):
+        first = builder.bitcast(pointer, cgutils.voidptr_t)
+        emit_prefetch(builder, builder.gep(first, [INT32(offset)]))
+    return _widen(builder, value, stored, lanes)
+
+
 @intrinsic(prefer_literal=True)
 def load(_typing: Any, address: Any, index: Any, storage: Any, precision: Any) -> Any:
     """Read lanes of `precision`, starting at element `index`."""
     stored, lanes = storage.literal_value, Lanes(precision.literal_value)
 
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
-        pointer = _pointer(builder, args[0], args[1], _vector(stored, lanes))
-        value = builder.load(pointer, align=1)
-        size = context.get_abi_sizeof(value.type)
-        ahead = _16_BIT_AHEAD if size == 2 * lanes.width else _WIDE_AHEAD
-        for offset in range(ahead, ahead + size, CACHE_LINE):
-            first = builder.bitcast(pointer, cgutils.voidptr_t)
-            emit_prefetch(builder, builder.gep(first, [INT32(offset)]))
-        return _widen(builder, value, stored, lanes)
+        return _emit_load(context, builder, args[0], args[1], stored, lanes)
 
     return lanes(types.int64, types.int64, storage, precision), emit
+
+
+@intrinsic(prefer_literal=True)
+def load_each(_typing: Any, addresses: Any, index: Any, storages: Any, precision: Any) -> Any:
+    """`load` for a tuple of addresses, whose formats `storages` lists with spaces between."""
+    names, lanes = storages.literal_value.split(), Lanes(precision.literal_value)
+    result = types.Tuple([lanes] * len(names))
+
+    def emit(context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> ir.Value:
+        streams = zip(cgutils.unpack_tuple(builder, args[0], len(names)), names, strict=True)
+        values = [_emit_load(context, builder, at, args[1], name, lanes) for at, name in streams]
+        return context.make_tuple(builder, result, values)
+
+    return result(addresses, types.int64, storages, precision), emit
 
 
 class _Noise(types.Type):
@@ -132,6 +157,24 @@ def store(
         builder.store(value, _pointer(builder, args[0], args[1], value.type), align=1)
 
     return types.void(types.int64, types.int64, storage, lanes, how, noise), emit
+
+
+@intrinsic(prefer_literal=True)
+def store_each(
+    _typing: Any, addresses: Any, index: Any, storages: Any, values: Any, how: Any, noise: Any
+) -> Any:
+    """`store` for the streams of a `load_each`."""
+    names, stochastic = storages.literal_value.split(), how.literal_value == "stochastic"
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
+        for row in reversed(range(len(names))):
+            address, lanes = (builder.extract_value(args[which], row) for which in (0, 3))
+            value = _narrow(
+                builder, lanes, names[row], values[row], args[5] if stochastic else None
+            )
+            builder.store(value, _pointer(builder, address, args[1], value.type), align=1)
+
+    return types.void(addresses, types.int64, storages, values, how, noise), emit
 
 
 @intrinsic(prefer_literal=True)

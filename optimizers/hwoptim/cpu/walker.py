@@ -1,9 +1,9 @@
 """The chunk loop that every CPU rule shares.
 
-The tensors of a launch are laid end to end, each padded to a whole number of vectors. Threads
-claim chunks of that line from one counter, so one huge tensor and a thousand small ones balance
-equally well. A rule only ever sees whole vectors: a tensor's tail is copied to the stack, updated
-there by the same instructions, and copied back.
+The tensors that have a gradient are laid end to end, each padded to a whole number of vectors.
+Threads claim chunks of that line from one counter, so one huge tensor and a thousand small ones
+balance equally well. A rule only ever sees whole vectors: a tensor's tail is copied to the stack,
+updated there by the same instructions, and copied back.
 """
 
 from functools import cache
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import carray, float32, float64, int64, types
 
-from hwoptim.cpu.compiling import compile_callback
+from hwoptim.cpu.compiling import compile_callback, inlined
 from hwoptim.cpu.lanes import WIDTH
 from hwoptim.cpu.memory import (
     call_address,
@@ -22,9 +22,9 @@ from hwoptim.cpu.memory import (
     pointer_to,
     zeroed_stack,
 )
-from hwoptim.rule import GRAD
+from hwoptim.kernels import GRAD
 
-_SHORTEST_CHUNK = 1 << 16
+SHORTEST_CHUNK = 1 << 16
 # Every chunk starts its streams cold. On a Zen 3, four times the length gains 2% on a large model.
 _LONGEST_CHUNK, _ENOUGH_CHUNKS = 1 << 18, 400
 
@@ -36,19 +36,20 @@ FIRST, POSITION, SUM_AT = range(_MAX_STREAMS, _MAX_STREAMS + 3)
 LOOP_SIGNATURE = types.void(types.CPointer(int64), int64, float64, types.CPointer(float64))
 
 # A job is an array of these int64 fields. From LOOP on they are addresses.
-FIELDS = 13
-CURSOR, CHUNK, TENSORS, STREAMS, WRITES_GRAD, LOOP, SETTINGS, TABLE = range(8)
-SIZES, ENDS, ITEMSIZES, POSITIONS, SUMS = range(8, FIELDS)
+FIELDS = 14
+CURSOR, CHUNK, TENSORS, STREAMS, WRITES_GRAD, LOOP, SETTINGS, TABLE, WALK = range(9)
+SIZES, ENDS, ITEMSIZES, POSITIONS, SUMS = range(9, FIELDS)
 
 _TAIL_BYTES = WIDTH * 8
 _SPAN_BYTES = (SUM_AT + 1) * 8
 _TAILS_BYTES = _MAX_STREAMS * _TAIL_BYTES
 
 
-def chunk_length(elements: int) -> int:
+@inlined
+def _chunk_length(elements: int) -> int:
     """It ignores the thread count, so that sums over chunks do too."""
-    multiples = max(1, elements // (_ENOUGH_CHUNKS * _SHORTEST_CHUNK))
-    return min(multiples * _SHORTEST_CHUNK, _LONGEST_CHUNK)
+    multiples = max(1, elements // (_ENOUGH_CHUNKS * SHORTEST_CHUNK))
+    return min(multiples * SHORTEST_CHUNK, _LONGEST_CHUNK)
 
 
 def _walk(job: Any) -> None:
@@ -98,14 +99,41 @@ def _walk(job: Any) -> None:
                         copy_bytes(home, span[stream], tail * itemsizes[stream])
 
 
+@inlined
+def _step_addresses(job: Any) -> Any:
+    return pointer_to(int64, job[TABLE] + 8 * job[STREAMS] * job[TENSORS])
+
+
 def _advance_steps(job: Any) -> None:
-    steps = pointer_to(int64, job[TABLE] + 8 * job[STREAMS] * job[TENSORS])
+    steps = _step_addresses(job)
     for tensor in range(job[TENSORS]):
-        pointer_to(float32, steps[tensor])[0] += np.float32(1)
+        if steps[tensor]:
+            pointer_to(float32, steps[tensor])[0] += np.float32(1)
+
+
+def _begin(job: Any, loop: int, then: int) -> int:
+    """Lay the tensors out. If they make one chunk, walk it and call `then`; or else return 1."""
+    sizes, ends = pointer_to(int64, job[SIZES]), pointer_to(int64, job[ENDS])
+    steps, end = _step_addresses(job), 0
+    for tensor in range(job[TENSORS]):
+        if steps[tensor]:
+            end += -(-sizes[tensor] // WIDTH) * WIDTH
+        ends[tensor] = end
+    job[CURSOR], job[CHUNK], job[LOOP] = 0, _chunk_length(end), loop
+    if end > job[CHUNK]:
+        return 1
+    call_address(job[WALK], (job,))
+    if then:
+        call_address(then, (job,))
+    return 0
 
 
 @cache
-def compiled_walker() -> tuple[Any, Any]:
-    """The callback for every thread, and the one to run alone after it."""
-    signature = types.void(types.CPointer(int64))
-    return compile_callback(_walk, signature), compile_callback(_advance_steps, signature)
+def compiled_walker() -> tuple[Any, Any, Any]:
+    """The callback to run first, the one for every thread, and the one to run alone after it."""
+    job = types.CPointer(int64)
+    return (
+        compile_callback(_begin, int64(job, int64, int64)),
+        compile_callback(_walk, types.void(job)),
+        compile_callback(_advance_steps, types.void(job)),
+    )

@@ -1,7 +1,6 @@
 """Apply a rule to one tile.
 
-A rule has `prepare(own settings, step, grad factor)`, whose float64 factors begin with the decay
-and the step size, and `update(g, moments, factors)`, which returns the direction and the moments.
+A rule has `prepare` and `update`, as `hwoptim.cpu.elements` describes. `prepare` works in float64.
 """
 
 import triton
@@ -9,7 +8,7 @@ import triton.language as tl
 
 from hwoptim.cuda.rounding import noise_at, round_stochastically
 from hwoptim.cuda.tiles import divide, load, rounded, store
-from hwoptim.rule import JUST_UNDER
+from hwoptim.kernels import JUST_UNDER
 
 _JUST_UNDER = tl.constexpr(JUST_UNDER)
 
@@ -31,7 +30,7 @@ def update_tile(
     scalars: tl.tuple,
     UPDATE: tl.constexpr,
     DTYPES: tl.constexpr,
-    MOMENTS: tl.constexpr,
+    SLOTS: tl.constexpr,
     PRECISION: tl.constexpr,
     UNSCALE: tl.constexpr,
     WEIGHT_UPDATE: tl.constexpr,
@@ -41,44 +40,44 @@ def update_tile(
     stored = load(streams[0], offsets, mask, DTYPES[0], PRECISION)
     old = stored
     if WEIGHT_UPDATE == "master":
-        wide = load(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], PRECISION)
+        wide = load(streams[2 + SLOTS], offsets, mask, DTYPES[2 + SLOTS], PRECISION)
         old = tl.where(_as_stored(wide, DTYPES[0]) == stored, wide, stored)
     if WEIGHT_UPDATE == "kahan":
-        rest = load(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], PRECISION)
+        rest = load(streams[2 + SLOTS], offsets, mask, DTYPES[2 + SLOTS], PRECISION)
         nearest = _as_stored(stored + rest * _JUST_UNDER, DTYPES[0])
         old = tl.where(nearest == stored, stored + rest, stored)
     g = load(streams[1], offsets, mask, DTYPES[1], PRECISION)
-    moments = ()
-    for row in tl.static_range(2, 2 + MOMENTS):
-        moments = moments + (load(streams[row], offsets, mask, DTYPES[row], PRECISION),)  # type: ignore[assignment]
+    slots = ()
+    for row in tl.static_range(2, 2 + SLOTS):
+        slots = slots + (load(streams[row], offsets, mask, DTYPES[row], PRECISION),)  # type: ignore[assignment]
 
     if UNSCALE:
         g = divide(g, grad_scale)
         store(streams[1], offsets, mask, DTYPES[1], g)
-    direction, new_moments = UPDATE(g, moments, factors)
+    direction, new_slots = UPDATE(old, g, slots, factors)
     w = tl.fma(direction, -factors[1], old * factors[0])
 
     if WEIGHT_UPDATE == "master":
-        store(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], w)
+        store(streams[2 + SLOTS], offsets, mask, DTYPES[2 + SLOTS], w)
     if WEIGHT_UPDATE == "kahan":
         # Without an update, a tie must not move the weight. An infinity has no remainder.
         whole = w
         w = tl.where(whole == old, stored, whole)
         rest = whole - _as_stored(w, DTYPES[0])
         rest = tl.where(rest - rest == 0, rest, 0.0)
-        store(streams[2 + MOMENTS], offsets, mask, DTYPES[2 + MOMENTS], rest)
+        store(streams[2 + SLOTS], offsets, mask, DTYPES[2 + SLOTS], rest)
     if WEIGHT_UPDATE == "stochastic":
         noise = noise_at(key, offsets)
         store(streams[0], offsets, mask, DTYPES[0], round_stochastically(w, DTYPES[0], noise))
-        for row in tl.static_range(2, 2 + MOMENTS):
+        for row in tl.static_range(2, 2 + SLOTS):
             store(
                 streams[row],
                 offsets,
                 mask,
                 DTYPES[row],
-                round_stochastically(new_moments[row - 2], DTYPES[row], noise),
+                round_stochastically(new_slots[row - 2], DTYPES[row], noise),
             )
     else:
         store(streams[0], offsets, mask, DTYPES[0], w)
-        for row in tl.static_range(2, 2 + MOMENTS):
-            store(streams[row], offsets, mask, DTYPES[row], new_moments[row - 2])
+        for row in tl.static_range(2, 2 + SLOTS):
+            store(streams[row], offsets, mask, DTYPES[row], new_slots[row - 2])

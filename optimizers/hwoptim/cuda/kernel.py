@@ -13,8 +13,7 @@ from torch import Tensor
 from hwoptim import fallback
 from hwoptim.cuda import walker
 from hwoptim.cuda.uploads import Uploader, keep_while_in_use
-from hwoptim.rule import GRAD, AddressTable, Variant
-from hwoptim.settings import Scalar, StepSettings
+from hwoptim.kernels import GRAD, AddressTable, Scalar, Variant, positions_of_settings
 
 
 def constants(variant: Variant) -> dict[str, Any]:
@@ -22,9 +21,10 @@ def constants(variant: Variant) -> dict[str, Any]:
     rule = import_module(f"hwoptim.cuda.{variant.rule}")
     return {
         "PREPARE": rule.prepare,
+        "SETTINGS_AT": positions_of_settings(variant.rule, rule.prepare.fn),
         "UPDATE": rule.update,
         "DTYPES": tuple(getattr(tl, dtype) for dtype in variant.dtypes),
-        "MOMENTS": variant.moments,
+        "SLOTS": variant.slots,
         "PRECISION": getattr(tl, variant.precision),
         "UNSCALE": variant.unscale,
         "WEIGHT_UPDATE": variant.weight_update,
@@ -35,15 +35,12 @@ def constants(variant: Variant) -> dict[str, Any]:
 
 @cache
 def can_run(device: torch.device, variant: Variant) -> bool:
-    """Find out with a skipped step."""
+    """Find out with a step of one idle tensor."""
     if not _has_ordered_atomics(device):
         return False
-    no_addresses, skip = (
-        np.zeros((len(variant.dtypes) + 1, 1), np.int64),
-        StepSettings(found_inf=1.0),
-    )
+    idle = np.zeros((len(variant.dtypes) + 1, 1), np.int64)
     return fallback.launches(
-        device, lambda: FusedKernel(device, variant, [0], [0]).launch(no_addresses, skip)
+        device, lambda: FusedKernel(device, variant, [0], [0]).launch(idle, [0])
     )
 
 

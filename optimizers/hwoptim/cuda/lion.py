@@ -5,15 +5,21 @@ import triton.language as tl
 
 
 @triton.jit
-def prepare(settings: tl.tensor, step: tl.tensor, factor: tl.tensor) -> tl.tuple:
-    lr, beta1, beta2 = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    decay = 1 - lr * tl.load(settings + 3)
-    return decay, lr, beta1, (1 - beta1) * factor, beta2, (1 - beta2) * factor
+def prepare(
+    _step: tl.tensor,
+    grad_factor: tl.tensor,
+    lr: tl.tensor,
+    beta1: tl.tensor,
+    beta2: tl.tensor,
+    weight_decay: tl.tensor,
+) -> tl.tuple:
+    decay = 1 - lr * weight_decay
+    return decay, lr, beta1, (1 - beta1) * grad_factor, beta2, (1 - beta2) * grad_factor
 
 
 @triton.jit
-def update(g: tl.tensor, moments: tl.tuple, factors: tl.tuple) -> tl.tuple:
+def update(_w: tl.tensor, g: tl.tensor, slots: tl.tuple, factors: tl.tuple) -> tl.tuple:
     _decay, _lr, beta1, direction_weight, beta2, grad_weight = factors
-    mixed = tl.fma(moments[0], beta1, g * direction_weight)
+    mixed = tl.fma(slots[0], beta1, g * direction_weight)
     direction = (mixed > 0).to(g.dtype) - (mixed < 0).to(g.dtype)
-    return direction, (tl.fma(moments[0], beta2, g * grad_weight),)
+    return direction, (tl.fma(slots[0], beta2, g * grad_weight),)

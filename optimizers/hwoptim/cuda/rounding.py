@@ -27,13 +27,14 @@ def noise_at(key: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_stochastically(value: tl.tensor, DTYPE: tl.constexpr, noise: tl.tensor) -> tl.tensor:
     """A value that `DTYPE` holds exactly: the nearer neighbour is the likelier one."""
-    if DTYPE.primitive_bitwidth == 16:
+    if DTYPE.primitive_bitwidth < 32:
         value = value.to(tl.float32)
         bits = value.to(tl.uint32, bitcast=True)
         if DTYPE == tl.bfloat16:
             raised = (((bits + noise) >> 16) << 16).to(tl.float32, bitcast=True)
             value = tl.where(value == value, raised, value)
         else:
+            tl.static_assert(DTYPE == tl.float16, "this format has no stochastic rounding")
             # floor(|value| / ulp + uniform) * ulp, which serves fp16's denormals as well.
             exponent = tl.maximum((bits >> 23).to(tl.int32) & 0xFF, 127 - 14)
             ulp = ((exponent - 10) << 23).to(tl.float32, bitcast=True)

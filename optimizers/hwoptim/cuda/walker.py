@@ -9,7 +9,7 @@ The sizes are fixed, not autotuned: a tuner would run the update several times o
 import triton
 import triton.language as tl
 
-from hwoptim import settings as layout
+from hwoptim import kernels
 from hwoptim.cuda.elements import update_tile
 from hwoptim.cuda.rounding import mix
 from hwoptim.cuda.tiles import load
@@ -18,9 +18,8 @@ CHUNK = 8192
 TILE = 1024
 WARPS = 4
 
-_FOUND_INF, _GRAD_SCALE = tl.constexpr(layout.FOUND_INF), tl.constexpr(layout.GRAD_SCALE)
-_NOISE_KEY, _GRAD_FACTOR = tl.constexpr(layout.NOISE_KEY), tl.constexpr(layout.GRAD_FACTOR)
-_OWN = tl.constexpr(layout.OWN)
+_FOUND_INF, _GRAD_SCALE = tl.constexpr(kernels.FOUND_INF), tl.constexpr(kernels.GRAD_SCALE)
+_NOISE_KEY = tl.constexpr(kernels.NOISE_KEY)
 
 
 @triton.jit
@@ -40,28 +39,33 @@ def walk(
     chunk_map: tl.tensor,
     tensors: tl.tensor,
     PREPARE: tl.constexpr,
+    SETTINGS_AT: tl.constexpr,
     UPDATE: tl.constexpr,
     DTYPES: tl.constexpr,
-    MOMENTS: tl.constexpr,
+    SLOTS: tl.constexpr,
     PRECISION: tl.constexpr,
     UNSCALE: tl.constexpr,
     WEIGHT_UPDATE: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    if tl.load(settings + _FOUND_INF) == 0:
-        tensor, size, first, count = _own_chunk(chunk_map, tensors, CHUNK)
-        entry = table + tensor * (len(DTYPES) + 1)
+    tensor, size, first, count = _own_chunk(chunk_map, tensors, CHUNK)
+    entry = table + tensor * (len(DTYPES) + 1)
+    step_address = tl.load(entry + len(DTYPES))
+    if (tl.load(settings + _FOUND_INF) == 0) & (step_address != 0):
         streams = ()
-        low_bits = tl.zeros((), tl.int64)
+        misalignment = tl.zeros((), tl.int64)
         for stream in tl.static_range(len(DTYPES)):
             address = tl.load(entry + stream) + first * (DTYPES[stream].primitive_bitwidth // 8)
             streams = streams + (address,)  # type: ignore[assignment]
-            low_bits |= address & 15
-        counter = tl.load(entry + len(DTYPES)).to(tl.pointer_type(tl.float32))
+            misalignment |= address & 15
+        counter = step_address.to(tl.pointer_type(tl.float32))
         step = tl.load(counter) + 1
 
-        exact = PREPARE(settings + _OWN, step.to(tl.float64), tl.load(settings + _GRAD_FACTOR))
+        named = ()
+        for index in tl.static_range(len(SETTINGS_AT)):
+            named = named + (tl.load(settings + SETTINGS_AT[index]),)  # type: ignore[assignment]
+        exact = PREPARE(step.to(tl.float64), *named)
         factors = ()
         for index in tl.static_range(len(exact)):
             factors = factors + (exact[index].to(PRECISION),)  # type: ignore[assignment]
@@ -74,7 +78,7 @@ def walk(
         scalars = tl.load(settings + _GRAD_SCALE).to(PRECISION), key, factors
 
         # Only whole, aligned tiles get 128-bit accesses, so they have a loop of their own.
-        whole = tl.where(low_bits == 0, count // TILE, 0)
+        whole = tl.where(misalignment == 0, count // TILE, 0)
         tile = 0
         while tile < whole:
             offsets = tile * TILE + tl.arange(0, TILE)
@@ -85,7 +89,7 @@ def walk(
                 scalars,
                 UPDATE,
                 DTYPES,
-                MOMENTS,
+                SLOTS,
                 PRECISION,
                 UNSCALE,
                 WEIGHT_UPDATE,
@@ -100,7 +104,7 @@ def walk(
                 scalars,
                 UPDATE,
                 DTYPES,
-                MOMENTS,
+                SLOTS,
                 PRECISION,
                 UNSCALE,
                 WEIGHT_UPDATE,
@@ -128,7 +132,10 @@ def add_squares(
 ) -> None:
     """Write the sum of each chunk's unscaled squares. `gradients` holds an address per tensor."""
     tensor, _size, first, count = _own_chunk(chunk_map, tensors, CHUNK)
-    address = tl.load(gradients + tensor) + first * (DTYPE.primitive_bitwidth // 8)
+    start = tl.load(gradients + tensor)
+    address = start + first * (DTYPE.primitive_bitwidth // 8)
+    # An idle tensor has address 0, and nothing to read.
+    count = tl.where(start != 0, count, 0)
     offsets = tl.arange(0, CHUNK)
     if (count == CHUNK) & ((address & 15) == 0):
         g = load(address, offsets, None, DTYPE, PRECISION)

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hwoptim.backends import fused_kernel
+from hwoptim.kernels import SLOTS, AddressTable, Kernel, Scalar, Variant
 from hwoptim.offload import links
-from hwoptim.rule import MOMENTS, AddressTable, Kernel, Variant
-from hwoptim.settings import Scalar
 
 # The first gradients and the last weights travel with nothing to hide behind, so a tile is small;
 # at this size a launch still takes under 1% of it.
@@ -41,7 +40,7 @@ class Pipeline:
     """For tensors of these sizes, on one device and with one mix of dtypes."""
 
     def __init__(self, device: torch.device, variant: Variant, sizes: Sequence[int]) -> None:
-        self._itemsizes = np.array(variant.itemsizes[MOMENTS:])[:, None]
+        self._itemsizes = np.array(variant.itemsizes[SLOTS:])[:, None]
         self._links = links.link_to(device), links.link_to(device)
         buffers = _two_buffers(min(TILE, sum(sizes)), getattr(torch, variant.dtypes[0]), device)
         self._tiles = []
@@ -68,7 +67,7 @@ class Pipeline:
         step_counts: list[Tensor],
         settings: Sequence[Scalar],
     ) -> None:
-        """Weights and gradients are flat. `state` has a row per moment, and the master weights'."""
+        """Weights and gradients are flat. `state` has a row per slot, and the master weights'."""
         steps = np.array([count.item() for count in step_counts], np.float32)
 
         def fetch(number: int) -> None:

@@ -1,71 +1,73 @@
 """Sort an offloaded group into pipelines, and notice when that has to be done again."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hwoptim import clipping, layout
+from hwoptim.kernels import FOUND_INF, GRAD, PARAM, SLOTS, STEP, GroupTensors, Scalar, Variant
 from hwoptim.offload.pipeline import Pipeline
-from hwoptim.rule import GRAD, MOMENTS, PARAM, STEP, AddressTable, GroupTensors, Kind, Variant
-from hwoptim.settings import FOUND_INF, Scalar
-from hwoptim.survey import survey
+from hwoptim.scan import OPAQUE, Scan
+from hwoptim.state import StateSpec
 
 
 class OffloadPlan:
-    def __init__(self, kind: Kind, group: GroupTensors) -> None:
-        self._kind = kind
-        batches: dict[tuple[torch.device, Variant], list[int]] = {}
-        for index, param in enumerate(group.params):
-            if param.grad is not None:
-                dtypes = tuple(map(layout.element_dtype, _prepared_column(group, index)[:STEP]))
-                variant = Variant(kind.rule, dtypes, kind.unscale, weight_update="master")
-                batches.setdefault((param.device, variant), []).append(index)
-        self._pipelines = []
-        for (device, variant), batch in batches.items():
-            params = [group.params[index] for index in batch]
-            if layout.overlapping(params).any():
-                raise RuntimeError("Offloaded parameters must not share memory: list each once")
-            self._pipelines.append((Pipeline(device, variant, [p.numel() for p in params]), batch))
-        self._active = sum(map(len, batches.values()))
-        _, self._fingerprint = survey(group)
+    """It has the methods of `hwoptim.plan.Plan`."""
+
+    def __init__(self, spec: StateSpec, group: GroupTensors, *, unscale: bool) -> None:
+        self.spec, self.unscale, self.size = spec, unscale, len(group.params)
+        self._scan = Scan(group)
+        self._pipelines: list[tuple[Pipeline, list[int]]] = []
 
     @property
     def backends(self) -> set[str]:
         return {name for pipeline, _ in self._pipelines for name in pipeline.backends}
 
-    def can_be_captured(self) -> bool:
+    def can_be_captured(self, group: GroupTensors) -> bool:
         return False
 
-    def bind(self, kind: Kind, group: GroupTensors) -> "OffloadedStep | None":
-        addresses, fingerprint = survey(group)
-        # The survey does not see the gradient of a subclass, which has to be refused.
-        active = [param for param in group.params if param.grad is not None]
-        if (fingerprint, kind, len(active)) != (self._fingerprint, self._kind, self._active):
-            return None
-        return OffloadedStep(group, active, addresses, self._pipelines)
+    def check(self, group: GroupTensors) -> None:
+        scan = self._scan
+        scan.read(group)
+        # The scan does not see the gradient of a subclass, which has to be refused.
+        unseen = np.flatnonzero(scan.fingerprints == OPAQUE).tolist()
+        refused = any(group.params[index].grad is not None for index in unseen)
+        if refused or not np.array_equal(scan.fingerprints, scan.planned):
+            self._pipelines = self._sort_into_pipelines(group)
+            scan.read(group)
+            scan.planned[:] = scan.fingerprints
 
+    def grad_squares(self, group: GroupTensors, grad_scale: Scalar) -> Iterator[Scalar]:
+        return clipping.grad_squares((p for p in group.params if p.grad is not None), grad_scale)
 
-class OffloadedStep(NamedTuple):
-    group: GroupTensors
-    active: list[Tensor]
-    addresses: AddressTable
-    pipelines: list[tuple[Pipeline, list[int]]]
-
-    def grad_squares(self, grad_scale: Scalar) -> Iterator[Scalar]:
-        return clipping.grad_squares(self.active, grad_scale)
-
-    def run(self, settings: Sequence[Scalar]) -> None:
+    def run(self, group: GroupTensors, settings: Sequence[Scalar]) -> None:
         # The host waits for the gradients anyway, so it may as well wait for these.
         settings = list(map(float, settings))
         if settings[FOUND_INF]:
             return
-        for pipeline, batch in self.pipelines:
-            params = [self.group.params[index] for index in batch]
-            counts = [self.group.state[param]["step"] for param in params]
+        for pipeline, batch in self._pipelines:
+            params = [group.params[index] for index in batch]
+            counts = [group.counts[param]["step"] for param in params]
             weights, grads = list(map(_flat, params)), list(map(_flat_gradient, params))
-            pipeline.run(weights, grads, self.addresses[MOMENTS:STEP, batch], counts, settings)
+            pipeline.run(weights, grads, self._scan.table[SLOTS:STEP, batch], counts, settings)
+
+    def _sort_into_pipelines(self, group: GroupTensors) -> list[tuple[Pipeline, list[int]]]:
+        batches: dict[tuple[torch.device, Variant], list[int]] = {}
+        for index, param in enumerate(group.params):
+            if param.grad is not None:
+                column = _prepared_column(self.spec, group, index)
+                dtypes = tuple(map(layout.element_dtype, column[:STEP]))
+                variant = Variant(self.spec.rule.name, dtypes, self.unscale, "master")
+                batches.setdefault((param.device, variant), []).append(index)
+        pipelines = []
+        for (device, variant), batch in batches.items():
+            params = [group.params[index] for index in batch]
+            if layout.overlapping(list(map(layout.span, params))).any():
+                raise RuntimeError("Offloaded parameters must not share memory: list each once")
+            pipelines.append((Pipeline(device, variant, [p.numel() for p in params]), batch))
+        return pipelines
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -79,7 +81,7 @@ def _flat_gradient(param: Tensor) -> Tensor:
     return _flat(torch.empty_like(param).copy_(param.grad))
 
 
-def _prepared_column(group: GroupTensors, index: int) -> list[Tensor]:
+def _prepared_column(spec: StateSpec, group: GroupTensors, index: int) -> list[Tensor]:
     param = group.params[index]
     strides = layout.dense_strides(param)
     if not layout.has_address(param) or param.is_complex() or not layout.is_flat(param, strides):
@@ -87,11 +89,11 @@ def _prepared_column(group: GroupTensors, index: int) -> list[Tensor]:
             "Only ordinary real tensors without gaps can be offloaded: "
             "put this parameter in a group with offload=False"
         )
-    group.prepare(param)
+    spec.prepare(group, param)
     column = group.streams(index)
     if column[GRAD].dtype != column[PARAM].dtype:
         raise RuntimeError("An offloaded parameter's gradient must have the parameter's dtype")
-    for key, tensor in zip(group.keys, column[MOMENTS:STEP], strict=False):
+    for key, tensor in zip(group.keys, column[SLOTS:STEP], strict=False):
         if not (layout.has_address(tensor) and layout.is_flat(tensor, strides)):
             flat = torch.empty_strided(param.shape, strides, dtype=tensor.dtype, device="cpu")
             group.state[param][key] = flat.copy_(tensor)

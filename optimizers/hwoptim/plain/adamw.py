@@ -9,12 +9,24 @@ from torch import Tensor
 from hwoptim.plain.elements import Update
 
 
-def update(g: Tensor, moments: Sequence[Tensor], step: Any, settings: Sequence[Any]) -> Update:
-    lr, beta1, beta2, eps, weight_decay, huggingface, correct_bias = settings
-    m, v, *v_max = moments
+def update(
+    _w: Tensor,
+    g: Tensor,
+    slots: Sequence[Tensor],
+    step: Any,
+    *,
+    lr: Any,
+    beta1: Any,
+    beta2: Any,
+    eps: Any,
+    weight_decay: Any,
+    huggingface: bool,
+    correct_bias: bool,
+) -> Update:
+    m, v, *v_max = slots
     m = beta1 * m + (1 - beta1) * g
     v = beta2 * v + (1 - beta2) * g * g
-    moments = [m, v, *(torch.maximum(largest, v) for largest in v_max)]
+    slots = [m, v, *(torch.maximum(largest, v) for largest in v_max)]
 
     c1 = 1 - beta1**step if correct_bias else 1.0
     root_c2 = (1 - beta2**step) ** 0.5 if correct_bias else 1.0
@@ -24,4 +36,4 @@ def update(g: Tensor, moments: Sequence[Tensor], step: Any, settings: Sequence[A
         step_size = step_size * decay
     else:
         eps = eps * root_c2
-    return Update(decay, step_size, m / (moments[-1].sqrt() + eps), moments)
+    return Update(decay, step_size, m / (slots[-1].sqrt() + eps), slots)

@@ -7,32 +7,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hwoptim.kernels import COMMON_SETTINGS, GRAD, JUST_UNDER, PARAM, SLOTS, Scalar, Variant
 from hwoptim.noise import step_key
 from hwoptim.plain.rounding import noise_like, round_stochastically
-from hwoptim.rule import GRAD, JUST_UNDER, MOMENTS, PARAM
-from hwoptim.settings import OWN, Scalar
+from hwoptim.rules import RULES
 
 
 class Update(NamedTuple):
     decay: Scalar
     step_size: Scalar
     direction: Tensor
-    moments: Sequence[Tensor]
+    slots: Sequence[Tensor]
 
 
 def update_tensor(
-    rule: str,
-    column: Sequence[Tensor],
-    settings: Sequence[Scalar],
-    weight_update: str,
-    *,
-    position: int,
-    unscale: bool,
+    variant: Variant, column: Sequence[Tensor], settings: Sequence[Scalar], *, position: int
 ) -> None:
     """With the fused kernels' arithmetic, up to FMA rounding."""
+    rule, weight_update = RULES[variant.rule], variant.weight_update
     *streams, step = column
+    if streams[GRAD].is_sparse:
+        streams[GRAD] = streams[GRAD].to_dense()
     scalars = [_beside(scalar, step) for scalar in settings]
-    found_inf, grad_scale, noise_key, grad_factor = scalars[:OWN]
+    found_inf, grad_scale, noise_key, grad_factor = scalars[: len(COMMON_SETTINGS)]
+    named = dict(zip(rule.settings, scalars[len(COMMON_SETTINGS) :], strict=True))
     if not isinstance(found_inf, Tensor) and found_inf:
         return
 
@@ -47,24 +45,24 @@ def update_tensor(
     wide = any(tensor.dtype == torch.float64 for tensor in real)
     precision = torch.float64 if wide else torch.float32
     # Autograd saves its inputs, which the writes below would otherwise overwrite.
-    stored, g, *moments = (t.to(precision, copy=torch.is_grad_enabled()) for t in real)
+    stored, g, *slots = (t.to(precision, copy=torch.is_grad_enabled()) for t in real)
     old, dtype = stored, real[PARAM].dtype
     if weight_update == "master":
-        master = moments.pop()
+        master = slots.pop()
         old = torch.where(master.to(dtype) == stored, master, stored)
     elif weight_update == "kahan":
-        rest = moments.pop()
+        rest = slots.pop()
         old = torch.where((stored + rest * JUST_UNDER).to(dtype) == stored, stored + rest, stored)
-    if unscale:
+    if variant.unscale:
         g = g / grad_scale
         write(streams[GRAD], g)
 
     count = _beside(step, step) + 1
-    update = import_module(f"hwoptim.plain.{rule}").update(
-        g * grad_factor, moments, count, scalars[OWN:]
+    update = import_module(f"hwoptim.plain.{rule.name}").update(
+        old, g * grad_factor, slots, count, **named
     )
     w = old * update.decay - update.step_size * update.direction
-    values = {PARAM: w} | dict(enumerate(update.moments, MOMENTS))
+    values = {PARAM: w} | dict(enumerate(update.slots, SLOTS))
     if weight_update == "stochastic":
         whole = count.long() if isinstance(count, Tensor) else int(count)
         noise = noise_like(real[PARAM], step_key(noise_key, position, whole))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hwoptim import layout
+from hwoptim.formats import format_of
 from hwoptim.noise import mix
 
 _EXPONENT, _SMALLEST_FP16_EXPONENT = 0xFF << 23, (127 - 14) << 23
@@ -28,11 +29,12 @@ def noise_like(param: Any, key: Any) -> Tensor:
 
 def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """An fp32 value that `dtype` holds exactly: the nearer neighbour is the likelier one."""
-    if dtype.itemsize > 2:
+    if not format_of(dtype).is_narrow:
         return value
     value = value.float()
     bits = value.view(torch.int32)
     if dtype == torch.bfloat16:
         return torch.where(value.isnan(), value, (bits + noise & ~0xFFFF).view(torch.float32))
+    assert dtype == torch.float16, f"{dtype} has no stochastic rounding"
     ulp = ((bits & _EXPONENT).clamp(min=_SMALLEST_FP16_EXPONENT) - (10 << 23)).view(torch.float32)
     return torch.copysign(torch.floor(value.abs() / ulp + (noise >> 3) / 2**13) * ulp, value)

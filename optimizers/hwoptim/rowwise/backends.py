@@ -1,7 +1,6 @@
 """Hand an update to the back end that can serve it."""
 
 from functools import partial
-from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -11,10 +10,6 @@ from hwoptim.backends import kernels_for
 from hwoptim.plain import rowwise as plain
 from hwoptim.rowwise.checks import check_tensors, in_memory, share_memory
 from hwoptim.rowwise.update import Prepared, RowUpdate
-
-KERNEL_MODULES = {"cpu": "hwoptim.cpu.rowwise"}
-if find_spec("triton"):
-    KERNEL_MODULES["cuda"] = "hwoptim.cuda.rowwise"
 
 
 def prepare(update: RowUpdate) -> Prepared:
@@ -52,7 +47,7 @@ def _kernel_for(update: RowUpdate) -> ModuleType | None:
         # Nothing that records torch's operations sees a write through a raw address.
         and not torch._C._len_torch_dispatch_stack()
     )
-    module = kernels_for(weight.device, KERNEL_MODULES) if servable else None
+    module = kernels_for(weight.device, "rowwise") if servable else None
     return module if module and module.can_run(update) else None
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from hwoptim import layout
+from hwoptim.formats import FORMATS
 from hwoptim.rowwise.update import RowUpdate
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_FLOATS = tuple(getattr(torch, each.torch_name) for each in FORMATS.values())
 _INTEGERS = (torch.int32, torch.int64)
 _COUNTERS = (torch.float64, torch.float32, *_INTEGERS)
 
@@ -57,7 +58,8 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether their ranges of addresses meet."""
     if not (in_memory(first) and in_memory(second) and first.numel() and second.numel()):
         return False
-    return first.data_ptr() < _end(second) and second.data_ptr() < _end(first)
+    (start, stop), (other_start, other_stop) = layout.span(first), layout.span(second)
+    return start < other_stop and other_start < stop
 
 
 def in_memory(tensor: Tensor) -> bool:
@@ -89,10 +91,6 @@ def _require(
         raise ValueError(f"{name} is on {tensor.device}, but weight is on {weight.device}")
     if in_memory(tensor) and layout.is_freed(tensor):
         raise ValueError(f"The storage of {name} has been freed: restore it first")
-
-
-def _end(tensor: Tensor) -> int:
-    return tensor.data_ptr() + layout.extent(tensor)
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from hwoptim.rowwise.backends import prepare
 from hwoptim.rowwise.checks import accumulator_dtype, non_negative, prefetch_distance
 from hwoptim.rowwise.update import DEFAULT_PREFETCH, RowUpdate
+from hwoptim.stepping import SteppingOptimizer
 
 Group = dict[str, Any]
 # Each parameter's table and state in one step, which a parameter that is listed twice must share.
@@ -19,7 +20,7 @@ _Begun = dict[Tensor, tuple[Tensor, Group]]
 _OPTIONS = ("lr", "eps", "weight_decay", "prefetch", "check_indices")
 
 
-class RowwiseAdagrad(torch.optim.Optimizer):
+class RowwiseAdagrad(SteppingOptimizer):
     """Adagrad with one accumulator per row, for sparse or dense gradients.
 
     For each row r that the gradient names, with G the sum of its entries:
@@ -68,25 +69,17 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             _checked_options(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient, and return the closure's loss."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            # All are checked before any moves, so that an error leaves the model as it was.
-            begun: _Begun = {}
-            updates = [
-                self._prepare(param, _checked_options(group), begun)
-                for group in self.param_groups
-                for param in group["params"]
-                if param.grad is not None
-            ]
-            for apply in updates:
-                apply()
-        return loss
+    def _step_groups(self) -> None:
+        # All are checked before any moves, so that an error leaves the model as it was.
+        begun: _Begun = {}
+        updates = [
+            self._prepare(param, _checked_options(group), begun)
+            for group in self.param_groups
+            for param in group["params"]
+            if param.grad is not None
+        ]
+        for apply in updates:
+            apply()
 
     def _prepare(self, param: Tensor, options: Group, begun: _Begun) -> Callable[[], None]:
         assert param.grad is not None

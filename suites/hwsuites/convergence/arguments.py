@@ -1,17 +1,17 @@
-"""Turn `--workload` into cases of a suite. No torch is imported here."""
+"""Turn `--workload` into cases of a suite. Only what runs in a worker imports torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hwbench.errors import InputError, UnavailableError, blaming
+from hwbench.errors import InputError, UnavailableError, blaming, describe
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import Grid, Suite
 from hwbench.store.schema import AxisValue, Plan
 from hwsuites.convergence.axes import LR_SHARES, rate
-from hwsuites.convergence.own import announce_text, is_text_file, text_of, try_workload
-from hwsuites.convergence.recipes import ADAGRAD
+from hwsuites.convergence.own import announce_text, is_text_file, named_workload, text_of
+from hwsuites.convergence.recipes import is_for_embeddings
 from hwsuites.importing import Elsewhere, is_import_name
 
 
@@ -76,4 +76,30 @@ def _grids_for(argument: str, training: list[Grid], elsewhere: Elsewhere) -> lis
 
 
 def _optimizers(grid: Grid, *, sparse: bool) -> list[AxisValue]:
-    return [name for name in grid.values["optimizer"] if (name == ADAGRAD) == sparse]
+    return [name for name in grid.values["optimizer"] if is_for_embeddings(name) == sparse]
+
+
+def try_workload(name: str) -> tuple[float, bool]:
+    """Take one pass on a CPU. Return the workload's rate, and whether its gradients are sparse."""
+    import torch
+
+    from hwsuites.convergence.task import Task
+
+    workload = named_workload(name)
+    try:
+        task = Task(workload, "cpu", seed=0)
+        model = task.new_model(torch.float32)
+        loss = workload.loss(model, *next(task.batches(torch.float32)))
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise TypeError("loss must return a tensor of one number")
+        loss.backward()
+        if not (loss + task.held_out_loss(model)).isfinite():
+            raise ValueError("the untrained model's loss is not finite in fp32")
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"a first step raised {describe(error)}. Make loss(model(), *batch).backward() work"
+        ) from None
+    sparse = {param.grad.is_sparse for param in model.parameters() if param.grad is not None}
+    if len(sparse) != 1:
+        raise InputError("its gradients must be all dense or all sparse. Pass sparse=False")
+    return float(workload.lr), sparse.pop()

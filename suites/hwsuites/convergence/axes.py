@@ -6,13 +6,12 @@ from contextlib import suppress
 from hwbench.errors import InputError, quote
 from hwbench.store.schema import Axes, AxisValue
 from hwsuites.convergence.own import is_text_file
-from hwsuites.convergence.recipes import ADAGRAD, LION, Configuration
+from hwsuites.convergence.recipes import Configuration, is_for_embeddings
 from hwsuites.convergence.sizes import SIZES, Size
 from hwsuites.convergence.workload import LEAST_STEPS, MOST_STEPS
+from hwsuites.rule_settings import SETTINGS
 
 LR_SHARES = {"usual": 1.0, "tenth": 0.1}
-# Lion's steps are all as large as its rate.
-_LION_SHARE = 1 / 3
 
 
 def _number(
@@ -47,16 +46,16 @@ def size_of(axes: Axes) -> Size | None:
 
 def is_a_run(axes: Axes) -> bool:
     sparse = axes["workload"] == "skip-gram"
-    fits = size_of(axes) is None or sparse == (axes["optimizer"] == ADAGRAD)
+    fits = size_of(axes) is None or sparse == is_for_embeddings(axes["optimizer"])
     return fits and Configuration.of(axes).exists
 
 
 def rate(usual: float, share: str, optimizer: AxisValue) -> float:
-    return float(f"{usual * LR_SHARES[share] * (_LION_SHARE if optimizer == LION else 1):.3g}")
+    return float(f"{usual * LR_SHARES[share] * SETTINGS[str(optimizer)].lr_factor:.3g}")
 
 
 def with_numeric_lr(axes: Axes) -> Axes:
     size, lr = size_of(axes), axes["lr"]
     if size is None or not isinstance(lr, str):
         return axes
-    return axes | {"lr": rate(size.lr, lr, axes.get("optimizer", ""))}
+    return axes | {"lr": rate(size.lr, lr, axes.get("optimizer", "adamw"))}

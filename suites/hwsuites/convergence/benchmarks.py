@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes, Metric
+from hwoptim.rules import RULES
 from hwsuites import ITEMSIZES
 from hwsuites.convergence.axes import LR_SHARES, PARSERS, is_a_run, size_of, with_numeric_lr
-from hwsuites.convergence.recipes import CLASS_NAMES, MODES, RECIPES, TORCH_FLAGS, USUAL_EPS
+from hwsuites.convergence.recipes import MODES, RECIPES, RECIPES_IF_OMITTED, TORCH_FLAGS, USUAL_EPS
 from hwsuites.convergence.sizes import SIZES
 
 _SEEDS = [0, 1, 2]
@@ -23,7 +24,7 @@ def _memory(case: Case) -> int:
 
 
 def _step_seconds(case: Case) -> float:
-    """Only a large workload is ever too slow. The fp32 control runs beside every recipe."""
+    """Only a large workload is ever too slow. The fp32 baseline runs beside every recipe."""
     from hwsuites.gemm.pilot import largest_square
 
     size = size_of(dict(case.axes))
@@ -58,6 +59,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
         "speedup": {"recipe": "fp32", "impl": "hwoptim", "mode": "strict", "eps": USUAL_EPS},
         "mode_speedup": {"mode": "strict"},
     },
+    if_omitted={"optimizer": ("adamw", "lion", "rowwise-adagrad"), "recipe": RECIPES_IF_OMITTED},
     valid=is_a_run,
     call_seconds=_step_seconds,
     least_seconds=_run_seconds,
@@ -72,7 +74,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
         "workload": list(SIZES),
         "size": _SIZES,
         "steps": ["usual"],
-        "optimizer": list(CLASS_NAMES),
+        "optimizer": list(RULES),
         "lr": list(LR_SHARES),
         "seed": _SEEDS,
         "recipe": list(RECIPES),

@@ -12,7 +12,7 @@ import hwoptim
 from hwbench.planning.protocol import Case, Untimed
 from hwsuites.convergence.cases import task_of
 from hwsuites.convergence.history import train
-from hwsuites.convergence.recipes import ADAMW, USUAL_EPS, Configuration
+from hwsuites.convergence.recipes import USUAL_EPS, Configuration
 from hwsuites.convergence.task import Task
 from hwsuites.convergence.trainer import Trainer
 
@@ -69,7 +69,7 @@ def step_change(beta2: float, correction: str, steps: int) -> float:
 
 def _trained(case: Case, task: Task, correction: str) -> tuple[Tensor, float]:
     """How far each weight went, and the final loss."""
-    plain = Configuration(ADAMW, "hwoptim", "fp32", "strict", USUAL_EPS, case["lr"], case["seed"])
+    plain = Configuration("adamw", "hwoptim", "fp32", "strict", USUAL_EPS, case["lr"], case["seed"])
     trainer = Trainer(task, plain)
     params = list(trainer.params.values())
     start = parameters_to_vector(params).detach().double()

@@ -36,9 +36,11 @@ def training_run(case: Case) -> Timed | Untimed:
         trainer = Trainer(task, wanted)
         return trainer, train(trainer)
 
-    control = case.shared("control", lambda: trained(configuration.control))
-    trainer, history = control if configuration == configuration.control else trained(configuration)
-    verdict = _judge(task, configuration, history, control[1])
+    baseline = case.shared("baseline", lambda: trained(configuration.baseline))
+    trainer, history = (
+        baseline if configuration == configuration.baseline else trained(configuration)
+    )
+    verdict = _judge(task, configuration, history, baseline[1])
     if trainer.products == "emulated":
         return Untimed(
             check=lambda: verdict.metrics,
@@ -70,13 +72,13 @@ def _require_support(configuration: Configuration, device: str) -> None:
         raise NotImplementedError("on ROCm nothing shows that this mode takes effect in training")
 
 
-def _judge(task: Task, configuration: Configuration, run: History, control: History) -> Verdict:
-    target = outcome.target_loss(control)
+def _judge(task: Task, configuration: Configuration, run: History, baseline: History) -> Verdict:
+    target = outcome.target_loss(baseline)
     metrics = {
         "final_loss": run.final_loss,
-        "control_loss": control.final_loss,
-        "loss_excess_pct": outcome.excess_pct(run, control),
-        "margin_pct": outcome.margin_pct(control),
+        "control_loss": baseline.final_loss,
+        "loss_excess_pct": outcome.excess_pct(run, baseline),
+        "margin_pct": outcome.margin_pct(baseline),
         "target_loss": target,
         "steps_to_target": outcome.steps_to(target, run),
         "steps_planned": task.steps,
@@ -91,7 +93,7 @@ def _judge(task: Task, configuration: Configuration, run: History, control: Hist
     if run.updates_due and configuration.parts.weight_update != "stochastic":
         metrics["lost_updates_pct"] = 100 * run.updates_lost / run.updates_due
     details: dict[str, AxisValue] = {
-        "outcome": outcome.outcome_of(run, control),
+        "outcome": outcome.outcome_of(run, baseline),
         "products": products_for(configuration, task.device),
         "data_digest": task.digest,
     }

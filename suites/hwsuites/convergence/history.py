@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from hwoptim.rules import LOW_BITS
 from hwsuites.convergence.task import Batch
 from hwsuites.convergence.trainer import Trainer, in_mode
 
@@ -106,8 +107,8 @@ def _watched_step(trainer: Trainer, batch: Batch) -> tuple[Tensor, int, int]:
 def _tracked(trainer: Trainer, param: Tensor) -> Tensor:
     """The weight with the bits that the optimizer keeps for it."""
     state = getattr(trainer.optimizer, "state", {}).get(param, {})
-    weight: Tensor = state.get("master_param", param.detach()).to(torch.float64, copy=True)
-    return weight.add_(state.get("compensation", 0))
+    weight: Tensor = state.get(LOW_BITS["master"].key, param.detach()).to(torch.float64, copy=True)
+    return weight.add_(state.get(LOW_BITS["kahan"].key, 0))
 
 
 def underflowed_share(trainer: Trainer) -> float | None:

@@ -69,29 +69,3 @@ def named_workload(name: str) -> Workload:
             "Name a function that returns a hwsuites.convergence.Workload"
         )
     return workload
-
-
-def try_workload(name: str) -> tuple[float, bool]:
-    """Take one pass on a CPU. Return the workload's rate, and whether its gradients are sparse."""
-    import torch
-
-    from hwsuites.convergence.task import Task
-
-    workload = named_workload(name)
-    try:
-        task = Task(workload, "cpu", seed=0)
-        model = task.new_model(torch.float32)
-        loss = workload.loss(model, *next(task.batches(torch.float32)))
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise TypeError("loss must return a tensor of one number")
-        loss.backward()
-        if not (loss + task.held_out_loss(model)).isfinite():
-            raise ValueError("the untrained model's loss is not finite in fp32")
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"a first step raised {describe(error)}. Make loss(model(), *batch).backward() work"
-        ) from None
-    sparse = {param.grad.is_sparse for param in model.parameters() if param.grad is not None}
-    if len(sparse) != 1:
-        raise InputError("its gradients must be all dense or all sparse. Pass sparse=False")
-    return float(workload.lr), sparse.pop()

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-ADAMW, LION, ADAGRAD = "adamw", "lion", "rowwise-adagrad"
-CLASS_NAMES = {ADAMW: "AdamW", LION: "Lion", ADAGRAD: "RowwiseAdagrad"}
+from hwoptim.rules import RULES, Rule
+from hwsuites.rule_settings import SETTINGS
+
 TORCH_FLAGS = {
     "torch-fused": {"fused": True},
     "torch-foreach": {"foreach": True},
@@ -15,9 +16,6 @@ MODES = ("strict", "reduced", "no-split-k", "16-bit-accumulation", "tf32")
 USUAL_EPS = 1e-8
 # torch's 65536 is infinite in fp16, and the steps spent on halving it would tell in a short run.
 FIRST_LOSS_SCALE = 4096.0
-
-_BETAS = {ADAMW: (0.9, 0.999), LION: (0.9, 0.99)}
-_WEIGHT_DECAY = 0.01
 
 
 class Recipe(NamedTuple):
@@ -51,6 +49,24 @@ RECIPES = {
 }
 
 
+RECIPES_IF_OMITTED = (
+    *("fp32", "fp64", "fp16", "bf16", "fp16-autocast", "fp16-autocast-scaled", "bf16-autocast"),
+    *(
+        "fp16-master",
+        "fp16-kahan",
+        "fp16-stochastic",
+        "bf16-master",
+        "bf16-kahan",
+        "bf16-stochastic",
+    ),
+)
+
+
+def is_for_embeddings(optimizer: object) -> bool:
+    """Whether it trains the workloads with sparse gradients, and no others."""
+    return not RULES[str(optimizer)].elementwise
+
+
 @dataclass(frozen=True)
 class Configuration:
     optimizer: str
@@ -70,19 +86,22 @@ class Configuration:
         return RECIPES[self.recipe]
 
     @property
-    def control(self) -> "Configuration":
+    def rule(self) -> Rule:
+        return RULES[self.optimizer]
+
+    @property
+    def baseline(self) -> "Configuration":
         """The fp32 run that it is judged against: torch's, where torch has the optimizer."""
-        impl = "torch-fused" if self.optimizer == ADAMW else "hwoptim"
+        impl = "torch-fused" if self.rule.in_torch else "hwoptim"
         return Configuration(self.optimizer, impl, "fp32", "strict", USUAL_EPS, self.lr, self.seed)
 
     @property
     def options(self) -> dict[str, Any]:
         """The optimizer's keywords, but for `state_dtype`."""
         options: dict[str, Any] = {"lr": self.lr}
-        if self.optimizer != LION:
+        if "eps" in self.rule.settings:
             options["eps"] = self.eps
-        if self.optimizer != ADAGRAD:
-            options |= {"betas": _BETAS[self.optimizer], "weight_decay": _WEIGHT_DECAY}
+        options |= SETTINGS[self.optimizer].training
         if self.parts.weight_update != "nearest":
             options["weight_update"] = self.parts.weight_update
         if self.parts.weight_update == "stochastic":
@@ -95,11 +114,13 @@ class Configuration:
     @property
     def exists(self) -> bool:
         parts = self.parts
-        if self.optimizer == ADAGRAD:
+        if is_for_embeddings(self.optimizer):
             # An embedding model has no matrix product.
             plain = parts == Recipe(parts.weights) and self.mode == "strict"
             return plain and self.impl == "hwoptim"
-        if self.optimizer == LION and (self.impl in TORCH_FLAGS or self.eps != USUAL_EPS):
+        if self.impl in TORCH_FLAGS and not self.rule.in_torch:
+            return False
+        if self.eps != USUAL_EPS and "eps" not in self.rule.settings:
             return False
         if parts.weight_update != "nearest" and self.impl != "hwoptim":
             return False

@@ -1,19 +1,14 @@
 """The lines of torch that apply a configuration to a user's training loop."""
 
+from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import (
-    ADAGRAD,
-    CLASS_NAMES,
     FIRST_LOSS_SCALE,
     TORCH_FLAGS,
     Configuration,
+    is_for_embeddings,
 )
 
-_DTYPES = {
-    "fp64": "torch.float64",
-    "fp32": "torch.float32",
-    "fp16": "torch.float16",
-    "bf16": "torch.bfloat16",
-}
+_DTYPES = {name: f"torch.{each.torch_name}" for name, each in FORMATS.items()}
 _MATMUL = "torch.backends.cuda.matmul"
 _CUBLASLT = 'torch.backends.cuda.preferred_blas_library("cublaslt")'
 
@@ -23,18 +18,19 @@ def torch_lines(configuration: Configuration, device: str) -> list[str]:
     parts = configuration.parts
     module, _, maker = configuration.impl.partition(":")
     if configuration.impl in TORCH_FLAGS:
-        module, maker = "torch", "optim.AdamW"
+        module, maker = "torch", f"optim.{configuration.rule.class_name}"
     options = {key: repr(value) for key, value in configuration.options.items()} | {"lr": "lr"}
     options.pop("seed", None)
     if parts.fp32_state:
         options["state_dtype"] = _DTYPES["fp32"]
     keywords = ", ".join(f"{key}={value}" for key, value in options.items())
-    make = f"{module}.{maker or CLASS_NAMES[configuration.optimizer]}"
+    make = f"{module}.{maker or configuration.rule.class_name}"
 
     lines = [f"import {name}" for name in dict.fromkeys(["torch", module])]
-    if device == "cuda" and configuration.optimizer != ADAGRAD:
+    if device == "cuda" and not is_for_embeddings(configuration.optimizer):
         lines += _switches(configuration.mode, parts.products)
-        lines += ["torch.backends.cudnn.allow_tf32 = False"] * (configuration.mode != "tf32")
+        if configuration.mode != "tf32":
+            lines.append("torch.backends.cudnn.allow_tf32 = False")
     # torch has the one name for both makers' cards.
     device = device.replace("rocm", "cuda")
     if parts.weights != "fp32":

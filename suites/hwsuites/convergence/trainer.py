@@ -10,9 +10,9 @@ from torch import Tensor
 
 import hwoptim
 from hwbench.running.switches import current_switches, switched_to
+from hwoptim.formats import FORMATS
 from hwsuites.convergence.autocast import cudas_autocast_rules
 from hwsuites.convergence.recipes import (
-    CLASS_NAMES,
     FIRST_LOSS_SCALE,
     RECIPES,
     TORCH_FLAGS,
@@ -39,7 +39,7 @@ def products_for(configuration: Configuration, device: torch.device) -> Products
         return "native"
     if configuration.mode != "strict":
         return "emulated"
-    return "widened" if DTYPES[configuration.parts.products].itemsize == 2 else "native"
+    return "widened" if FORMATS[configuration.parts.products].is_narrow else "native"
 
 
 def lr_share(step: int, steps: int) -> float:
@@ -72,9 +72,9 @@ class Trainer:
             options["state_dtype"] = torch.float32
         make: Callable[..., Any]
         if configuration.impl == "hwoptim":
-            make = getattr(hwoptim, CLASS_NAMES[configuration.optimizer])
+            make = getattr(hwoptim, configuration.rule.class_name)
         elif configuration.impl in TORCH_FLAGS:
-            make = torch.optim.AdamW
+            make = getattr(torch.optim, configuration.rule.class_name)
         else:
             make = import_named(configuration.impl)
         return make(params, **options)
@@ -143,7 +143,7 @@ def in_mode(mode: str, device: torch.device, recipe: Recipe = RECIPES["fp32"]) -
 
 def set_switches(mode: str, device: torch.device, recipe: Recipe) -> None:
     # Any model may hold batched products, as attention does.
-    narrow = DTYPES[recipe.products].itemsize == 2
+    narrow = FORMATS[recipe.products].is_narrow
     set_mode(mode if device.type == "cuda" else "strict", str(device), batched_16_bit=narrow)
-    # A user's convolutions and RNNs would otherwise run in TF32, even in the fp32 control.
+    # A user's convolutions and RNNs would otherwise run in TF32, even in the fp32 baseline.
     torch.backends.cudnn.allow_tf32 = mode == "tf32"

@@ -2,16 +2,21 @@
 
 from hwbench.planning.protocol import Case, Timed, benchmark
 from hwbench.planning.refinements import refined
+from hwoptim.rules import ELEMENTWISE
 from hwsuites.optimizer.shapes import sizes_of
 
 # Weights and gradients, and for the step on the device a master copy and two moments.
 _DEVICE_BYTES_PER_PARAM = 2 + 2 + 12
 
 
-@refined(ratios={"speedup": {"impl": "step-then-copy"}}, host_clock=True)
+@refined(
+    if_omitted={"optimizer": ("adamw", "lion")},
+    ratios={"speedup": {"impl": "step-then-copy"}},
+    host_clock=True,
+)
 @benchmark(
     axes={
-        "optimizer": ["adamw", "lion"],
+        "optimizer": list(ELEMENTWISE),
         "shapes": ["gpt2", "bert-base", "resnet50", "many-small"],
         "dtype": ["fp16", "bf16"],
         "impl": ["pipelined", "step-then-copy", "on-device"],

@@ -14,12 +14,12 @@ from hwbench.planning.protocol import Case, Timed
 from hwbench.store.schema import AxisValue
 from hwbench.timing.clocks import synchronised_timer
 from hwoptim.base import FusedOptimizer, backends_used
-from hwoptim.reference.adamw import AdamWState, adamw_step
-from hwoptim.reference.lion import LionState, lion_step
+from hwoptim.reference import exact_step
+from hwoptim.rules import LOW_BITS, RULES
 from hwsuites.floats import DTYPES
 from hwsuites.optimizer.shapes import sizes_of
+from hwsuites.rule_settings import STEPPING, timed_slots
 
-_CLASSES = {"adamw": hwoptim.AdamW, "lion": hwoptim.Lion}
 _SETTINGS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1}
 _RESIDENT: dict[str, Any] = {"weight_update": "master", "state_dtype": torch.float32}
 # Both offloaded schedules keep 12, and one of them a pinned weight and gradient.
@@ -29,7 +29,9 @@ _LARGEST_ERROR = 1e-4
 
 
 def scheduled_step(case: Case) -> Timed:
-    sizes, make = sizes_of(case["shapes"]), partial(_CLASSES[case["optimizer"]], **_SETTINGS)
+    rule, sizes = case["optimizer"], sizes_of(case["shapes"])
+    options = STEPPING[rule].timed | _SETTINGS
+    make = partial(getattr(hwoptim, RULES[rule].class_name), **options)
     params = case.shared("params", lambda: _model(sizes, DTYPES[case["dtype"]], case.device))
     optimizer: FusedOptimizer
     step: Callable[[], object]
@@ -52,8 +54,9 @@ def scheduled_step(case: Case) -> Timed:
         before, grad = _sample(params), _sample(_grads(params))
         run()
         details["backend"] = " + ".join(backends_used(optimizer))
-        master = _sample(state["master_param"] for state in optimizer.state.values())
-        exact = _first_step(case["optimizer"], before, grad)
+        master = _sample(state[LOW_BITS["master"].key] for state in optimizer.state.values())
+        zeros = [torch.zeros_like(before) for _ in timed_slots(rule)]
+        exact, *_ = exact_step(rule, before, grad, zeros, 1, **options)
         error = float((master - exact).norm() / (exact - before).norm())
         assert error < _LARGEST_ERROR, f"the master weights' update is off by {error:.2g}"
         assert torch.equal(_sample(params), master.to(before.dtype)), "weights did not arrive"
@@ -94,10 +97,3 @@ def _grads(params: list[Tensor]) -> list[Tensor]:
 
 def _sample(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([part for t in tensors for part in (t[::_STRIDE], t[-1:])]).cpu()
-
-
-def _first_step(rule: str, weight: Tensor, grad: Tensor) -> Tensor:
-    zero = torch.zeros_like(weight)
-    if rule == "lion":
-        return lion_step(LionState(weight, zero), grad, **_SETTINGS).param
-    return adamw_step(AdamWState(weight, zero, zero), grad, 1, **_SETTINGS).param

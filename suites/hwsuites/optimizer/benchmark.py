@@ -1,43 +1,47 @@
 """The optimizer benchmark's declaration."""
 
-from hwbench.planning.protocol import Case, Control, Timed, benchmark
+from hwbench.planning.protocol import Case, Control, Timed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
-from hwsuites import ITEMSIZES
-from hwsuites.optimizer.catalogue import IMPLEMENTATIONS, all_at_once
-from hwsuites.optimizer.implementations import EXTRA_STATE, MOMENTS
-from hwsuites.optimizer.shapes import SHAPES, sizes_of
+from hwoptim.formats import FORMATS
+from hwoptim.rules import ELEMENTWISE
+from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
+from hwsuites.optimizer.implementations import IMPLEMENTATIONS, IMPLS_IF_OMITTED, all_at_once
+from hwsuites.optimizer.shapes import IDLE_TENSORS, SHAPES, SHAPES_IF_OMITTED, sizes_of
+from hwsuites.rule_settings import timed_slots
 
 # The check's samples, in float64, and its intermediate results.
 _CHECK_BYTES = 400 << 20
 
 
 def _valid(axes: Axes) -> bool:
+    # A graph replays the step of one set of gradients.
+    if axes["shapes"] in IDLE_TENSORS and in_a_graph(axes):
+        return False
     impl = IMPLEMENTATIONS.get(str(axes["impl"]))
     if impl is None:
         return True
-    has_update = impl.weight_update == "nearest" or ITEMSIZES[str(axes["dtype"])] == 2
+    has_update = impl.weight_update == "nearest" or FORMATS[str(axes["dtype"])].is_narrow
     return has_update and axes["optimizer"] in impl.optimizers
 
 
-def _moment_bytes(case: Case) -> int:
+def _slot_bytes(case: Case) -> int:
     itemsize = ITEMSIZES.get(case["state_dtype"], ITEMSIZES[case["dtype"]])
-    return len(MOMENTS[case["optimizer"]]) * itemsize
+    return len(timed_slots(case["optimizer"])) * itemsize
 
 
 def _kept_memory(case: Case) -> int:
     count, impl = sum(sizes_of(case["shapes"])), IMPLEMENTATIONS.get(case["impl"])
     if impl is None:
-        # A user's class has moments of its own, and may need its own gradients.
-        return (_moment_bytes(case) + ITEMSIZES[case["dtype"]]) * count
-    extra = EXTRA_STATE.get(impl.weight_update)
-    return extra.itemsize * count if extra else 0
+        # A user's class has slots of its own, and may need its own gradients.
+        return (_slot_bytes(case) + ITEMSIZES[case["dtype"]]) * count
+    return impl.low_bits_itemsize(case["dtype"]) * count
 
 
 def _memory(case: Case) -> int:
     sizes, param = sizes_of(case["shapes"]), ITEMSIZES[case["dtype"]]
     count, impl = sum(sizes), IMPLEMENTATIONS.get(case["impl"])
-    shared = (2 * param + _moment_bytes(case)) * count
+    shared = (2 * param + _slot_bytes(case)) * count
     temporary = param * (impl.temporary(sizes) if impl else all_at_once(sizes))
     return shared + _kept_memory(case) + temporary + min(_CHECK_BYTES, 256 * count)
 
@@ -47,10 +51,16 @@ def _control(case: Case) -> Control:
     from hwsuites.optimizer.workload import shared_model
 
     model = shared_model(case)
-    return stream_control(model.gradient_sets[0], [model.params, *model.moments])
+    return stream_control(model.gradient_sets[0], [model.params, *model.slots])
 
 
 @refined(
+    if_omitted={
+        "optimizer": ("adamw", "lion"),
+        "shapes": SHAPES_IF_OMITTED,
+        "dtype": DTYPES_IF_OMITTED,
+        "impl": IMPLS_IF_OMITTED,
+    },
     valid=_valid,
     kept_memory=_kept_memory,
     ratios={"slowdown": {"impl": "hwoptim"}},
@@ -59,7 +69,7 @@ def _control(case: Case) -> Control:
 )
 @benchmark(
     axes={
-        "optimizer": list(MOMENTS),
+        "optimizer": list(ELEMENTWISE),
         "shapes": list(SHAPES),
         "dtype": list(ITEMSIZES),
         "state_dtype": ["param", "fp32"],

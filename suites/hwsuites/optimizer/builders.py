@@ -1,57 +1,99 @@
 """Each implementation at its best settings. Planning reads this file, so imports come late."""
 
+import inspect
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import hwoptim
 from hwbench.errors import UnavailableError
+from hwoptim.rules import LOW_BITS, RULES
 from hwsuites.optimizer import requirements
-from hwsuites.optimizer.implementations import EXTRA_STATE, Job, Stepper
+from hwsuites.rule_settings import Options, timed_slots
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.optim import Optimizer
 
-_CLASS_NAMES = {"adamw": "AdamW", "lion": "Lion"}
+    from hwsuites.optimizer.model import Model
 
 
-def ours(job: Job, weight_update: str) -> list[Stepper]:
+@dataclass(frozen=True)
+class Request:
+    """Asks for an optimizer in mid-training, whose slots are the model's own buffers."""
+
+    optimizer: str
+    model: "Model"
+    options: Options
+    steps_taken: int
+    capturable: bool = False
+
+    @property
+    def class_name(self) -> str:
+        return RULES[self.optimizer].class_name
+
+    def resume(self, optimizer: "Optimizer", **makers: Callable[[Any], object]) -> None:
+        """Give each parameter its slots, and whatever else `makers` make from it."""
+        for param, *slots in zip(self.model.params, *self.model.slots, strict=True):
+            state: dict[str, object] = {key: make(param) for key, make in makers.items()}
+            optimizer.state[param] = state | dict(
+                zip(timed_slots(self.optimizer), slots, strict=True)
+            )
+
+
+@dataclass(frozen=True)
+class Stepper:
+    optimizer: "Optimizer"
+    step: Callable[[], object]
+    # Names the code that ran. It is asked after a step.
+    backend: Callable[[], str]
+
+
+def ours(request: Request, weight_update: str) -> list[Stepper]:
     import torch
 
-    import hwoptim
     from hwoptim.base import backends_used
 
-    options = job.options | {"state_dtype": job.model.dtypes[1], "capturable": job.capturable}
-    if weight_update != "nearest":
-        options["weight_update"] = weight_update
-    if weight_update == "stochastic":
-        options["seed"] = 0
-    optimizer = getattr(hwoptim, _CLASS_NAMES[job.optimizer])(job.model.params, **options)
-    makers = {"step": _step_count(job, beside_param=True)}
+    options = request.options | {
+        "state_dtype": request.model.dtypes[1],
+        "capturable": request.capturable,
+    }
+    optimizer = getattr(hwoptim, request.class_name)(
+        request.model.params, weight_update=weight_update, **options
+    )
+    makers = _step_count(request, beside_param=True)
     if weight_update == "kahan":
-        makers[EXTRA_STATE["kahan"].key] = torch.zeros_like
+        makers[LOW_BITS["kahan"].key] = torch.zeros_like
     elif weight_update == "master":
-        makers[EXTRA_STATE["master"].key] = lambda param: param.detach().float()
-    job.resume(optimizer, **makers)
+        makers[LOW_BITS["master"].key] = lambda param: param.detach().float()
+    request.resume(optimizer, **makers)
     return [Stepper(optimizer, optimizer.step, lambda: " + ".join(backends_used(optimizer)))]
 
 
-def torch_adamw(job: Job, **flags: Any) -> list[Stepper]:
+def torchs(request: Request, **flags: Any) -> list[Stepper]:
     import torch
 
-    optimizer = torch.optim.AdamW(
-        job.model.params, **job.options, **flags, capturable=job.capturable
+    make = getattr(torch.optim, request.class_name)
+    # A class without a step count can be captured as it is, and has no such argument.
+    if "capturable" in inspect.signature(make).parameters:
+        flags["capturable"] = request.capturable
+    optimizer = make(request.model.params, **request.options, **flags)
+    request.resume(
+        optimizer, **_step_count(request, beside_param="fused" in flags or request.capturable)
     )
-    job.resume(optimizer, step=_step_count(job, beside_param="fused" in flags or job.capturable))
     return [Stepper(optimizer, optimizer.step, lambda: "torch")]
 
 
-def compiled(job: Job) -> list[Stepper]:
+def compiled(request: Request) -> list[Stepper]:
     from hwsuites.optimizer.compiled import CompiledOptimizer
 
-    optimizer = CompiledOptimizer(job.optimizer, job.model.params, job.options, job.steps_taken)
-    job.resume(optimizer)
+    optimizer = CompiledOptimizer(
+        request.optimizer, request.model.params, request.options, request.steps_taken
+    )
+    request.resume(optimizer)
 
     def backend() -> str:
         if not optimizer.was_compiled:
@@ -61,14 +103,14 @@ def compiled(job: Job) -> list[Stepper]:
     return [Stepper(optimizer, optimizer.step, backend)]
 
 
-def deepspeed(job: Job) -> list[Stepper]:
+def deepspeed(request: Request) -> list[Stepper]:
     import torch
 
-    kind = {"adamw": "Adam", "lion": "Lion"}[job.optimizer]
+    kind = {"adamw": "Adam", "lion": "Lion"}[request.optimizer]
     make = getattr(import_module(f"deepspeed.ops.{kind.lower()}"), f"DeepSpeedCPU{kind}")
-    fp32_state = job.model.dtypes[1] == torch.float32
+    fp32_state = request.model.dtypes[1] == torch.float32
     try:
-        optimizer = make(job.model.params, **job.options, fp32_optimizer_states=fp32_state)
+        optimizer = make(request.model.params, **request.options, fp32_optimizer_states=fp32_state)
     except Exception as error:
         if "not been implemented" in str(error):
             raise UnavailableError(
@@ -77,63 +119,69 @@ def deepspeed(job: Job) -> list[Stepper]:
         # Asked only now, because an installation with its kernels built in needs no tools.
         requirements.extension_tools("DeepSpeed")
         raise
-    job.resume(optimizer, step=lambda _: job.steps_taken)
+    request.resume(optimizer, step=lambda _: request.steps_taken)
     return [Stepper(optimizer, optimizer.step, _named("deepspeed", f"CPU{kind}"))]
 
 
-def optimi(job: Job) -> list[Stepper]:
+def optimi(request: Request) -> list[Stepper]:
     """Without its Kahan sum, which is on by default in 16 bits, it does the others' work."""
     import torch
 
-    make = getattr(import_module("optimi"), _CLASS_NAMES[job.optimizer])
+    make = getattr(import_module("optimi"), request.class_name)
     # The default is Triton on a GPU, and else a loop. AdamW's foreach overwrites the gradients.
     settings: dict[str, dict[str, bool]] = {"default": {}}
-    if job.model.params[0].is_cuda and not _suits_a_peers_triton_kernel(job):
+    if request.model.params[0].is_cuda and not _suits_a_peers_triton_kernel(request):
         settings = {"loop": {"triton": False}}
-    if job.optimizer == "lion":
+    if request.optimizer == "lion":
         settings["foreach"] = {"foreach": True}
     steppers = []
     for name, flags in settings.items():
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            optimizer = make(job.model.params, **job.options, kahan_sum=False, **flags)
+            optimizer = make(request.model.params, **request.options, kahan_sum=False, **flags)
         # Its first step chooses the back end, and starts the count again.
-        job.model.give_gradients(0)
-        job.resume(optimizer, kahan_comp=lambda param: param.new_zeros(1))
+        request.model.give_gradients(0)
+        request.resume(optimizer, kahan_comp=lambda param: param.new_zeros(1))
         optimizer.step()
         for group in optimizer.param_groups:
             if "step" in group:
-                group["step"] = torch.full_like(group["step"], job.steps_taken)
+                group["step"] = torch.full_like(group["step"], request.steps_taken)
         steppers.append(Stepper(optimizer, optimizer.step, _named("torch-optimi", name)))
     return steppers
 
 
-def lion_pytorch(job: Job) -> list[Stepper]:
-    params, loop = job.model.params, import_module("lion_pytorch").Lion
-    optimizers = {"loop": loop(params, **job.options)}
+def lion_pytorch(request: Request) -> list[Stepper]:
+    params, loop = request.model.params, import_module("lion_pytorch").Lion
+    optimizers = {"loop": loop(params, **request.options)}
     if find_spec("lion_pytorch.foreach"):
-        optimizers["foreach"] = import_module("lion_pytorch.foreach").Lion(params, **job.options)
-    if params[0].is_cuda and _suits_a_peers_triton_kernel(job):
-        optimizers["triton"] = loop(params, **job.options, use_triton=True)
+        optimizers["foreach"] = import_module("lion_pytorch.foreach").Lion(
+            params, **request.options
+        )
+    if params[0].is_cuda and _suits_a_peers_triton_kernel(request):
+        optimizers["triton"] = loop(params, **request.options, use_triton=True)
     for optimizer in optimizers.values():
-        job.resume(optimizer)
+        request.resume(optimizer)
     return [Stepper(o, o.step, _named("lion-pytorch", name)) for name, o in optimizers.items()]
 
 
-def _suits_a_peers_triton_kernel(job: Job) -> bool:
+def _suits_a_peers_triton_kernel(request: Request) -> bool:
     """Not in fp64, because those kernels compute in fp32 or take their scalars in it."""
     from hwbench.hardware.features import lacks_triton_support
 
-    weight = job.model.params[0]
+    weight = request.model.params[0]
     supported = find_spec("triton") is not None and not lacks_triton_support(str(weight.device))
     return supported and weight.itemsize < 8
 
 
-def _step_count(job: Job, *, beside_param: bool) -> Callable[["Tensor"], "Tensor"]:
+def _step_count(
+    request: Request, *, beside_param: bool
+) -> dict[str, Callable[["Tensor"], "Tensor"]]:
     import torch
 
-    return lambda param: torch.tensor(
-        job.steps_taken, dtype=torch.float32, device=param.device if beside_param else "cpu"
-    )
+    def count(param: "Tensor") -> "Tensor":
+        device = param.device if beside_param else "cpu"
+        return torch.tensor(request.steps_taken, dtype=torch.float32, device=device)
+
+    return {"step": count} if RULES[request.optimizer].counts_steps else {}
 
 
 def _named(distribution: str, setting: str) -> Callable[[], str]:

@@ -1,98 +1,125 @@
 """Step an optimizer on a model, and judge the result."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from hwoptim.rules import LOW_BITS, RULES
 from hwsuites.floats import ulp
-from hwsuites.optimizer import accuracy
-from hwsuites.optimizer.implementations import EXTRA_STATE, Implementation, Job, Stepper
+from hwsuites.optimizer import tolerances
+from hwsuites.optimizer.builders import Request, Stepper
+from hwsuites.optimizer.implementations import Implementation
 from hwsuites.optimizer.model import Model
-from hwsuites.optimizer.rules import Expected, Inputs, Options, Rule
+from hwsuites.optimizer.predictions import Expected, Inputs, predictor
+from hwsuites.rule_settings import Options
 
-_MOMENT_NAMES = ("first moment", "second moment")
-# The second step reads the moments, and the third shows that they decay.
+# The second step reads the slots, and the third shows that they decay.
 _STEPS_FROM_THE_START = 3
 
 
 def check_resumed_step(
-    stepper: Stepper, job: Job, rule: Rule, impl: Implementation
+    stepper: Stepper, request: Request, impl: Implementation, idle: Collection[int] = ()
 ) -> dict[str, float]:
-    """Judge the weights and all the state after one step, and return the weights' error."""
-    model, update = job.model, impl.weight_update
-    weight, grad, *moments = model.reset_sample()
-    extra = []
-    if update in EXTRA_STATE:
-        extra = [stepper.optimizer.state[param][EXTRA_STATE[update].key] for param in model.params]
-        model.put_sample(extra, _extra_state_for(weight, update))
+    """Judge the weights and all the state after one step, and return the weights' error.
 
-    def whole(weight: Tensor) -> Tensor:
-        """The weight with the bits that the optimizer keeps for it."""
-        if not extra:
-            return weight.double()
-        return model.sample(extra).double() + (weight.double() if update == "kahan" else 0)
+    The parameters at the `idle` positions get no gradient, and nothing of theirs may change.
+    """
+    model, update, optimizer = request.model, impl.weight_update, stepper.optimizer
+    before, low_bits = model.reset_sample(), []
+    if update in LOW_BITS:
+        low_bits = [optimizer.state[param][LOW_BITS[update].key] for param in model.params]
+        before = [*before, _low_bits_for(before[0], update)]
+        model.put_sample(low_bits, before[-1])
+    model.withhold_gradients(idle)
 
-    old, step = whole(weight), max(_step_counts(stepper.optimizer), default=0) + 1
+    counts = _step_counts(optimizer, model)
     stepper.step()
-    if any(count != step for count in _step_counts(stepper.optimizer)):
+    due = {holder: count + (holder not in idle) for holder, count in counts.items()}
+    if _step_counts(optimizer, model) != due and counts:
         raise AssertionError("a step count did not advance by one")
-    new_weight, new_grad, *new_moments = model.read_sample()
-    if not torch.equal(grad, new_grad):
+    after = [*model.read_sample(), model.sample(low_bits)] if low_bits else model.read_sample()
+    if not torch.equal(before[1], after[1]):
         raise AssertionError("the step changed the gradients")
+    resting = model.in_sample(idle)
+    if not all(torch.equal(a[resting], b[resting]) for a, b in zip(before, after, strict=True)):
+        raise AssertionError("the step changed a parameter that had no gradient, or its state")
 
-    moments, new = [moment.double() for moment in moments], whole(new_weight)
-    given = Inputs(old, grad.double(), moments, moments[0].abs(), step, job.options)
-    prediction = rule.predict(given, accuracy.roundoffs_of(weight.dtype, widens=impl.widens), new)
-    require = accuracy.require_stochastic if update == "stochastic" else accuracy.require_nearest
+    number = max(due.values(), default=request.steps_taken + 1)
+    return _judge(request, impl, number, *([s[~resting] for s in both] for both in (before, after)))
+
+
+def _judge(
+    request: Request, impl: Implementation, number: int, before: list[Tensor], after: list[Tensor]
+) -> dict[str, float]:
+    """`before` and `after` hold the weights, the gradients, each slot and any low bits."""
+    update, dtype, count = impl.weight_update, before[0].dtype, len(request.model.slots)
+
+    def whole(streams: list[Tensor]) -> Tensor:
+        """The weight with the bits that the optimizer keeps for it."""
+        weight = streams[-1 if update == "master" else 0].double()
+        return weight + streams[-1].double() if update == "kahan" else weight
+
+    old, new, slots = whole(before), whole(after), [s.double() for s in before[2 : 2 + count]]
+    mean_size = slots[0].abs() if slots else 0 * old
+    given = Inputs(old, before[1].double(), slots, mean_size, number, request.options)
+    predict = predictor(impl.predictions.get(request.optimizer, request.optimizer))
+    prediction = predict(given, tolerances.roundoffs_of(dtype, widens=impl.widens), new)
+    require = (
+        tolerances.require_stochastic if update == "stochastic" else tolerances.require_nearest
+    )
     if update == "kahan":
-        accuracy.require_compensated(new_weight, model.sample(extra), prediction.weight)
+        tolerances.require_compensated(after[0], after[-1], prediction.weight)
     elif update == "master":
-        accuracy.require_mastered(new_weight, model.sample(extra), prediction.weight)
+        tolerances.require_mastered(after[0], after[-1], prediction.weight)
     else:
-        require("weight", new_weight, prediction.weight)
-    for name, found, expected in zip(_MOMENT_NAMES, new_moments, prediction.moments, strict=False):
-        require(name, found, expected)
-    return accuracy.weight_errors(old, new, prediction, weight.dtype)
+        require("weight", after[0], prediction.weight)
+    for slot, found, expected in zip(
+        RULES[request.optimizer].slots, after[2:], prediction.slots, strict=False
+    ):
+        require(slot.role, found, expected)
+    return tolerances.weight_errors(old, new, prediction, dtype)
 
 
 def check_first_steps(
-    step: Callable[[int], object], model: Model, rule: Rule, options: Options
+    step: Callable[[int], object], model: Model, rule: str, options: Options
 ) -> dict[str, float]:
     """Judge a new optimizer by its weights alone, for when its state's layout is unknown.
 
     `step` takes the number of the model's gradient set to step with.
     """
     dtype, state_dtype = model.dtypes
-    roundoffs = max(accuracy.roundoffs_of(each, widens=False) for each in model.dtypes)
+    roundoffs = max(tolerances.roundoffs_of(each, widens=False) for each in model.dtypes)
     limits = torch.finfo(state_dtype)
     old = model.sample(model.params).double()
-    moments: Sequence[Tensor] = [0 * old] * len(model.moments)
+    slots: Sequence[Tensor] = [0 * old] * len(model.slots)
     mean_size = 0 * old
     for number in range(1, _STEPS_FROM_THE_START + 1):
         grad = model.sample(model.gradient_sets[number % 2]).double()
         step(number % 2)
         found = model.sample(model.params)
-        given = Inputs(old, grad, moments, mean_size, number, options)
-        prediction = rule.predict(given, roundoffs, found.double())
-        moments, mean_size = [moment.value for moment in prediction.moments], prediction.mean_size
+        given = Inputs(old, grad, slots, mean_size, number, options)
+        prediction = predictor(rule)(given, roundoffs, found.double())
+        slots, mean_size = [slot.value for slot in prediction.slots], prediction.mean_size
         # A young second moment is subnormal in fp16, and has only a few bits.
-        lost = sum(number * limits.smallest_normal * limits.eps / square for square in moments[1:])
+        lost = sum(number * limits.smallest_normal * limits.eps / square for square in slots[1:])
         slack = prediction.weight.slack + lost * prediction.update_size
         expected = Expected(prediction.weight.value, slack)
-        accuracy.require_nearest(f"weight after step {number}", found, expected)
-        errors = accuracy.weight_errors(old, found.double(), prediction, dtype)
+        tolerances.require_nearest(f"weight after step {number}", found, expected)
+        errors = tolerances.weight_errors(old, found.double(), prediction, dtype)
         old = found.double()
     return errors
 
 
-def _extra_state_for(weight: Tensor, update: str) -> Tensor:
+def _low_bits_for(weight: Tensor, update: str) -> Tensor:
     """Bits below the weight's last, so that a step which ignores them is caught."""
     shares = torch.rand(len(weight), generator=torch.Generator().manual_seed(0)) - 0.5
     rest = 0.5 * shares * ulp(weight.double().abs(), weight.dtype)
     return rest.to(weight.dtype) if update == "kahan" else (weight.double() + rest).float()
 
 
-def _step_counts(optimizer: torch.optim.Optimizer) -> Iterable[int]:
-    holders = [*optimizer.state.values(), *optimizer.param_groups]
-    return [int(holder["step"]) for holder in holders if "step" in holder]
+def _step_counts(optimizer: torch.optim.Optimizer, model: Model) -> dict[int, int]:
+    """By the parameter's position; -1 stands for a count that the whole group shares."""
+    holders = dict(enumerate(optimizer.state[param] for param in model.params))
+    holders[-1] = optimizer.param_groups[0]
+    return {index: int(holder["step"]) for index, holder in holders.items() if "step" in holder}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 from torch.optim.optimizer import ParamsT
 
-from hwsuites.optimizer.implementations import MOMENTS
+from hwsuites.rule_settings import timed_slots
 
 # Inductor otherwise decides from the first size that it sees whether to use threads at all.
 _OPTIONS: dict[str, Any] = {"cpp.dynamic_threads": True}
@@ -57,7 +57,7 @@ class CompiledOptimizer(torch.optim.Optimizer):
         torch.compiler.reset()
         self._graphs_before = counters["stats"]["unique_graphs"]
         self._update = torch.compile(update, dynamic=True, fullgraph=True, options=_OPTIONS)
-        self._keys, self._flat = MOMENTS[name], list[list[Tensor]]()
+        self._keys, self._flat = timed_slots(name), list[list[Tensor]]()
 
     @property
     def was_compiled(self) -> bool:
@@ -76,7 +76,8 @@ class CompiledOptimizer(torch.optim.Optimizer):
         scalars = torch.tensor(self._scalars_of(group), dtype=wide)
         scalars = scalars.to(params[0].device, non_blocking=True)
         for param, (weight, *moments) in zip(params, self._flat, strict=True):
-            self._update(scalars, weight, _flat(param.grad), *moments)
+            if param.grad is not None:
+                self._update(scalars, weight, _flat(param.grad), *moments)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -1,61 +1,21 @@
-"""What the benchmark needs to know of an implementation, without importing torch."""
+"""The values of the `impl` axis. To add one, write what builds it and give it a row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
 
 from hwbench.planning.protocol import Case
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
-
-    from hwsuites.optimizer.model import Model
-
-# For each value of the `optimizer` axis, its state tensors. `rules.py` has its arithmetic.
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lion": ("exp_avg",)}
-
-
-class ExtraState(NamedTuple):
-    key: str
-    itemsize: int
-
-
-# What a way of updating 16-bit weights keeps for each of them.
-EXTRA_STATE = {"kahan": ExtraState("compensation", 2), "master": ExtraState("master_param", 4)}
-
-
-@dataclass(frozen=True)
-class Job:
-    """Asks for an optimizer in mid-training, whose moments are the model's own buffers."""
-
-    optimizer: str
-    model: "Model"
-    options: dict[str, Any]
-    steps_taken: int
-    capturable: bool = False
-
-    def resume(self, optimizer: "Optimizer", **makers: Callable[[Any], object]) -> None:
-        """Give each parameter its moments, and whatever else `makers` make from it."""
-        for param, *moments in zip(self.model.params, *self.model.moments, strict=True):
-            state: dict[str, object] = {key: make(param) for key, make in makers.items()}
-            optimizer.state[param] = state | dict(
-                zip(MOMENTS[self.optimizer], moments, strict=True)
-            )
-
-
-@dataclass(frozen=True)
-class Stepper:
-    optimizer: "Optimizer"
-    step: Callable[[], object]
-    # Names the code that ran. It is asked after a step.
-    backend: Callable[[], str]
+from hwoptim.formats import FORMATS
+from hwoptim.rules import ELEMENTWISE, LOW_BITS
+from hwsuites.optimizer import builders, requirements
 
 
 @dataclass(frozen=True)
 class Implementation:
     # Gives a stepper for each setting that can be the best. The fastest is checked and timed.
-    build: Callable[[Job], list[Stepper]]
-    optimizers: Sequence[str] = tuple(MOMENTS)
+    build: Callable[[builders.Request], list[builders.Stepper]]
+    # The rules that it has. A peer lists them, so that a new rule does not enrol in it.
+    optimizers: Sequence[str]
     peer: bool = True
     # Raises if the machine lacks something, or if the device will not do.
     require: Callable[[Case], object] = lambda case: None
@@ -66,7 +26,89 @@ class Implementation:
     # Whether it computes in at least fp32 and rounds once.
     widens: bool = False
     weight_update: str = "nearest"
-    # Where its documented rule is not the optimizer's usual one, the rule's name.
-    rules: Mapping[str, str] = field(default_factory=dict)
+    # Where it stores other values than a rule's usual ones, the name of its own prediction.
+    predictions: Mapping[str, str] = field(default_factory=dict)
     # From the tensors' sizes, the most elements that a step allocates.
     temporary: Callable[[Sequence[int]], int] = lambda sizes: 0
+
+    def low_bits_itemsize(self, dtype: str) -> int:
+        """The bytes that its weight update keeps beside each weight."""
+        low_bits = LOW_BITS.get(self.weight_update)
+        return FORMATS[low_bits.format or dtype].itemsize if low_bits else 0
+
+
+_STATE_AS_WEIGHTS = [(dtype, dtype) for dtype in FORMATS]
+
+
+def _ours(weight_update: str) -> Implementation:
+    build = partial(builders.ours, weight_update=weight_update)
+    return Implementation(
+        build,
+        list(ELEMENTWISE),
+        peer=False,
+        widens=True,
+        weight_update=weight_update,
+        capturable=True,
+    )
+
+
+def _one_at_a_time(sizes: Sequence[int]) -> int:
+    """A loop holds the last tensor's temporary while it builds the next in two steps."""
+    return 3 * max(sizes)
+
+
+def all_at_once(sizes: Sequence[int]) -> int:
+    return max(sum(sizes), _one_at_a_time(sizes))
+
+
+_torchs = partial(
+    Implementation,
+    optimizers=[name for name, rule in ELEMENTWISE.items() if rule.in_torch],
+    dtypes=_STATE_AS_WEIGHTS,
+    capturable=True,
+)
+
+# A speed-up is over the first peer here that was timed.
+IMPLEMENTATIONS = {
+    "hwoptim": _ours("nearest"),
+    "hwoptim-stochastic": _ours("stochastic"),
+    "hwoptim-kahan": _ours("kahan"),
+    "hwoptim-master": _ours("master"),
+    "torch-fused": _torchs(partial(builders.torchs, fused=True), widens=True),
+    "torch-foreach": _torchs(partial(builders.torchs, foreach=True), temporary=sum),
+    "torch-forloop": _torchs(partial(builders.torchs, foreach=False), temporary=_one_at_a_time),
+    "deepspeed": Implementation(
+        builders.deepspeed,
+        optimizers=["adamw", "lion"],
+        require=requirements.deepspeed,
+        dtypes=[(dtype, state) for dtype in ("fp32", "fp16", "bf16") for state in (dtype, "fp32")],
+        widens=True,
+    ),
+    "torch-compile": Implementation(
+        builders.compiled,
+        optimizers=["adamw", "lion"],
+        require=requirements.inductor,
+        widens=True,
+        temporary=lambda sizes: 6 * max(sizes),
+    ),
+    "optimi": Implementation(
+        builders.optimi,
+        optimizers=["adamw", "lion"],
+        require=lambda _: requirements.package("optimi", "torch-optimi"),
+        dtypes=_STATE_AS_WEIGHTS,
+        predictions={"adamw": "debiased adamw"},
+        temporary=all_at_once,
+    ),
+    "lion-pytorch": Implementation(
+        builders.lion_pytorch,
+        optimizers=["lion"],
+        require=lambda _: requirements.package("lion_pytorch", "lion-pytorch"),
+        dtypes=_STATE_AS_WEIGHTS,
+        temporary=all_at_once,
+    ),
+}
+IMPLS_IF_OMITTED = (
+    *("hwoptim", "hwoptim-stochastic", "hwoptim-kahan", "hwoptim-master"),
+    *("torch-fused", "torch-foreach", "torch-forloop"),
+    *("deepspeed", "torch-compile", "optimi", "lion-pytorch"),
+)

@@ -1,7 +1,7 @@
 """Parameters, gradients and moments as they look in mid-training."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class Model:
         dtypes: tuple[torch.dtype, torch.dtype],
         device: str,
         seed: int,
-        moments: int = 2,
+        roles: Sequence[str] = ("first moment", "second moment"),
     ) -> None:
         self.dtypes = dtype, state_dtype = dtypes
         sizes = [math.prod(shape) for shape in shapes]
@@ -49,7 +49,8 @@ class Model:
             ]
 
         self.params = [torch.nn.Parameter(t) for t in shaped(filled(weight, dtype))]
-        self.moments = [shaped(filled(pool, state_dtype)) for pool in (mean, square)[:moments]]
+        pools = {"first moment": mean, "second moment": square}
+        self.slots = [shaped(filled(pools[role], state_dtype)) for role in roles]
         # Two views a little apart give gradients a new address at every step, in the same memory.
         shift = _GRADIENT_SHIFT_BYTES // dtype.itemsize
         roomy = filled(grad, dtype, shift)
@@ -63,6 +64,15 @@ class Model:
         for param, grad in zip(self.params, self.gradient_sets[which], strict=True):
             param.grad = grad
 
+    def withhold_gradients(self, idle: Collection[int]) -> None:
+        for index in idle:
+            self.params[index].grad = None
+
+    def in_sample(self, indices: Collection[int]) -> Tensor:
+        """Which of a sample's values belong to the parameters at these positions."""
+        marks = torch.tensor([index in indices for index in range(len(self.params))])
+        return marks.repeat_interleave(torch.tensor([len(picks) for picks in self._picks]))
+
     def sample(self, stream: Sequence[Tensor]) -> Tensor:
         """The values at the sampled positions of one tensor per parameter, on the CPU."""
         pairs = zip(stream, self._picks, strict=True)
@@ -74,7 +84,7 @@ class Model:
             tensor.detach().put_(picks, part)
 
     def read_sample(self) -> list[Tensor]:
-        """Of the weights, the gradients and each moment."""
+        """Of the weights, the gradients and each slot."""
         return list(map(self.sample, self._streams()))
 
     def reset_sample(self) -> list[Tensor]:
@@ -85,7 +95,7 @@ class Model:
         return self._start
 
     def _streams(self) -> list[Sequence[Tensor]]:
-        return [self.params, self.gradient_sets[0], *self.moments]
+        return [self.params, self.gradient_sets[0], *self.slots]
 
 
 def _pools(seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -82,7 +82,11 @@ SHAPES: dict[str, list[Shape]] = {
     "llama-7b": _llama_7b(),
     "many-small": [(1024,)] * 1000,
     **_SWEEP,
+    "half-of-many": [(1024,)] * 1000,
 }
+SHAPES_IF_OMITTED = ("gpt2", "bert-base", "resnet50", "gru-nmt", "llama-7b", "many-small", *_SWEEP)
+# As in a mixture of experts: this many tensors, drawn anew at each step, get no gradient.
+IDLE_TENSORS = {"half-of-many": 500}
 
 
 def shapes_of(name: str) -> list[Shape]:

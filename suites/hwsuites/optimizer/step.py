@@ -1,4 +1,4 @@
-"""Set up one implementation of the catalogue on a model, for checking and timing."""
+"""Set up one of the listed implementations on a model, for checking and timing."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,11 +7,11 @@ from hwbench.planning.protocol import Case, Timed, in_a_graph
 from hwbench.store.schema import AxisValue
 from hwbench.timing.loops import least_seconds
 from hwsuites.optimizer import workload
-from hwsuites.optimizer.catalogue import IMPLEMENTATIONS
+from hwsuites.optimizer.builders import Request, Stepper
 from hwsuites.optimizer.checks import check_resumed_step
-from hwsuites.optimizer.implementations import Job, Stepper
+from hwsuites.optimizer.implementations import IMPLEMENTATIONS
 from hwsuites.optimizer.model import DISTRIBUTION, Model
-from hwsuites.optimizer.rules import RULES
+from hwsuites.rule_settings import STEPPING
 
 _STEPS_TAKEN = 1000
 _TRIAL_ROUNDS = 3
@@ -25,34 +25,41 @@ def optimizer_step(case: Case) -> Timed:
     impl.require(case)
     if (graphed := in_a_graph(case.axes)) and not impl.capturable:
         raise NotImplementedError("its step cannot be captured in a CUDA graph")
-    rule, model = RULES[impl.rules.get(name, name)], workload.shared_model(case)
-    job = Job(name, model, rule.training, _STEPS_TAKEN, graphed)
-    candidates = impl.build(job)
+    settings, model = STEPPING[name], workload.shared_model(case)
+    request = Request(name, model, settings.timed, _STEPS_TAKEN, graphed)
+    candidates = impl.build(request)
     best = _fastest(candidates, model) if len(candidates) > 1 else 0
     stepper = candidates[best]
     details: dict[str, AxisValue] = {"backend": "", "distribution": DISTRIBUTION}
 
     def check() -> dict[str, float]:
-        small = Job(
-            name, workload.awkward_model(case), rule.revealing, steps_taken=1, capturable=graphed
+        small = Request(
+            name,
+            workload.awkward_model(case),
+            settings.sensitive,
+            steps_taken=1,
+            capturable=graphed,
         )
-        check_resumed_step(impl.build(small)[best], small, rule, impl)
-        errors = check_resumed_step(stepper, job, rule, impl)
+        check_resumed_step(impl.build(small)[best], small, impl)
+        errors = check_resumed_step(stepper, request, impl)
+        if idle := next(workload.idle_sets(case)):
+            check_resumed_step(stepper, request, impl, idle)
         details["backend"] = stepper.backend()
         return errors | workload.state_size(stepper.optimizer, model)
 
     def check_replay(replay: Callable[[], object]) -> None:
-        check_resumed_step(replace(stepper, step=replay), job, rule, impl)
+        check_resumed_step(replace(stepper, step=replay), request, impl)
         details["backend"] = stepper.backend()
 
     timed = workload.timed_step(
         case,
+        model,
         run=stepper.step,
         check=check,
         # A graph keeps the addresses that it was captured with.
         give_gradients=lambda which: model.give_gradients(0 if graphed else which),
         details=details,
-        weight_update=impl.weight_update,
+        low_bits_itemsize=impl.low_bits_itemsize(case["dtype"]),
     )
     return replace(timed, check_replay=check_replay, needs_before=False)
 

@@ -1,17 +1,18 @@
 """A case's model, and the work that one step does on it."""
 
 import itertools
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from hwbench.planning.protocol import Case, RefinedTimed
 from hwbench.store.schema import AxisValue
+from hwoptim.rules import RULES
 from hwsuites.floats import DTYPES
-from hwsuites.optimizer.implementations import EXTRA_STATE, MOMENTS
 from hwsuites.optimizer.model import Model
-from hwsuites.optimizer.rules import RULES
-from hwsuites.optimizer.shapes import Shape, shapes_of
+from hwsuites.optimizer.shapes import IDLE_TENSORS, Shape, shapes_of
+from hwsuites.rule_settings import STEPPING, timed_slots
 
 # They end inside a vector, a tile and a chunk.
 _AWKWARD_SHAPES: list[Shape] = [(1,), (7,), (65,), (33, 31), (4097,), (70_001,)]
@@ -32,8 +33,16 @@ def awkward_model(case: Case) -> Model:
 
 def _model(case: Case, shapes: list[Shape]) -> Model:
     dtype, state_dtype = (DTYPES[name] for name in dtype_names(case))
-    moments = len(MOMENTS[case["optimizer"]])
-    return Model(shapes, (dtype, state_dtype), case.device, case.seed, moments)
+    keys = timed_slots(case["optimizer"])
+    roles = [slot.role for slot in RULES[case["optimizer"]].slots if slot.key in keys]
+    return Model(shapes, (dtype, state_dtype), case.device, case.seed, roles)
+
+
+def idle_sets(case: Case) -> Iterator[set[int]]:
+    """The parameters without a gradient, step by step. Every implementation gets the same ones."""
+    draws, positions = random.Random(case.seed), range(len(shapes_of(case["shapes"])))
+    while True:
+        yield set(draws.sample(positions, IDLE_TENSORS.get(case["shapes"], 0)))
 
 
 def state_size(optimizer: object, model: Model) -> dict[str, float]:
@@ -46,24 +55,31 @@ def state_size(optimizer: object, model: Model) -> dict[str, float]:
 
 def timed_step(
     case: Case,
+    model: Model,
     *,
     run: Callable[[], object],
     check: Callable[[], Mapping[str, float]],
     give_gradients: Callable[[int], object],
     details: Mapping[str, AxisValue],
-    weight_update: str = "nearest",
+    low_bits_itemsize: int = 0,
 ) -> RefinedTimed:
-    model, turns = shared_model(case), itertools.cycle((1, 0))
+    turns, idle = itertools.cycle((1, 0)), idle_sets(case)
+
+    def before() -> None:
+        give_gradients(next(turns))
+        model.withhold_gradients(next(idle))
+
     weight, state = (dtype.itemsize for dtype in model.dtypes)
-    extra = EXTRA_STATE[weight_update].itemsize if weight_update in EXTRA_STATE else 0
     # The gradient is read, and all else is read and written.
-    moved = 3 * weight + 2 * (len(model.moments) * state + extra)
+    moved = 3 * weight + 2 * (len(model.slots) * state + low_bits_itemsize)
+    # Where some tensors are idle, all have one size.
+    stepped = model.size - IDLE_TENSORS.get(case["shapes"], 0) * model.params[0].numel()
     return RefinedTimed(
         run=run,
         check=check,
-        before=lambda: give_gradients(next(turns)),
-        bytes_moved=moved * model.size,
-        flops=RULES[case["optimizer"]].flops_per_param * model.size,
-        counts={"params": model.size},
+        before=before,
+        bytes_moved=moved * stepped,
+        flops=STEPPING[case["optimizer"]].flops_per_param * stepped,
+        counts={"params": stepped},
         details=details,
     )

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
+from hwoptim.rules import LOW_BITS, RULES
 from hwsuites.convergence.forensics.causes import Fault
 from hwsuites.convergence.history import all_finite
 from hwsuites.convergence.trainer import Trainer
 
-_SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "sum")
+_SECOND_MOMENTS = {
+    s.key for rule in RULES.values() for s in rule.slots if s.role == "second moment"
+}
 # They stand for the weight, and fail with it.
-_PARTS_OF_THE_WEIGHT = ("master_param", "compensation")
+_PARTS_OF_THE_WEIGHT = {low_bits.key for low_bits in LOW_BITS.values()}
 
 
 def fault_of_update(trainer: Trainer, old_weights: dict[str, Tensor]) -> Fault | None:

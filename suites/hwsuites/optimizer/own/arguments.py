@@ -11,8 +11,8 @@ from hwbench.planning.fingerprints import fingerprinted, selectable_name
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import Grid, Suite
 from hwbench.store.schema import Plan
+from hwoptim.rules import ELEMENTWISE
 from hwsuites.importing import Elsewhere, is_import_name
-from hwsuites.optimizer.implementations import MOMENTS
 from hwsuites.optimizer.own.inspecting import rule_of, shapes_made_by
 from hwsuites.optimizer.own.safetensors_header import INDEX_SUFFIX, checkpoint_shapes
 
@@ -50,7 +50,7 @@ def with_optimizers(suite: Suite, arguments: Sequence[str], elsewhere: Elsewhere
             if not is_import_name(name):
                 raise InputError("name a module and its class, as in my_pkg.optim:MyAdamW")
             grids = _optimizer_grids(suite, _STEPPING)
-            rule = elsewhere(partial(rule_of, name, stated and choose(stated, MOMENTS, "rule")))
+            rule = elsewhere(partial(rule_of, name, stated and choose(stated, ELEMENTWISE, "rule")))
             grids = [g for g in grids if any(axes["optimizer"] == rule for axes in g.points())]
             if not grids:
                 raise InputError(f"{suite.name} has no {rule} case. Use the `optimizers` preset")
@@ -67,7 +67,7 @@ def require_optimizers(plan: Plan, elsewhere: Elsewhere) -> None:
     for name, rule in dict.fromkeys((str(axes["impl"]), str(axes["optimizer"])) for axes in steps):
         if is_import_name(name):
             with blaming("that run's optimizer", name):
-                elsewhere(partial(rule_of, name, choose(rule, MOMENTS, "rule")))
+                elsewhere(partial(rule_of, name, choose(rule, ELEMENTWISE, "rule")))
 
 
 def _read_model(argument: str, elsewhere: Elsewhere) -> tuple[str, list[list[int]]]:

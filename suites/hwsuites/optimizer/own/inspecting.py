@@ -6,12 +6,11 @@ from typing import Any
 
 from hwbench.errors import InputError, describe
 from hwsuites.importing import import_named
+from hwsuites.rule_settings import STEPPING
 
 
 def rule_of(name: str, stated: str | None) -> str:
     """The rule to check it against, which its name or else its arguments give away."""
-    from hwsuites.optimizer.rules import RULES
-
     make = import_named(name)
     if not callable(make) or (inspect.isclass(make) and not hasattr(make, "step")):
         raise InputError("that is no optimizer. Name a class with step(), or a function giving one")
@@ -20,7 +19,7 @@ def rule_of(name: str, stated: str | None) -> str:
     except ValueError:
         raise InputError("its arguments cannot be read. Wrap it in a Python function") from None
     rule = stated or _guess(name, signature)
-    options = RULES[rule].training
+    options = STEPPING[rule].timed
     try:
         signature.bind([], **options)
     except TypeError as error:
@@ -39,9 +38,11 @@ def _guess(name: str, signature: inspect.Signature) -> str:
         return "adamw"
     if "betas" in signature.parameters:
         return "lion"
-    raise InputError(
-        f"cannot tell which rule to check it against. Write adamw={name} or lion={name}"
-    )
+    for rule, settings in STEPPING.items():
+        if settings.timed.keys() <= signature.parameters.keys():
+            return rule
+    spellings = " or ".join(f"{rule}={name}" for rule in STEPPING)
+    raise InputError(f"cannot tell which rule to check it against. Write {spellings}")
 
 
 def shapes_made_by(name: str) -> list[list[int]]:

@@ -14,7 +14,7 @@ from hwsuites.importing import import_named
 from hwsuites.optimizer import workload
 from hwsuites.optimizer.checks import check_first_steps
 from hwsuites.optimizer.model import DISTRIBUTION, Model
-from hwsuites.optimizer.rules import RULES, Options, Rule
+from hwsuites.rule_settings import STEPPING, Options, timed_slots
 
 
 class _Trainee:
@@ -37,7 +37,7 @@ class _Trainee:
         for param, own in zip(self._model.params, self._copies, strict=False):
             param.grad = own.copy_(param.grad)  # type: ignore[arg-type]
 
-    def check(self, rule: Rule) -> dict[str, float]:
+    def check(self, rule: str) -> dict[str, float]:
         return check_first_steps(self.step_with, self._model, rule, self._options)
 
     def step_with(self, which: int) -> None:
@@ -55,21 +55,23 @@ class _Trainee:
 def users_step(case: Case) -> Timed:
     if in_a_graph(case.axes):
         raise NotImplementedError("nothing shows that its step count advances in a CUDA graph")
-    make, rule = import_named(case["impl"]), RULES[case["optimizer"]]
+    make, rule = import_named(case["impl"]), case["optimizer"]
 
     # On buffers of its own, so that a class which cannot do this case spoils nothing shared.
     scratch = workload.awkward_model(case)
-    trial = _Trainee(make, scratch, rule.training, copies_gradients=True)
+    trial = _Trainee(make, scratch, STEPPING[rule].timed, copies_gradients=True)
     trial.step_with(0)
-    _require_state_dtype(trial.optimizer, scratch)
+    _require_state_dtype(trial.optimizer, scratch, timed_slots(rule)[0])
     # The same memory under parameters of its own: a class that assigns to `.data` would otherwise
     # make the others of its group plan anew at every step.
     model = copy.copy(workload.shared_model(case))
     model.params = [torch.nn.Parameter(param.detach()) for param in model.params]
-    trainee = _Trainee(make, model, rule.training, copies_gradients=trial.wrote_gradients)
+    trainee = _Trainee(make, model, STEPPING[rule].timed, copies_gradients=trial.wrote_gradients)
 
     def check() -> dict[str, float]:
-        small = _Trainee(make, workload.awkward_model(case), rule.revealing, copies_gradients=True)
+        small = _Trainee(
+            make, workload.awkward_model(case), STEPPING[rule].sensitive, copies_gradients=True
+        )
         try:
             small.check(rule)
             errors = trainee.check(rule)
@@ -79,6 +81,7 @@ def users_step(case: Case) -> Timed:
 
     timed = workload.timed_step(
         case,
+        model,
         run=trainee.optimizer.step,
         check=check,
         give_gradients=trainee.give_gradients,
@@ -87,15 +90,15 @@ def users_step(case: Case) -> Timed:
     return replace(timed, needs_before=trial.wrote_gradients)
 
 
-def _require_state_dtype(optimizer: Any, model: Model) -> None:
+def _require_state_dtype(optimizer: Any, model: Model, first_slot: str) -> None:
     """A row names its state's dtype and counts its bytes, so they must be the true ones."""
     param = max(model.params, key=torch.numel)
     state = getattr(optimizer, "state", {}).get(param, {})
-    tensors = [state["exp_avg"]] if "exp_avg" in state else state.values()
+    tensors = [state[first_slot]] if first_slot in state else state.values()
     found = [t.dtype for t in tensors if torch.is_tensor(t) and t.numel() == param.numel()]
-    if found.count(model.dtypes[1]) >= (1 if "exp_avg" in state else len(model.moments)):
+    if found.count(model.dtypes[1]) >= (1 if first_slot in state else len(model.slots)):
         return
-    if len(found) < len(model.moments) and "exp_avg" not in state:
+    if len(found) < len(model.slots) and first_slot not in state:
         if model.dtypes == (torch.float32, torch.float32):
             # With state that is out of sight, only here does the check vouch for its precision.
             return

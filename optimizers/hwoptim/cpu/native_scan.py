@@ -1,19 +1,17 @@
-"""Survey tensors, on any device, by calling torch's library from compiled code."""
+"""Scan tensors, on any device, by calling torch's library from compiled code."""
 
 import ctypes
-from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
 from typing import Any, cast
 
-import numpy as np
 import torch
 from numba import carray, int32, int64, types, uint64
 from numba.extending import register_jitable
 
 from hwoptim.cpu.compiling import compile_callback
-from hwoptim.cpu.memory import address_of, call_address, pointer_to, prefetch, zeroed_stack
-from hwoptim.rule import GRAD, PARAM, AddressTable, GroupTensors
+from hwoptim.cpu.memory import call_address, pointer_to, prefetch, zeroed_stack
+from hwoptim.kernels import GRAD, PARAM, GroupTensors
+from hwoptim.scan import CHANGED, IDLE, OPAQUE, Reader, Scan
 
 # torch's functions take a handle: the address of a pointer to the tensor. A Python tensor is the
 # object header, which ends with its type, and then such a pointer.
@@ -86,40 +84,42 @@ def _prefetch_behind(holder: int, word: int, size: int) -> None:
 
 
 @register_jitable
-def _gather(api: Any, group: Any, rows: int, columns: int, table: Any) -> None:
-    """Fill the table with handles. A parameter without a gradient is alone in its column."""
-    params, state, keys = group
-    answer = zeroed_stack(8)
+def _find_gradients(api: Any, params: int, table: Any, prints: Any, answer: int) -> None:
+    """Leave the objects of the parameters that have a gradient, and those gradients' handles."""
+    columns = len(prints)
     for column in range(columns):
         table[PARAM, column] = _call(api, _Api.LIST_ITEM, (params, column))
         prefetch(table[PARAM, column])
     for column in range(columns):
-        # A tensor hashes to its address, which saves calling Tensor.__hash__ in Python.
-        param = table[PARAM, column]
-        table[GRAD, column] = _call(api, _Api.HASHED_ITEM, (state, param, param))
-        table[PARAM, column] = _handle(api, param)
-        prefetch(table[GRAD, column])
-
+        _prefetch_behind(_handle(api, table[PARAM, column]), 0, _TENSOR_BYTES)
     for column in range(columns):
-        if column + _AHEAD < columns:
-            _prefetch_behind(table[PARAM, column + _AHEAD], 0, _TENSOR_BYTES)
-            _prefetch_behind(table[GRAD, column + _AHEAD], _DICT_KEYS_WORD, _SMALL_DICT_BYTES)
-        param, own_state = table[PARAM, column], table[GRAD, column]
+        param = _handle(api, table[PARAM, column])
         table[GRAD, column] = _call(api, _Api.GRAD, (pointer_to(int64, param)[0],)) if param else 0
-        for row in range(GRAD + 1, rows):
-            key = _call(api, _Api.LIST_ITEM, (keys, row - GRAD - 1))
-            table[row, column] = _call(api, _Api.DICT_ITEM, (own_state, key)) if own_state else 0
-            prefetch(table[row, column])
+        prints[column] = IDLE if param else OPAQUE
         prefetch(table[GRAD, column])
-
     for column in range(columns):
         grad = table[GRAD, column]
-        active = grad and _ask(api, _Api.DEFINED, grad, answer, int32)
-        for row in range(GRAD, rows):
-            if not active:
-                table[row, column] = 0
-            elif row > GRAD:
-                table[row, column] = _handle(api, table[row, column])
+        if not (grad and _ask(api, _Api.DEFINED, grad, answer, int32)):
+            table[PARAM, column] = table[GRAD, column] = 0
+
+
+@register_jitable
+def _find_state(api: Any, holder: int, keys: int, first: int, stop: int, table: Any) -> None:
+    """Fill these rows with the objects that `holder` has for each parameter."""
+    columns = table.shape[1]
+    for column in range(columns):
+        # A tensor hashes to its address, which saves calling Tensor.__hash__ in Python.
+        param = table[PARAM, column]
+        table[first, column] = _call(api, _Api.HASHED_ITEM, (holder, param, param)) if param else 0
+        prefetch(table[first, column])
+    for column in range(columns):
+        if column + _AHEAD < columns:
+            _prefetch_behind(table[first, column + _AHEAD], _DICT_KEYS_WORD, _SMALL_DICT_BYTES)
+        own = table[first, column]
+        for row in range(first, stop):
+            key = _call(api, _Api.LIST_ITEM, (keys, row - GRAD - 1))
+            table[row, column] = _call(api, _Api.DICT_ITEM, (own, key)) if own else 0
+            prefetch(table[row, column])
 
 
 @register_jitable
@@ -142,38 +142,59 @@ def _traits(api: Any, handle: int, answer: int, row: int) -> Any:
     return traits
 
 
-def _survey(
-    api: Any, params: int, state: int, keys: int, rows: int, columns: int, out: Any
-) -> None:
-    """Fill `out` with the address table, followed by the fingerprint."""
-    _gather(api, (params, state, keys), rows, columns, carray(out, (rows, columns)))
-    answer = zeroed_stack(8)
-    digest = uint64(columns)
-    for row in range(rows):
-        for index in range(row * columns, (row + 1) * columns):
-            if index + 2 * _AHEAD < rows * columns:
-                _prefetch_behind(out[index + 2 * _AHEAD], 0, _TENSOR_BYTES)
-                near = out[index + _AHEAD]
-                _prefetch_behind(pointer_to(int64, near)[0] if near else 0, _STORAGE_WORD, 128)
-            handle, out[index] = out[index], 0
-            if handle and _ask(api, _Api.LAYOUT, handle, answer, int32) == api[_Api.STRIDED.value]:
+@register_jitable
+def _read_row(api: Any, row: int, handles: Any, prints: Any, answer: int) -> None:
+    """Turn handles into addresses, and mix each tensor's traits into its column's fingerprint."""
+    columns = len(handles)
+    for column in range(columns):
+        if column + 2 * _AHEAD < columns:
+            _prefetch_behind(handles[column + 2 * _AHEAD], 0, _TENSOR_BYTES)
+            near = handles[column + _AHEAD]
+            _prefetch_behind(pointer_to(int64, near)[0] if near else 0, _STORAGE_WORD, 128)
+        handle = handles[column]
+        if handle:
+            digest, address = _mix(uint64(prints[column]), row), 0
+            if _ask(api, _Api.LAYOUT, handle, answer, int32) == api[_Api.STRIDED.value]:
                 digest = _mix(digest, _traits(api, handle, answer, row))
-                out[index] = _ask(api, _Api.DATA, handle, answer, int64)
-            digest = _mix(
-                digest, (out[index] != 0) + 2 * (handle != 0) if row == GRAD else out[index]
-            )
-    out[rows * columns] = int64(digest)
+                address = _ask(api, _Api.DATA, handle, answer, int64)
+            digest = _mix(digest, int64(address != 0) if row == GRAD else address)
+            handles[column], prints[column] = address, int64(digest >> uint64(1)) | 2
 
 
-@cache
-def native_survey() -> Callable[[GroupTensors], tuple[AddressTable, int]] | None:
-    """The survey, or None if this torch hides its symbols or lays tensors out otherwise."""
+def _scan(
+    api: Any, params: int, state: int, counts: int, keys: int, rows: int, columns: int, out: Any
+) -> int:
+    """`out` is the buffer of a `Scan`, and the result is that of its `read`."""
+    table, answer = carray(out, (rows + 2, columns)), zeroed_stack(8)
+    prints, planned = table[rows], table[rows + 1]
+    _find_gradients(api, params, table, prints, answer)
+    if state == counts:
+        _find_state(api, state, keys, GRAD + 1, rows, table)
+    else:
+        _find_state(api, state, keys, GRAD + 1, rows - 1, table)
+        _find_state(api, counts, keys, rows - 1, rows, table)
+    for row in range(rows):
+        if row != GRAD:
+            for column in range(columns):
+                table[row, column] = _handle(api, table[row, column])
+        _read_row(api, row, table[row], prints, answer)
+
+    active = 0
+    for column in range(columns):
+        if prints[column] != IDLE and prints[column] != planned[column]:
+            return CHANGED
+        active += prints[column] > OPAQUE
+    return active
+
+
+def native_reader() -> Reader | None:
+    """None if this torch hides its symbols or lays tensors out otherwise."""
     library = ctypes.CDLL(torch._C.__file__)
     functions: list[Any] = [getattr(library, name, None) for name in _TORCH_SYMBOLS.values()]
     functions += [getattr(ctypes.pythonapi, name, None) for name in _PYTHON_SYMBOLS.values()]
-    probe = torch.empty(0, device="cpu")
-    seen = [*(ctypes.c_int64 * 2).from_address(id(probe) + _HANDLE_OFFSET - 8), hash(probe)]
-    if None in functions or seen != [id(torch.Tensor), probe._cdata, id(probe)]:
+    sample = torch.empty(0, device="cpu")
+    seen = [*(ctypes.c_int64 * 2).from_address(id(sample) + _HANDLE_OFFSET - 8), hash(sample)]
+    if None in functions or seen != [id(torch.Tensor), sample._cdata, id(sample)]:
         return None
 
     fields: list[Any] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
@@ -181,16 +202,15 @@ def native_survey() -> Callable[[GroupTensors], tuple[AddressTable, int]] | None
     api = (ctypes.c_int64 * len(fields))(*fields)
 
     words = types.CPointer(int64)
-    compiled = compile_callback(_survey, types.void(words, *[int64] * 5, words))
+    compiled = compile_callback(_scan, int64(words, *[int64] * 6, words))
     pointer, item, number = ctypes.c_void_p, ctypes.py_object, ctypes.c_int64
     # PYFUNCTYPE keeps the GIL, so no other thread can free a tensor meanwhile.
-    prototype = ctypes.PYFUNCTYPE(None, pointer, item, item, item, number, number, pointer)
-    call = prototype(compiled.address)
+    call = ctypes.PYFUNCTYPE(number, pointer, *[item] * 4, number, number, pointer)(
+        compiled.address
+    )
 
-    def survey(group: GroupTensors) -> tuple[AddressTable, int]:
-        rows, columns = 2 + len(group.keys), len(group.params)
-        out = np.empty(rows * columns + 1, np.int64)
-        call(api, group.params, group.state, group.keys, rows, columns, address_of(out))
-        return out[:-1].reshape(rows, columns), out.item(-1)
+    def read(scan: Scan, group: GroupTensors, _keep_the_code: Any = compiled) -> int:
+        active: int = call(api, *group, scan.rows, scan.columns, scan.address)
+        return active
 
-    return survey
+    return read

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from hwoptim.formats import format_of
 from hwsuites.floats import roundoff, ulp
-from hwsuites.optimizer.rules import Expected, Prediction, Roundoffs
+from hwsuites.optimizer.predictions import Expected, Prediction, Roundoffs
 
 # How far a count of random roundings may lie from its mean: in standard deviations, and as a
 # share, for generators with few bits.
@@ -24,7 +25,7 @@ def require_nearest(name: str, found: Tensor, expected: Expected) -> None:
 
 def require_stochastic(name: str, found: Tensor, expected: Expected) -> None:
     """Each value is a neighbour, and the farther one as often as makes the rounding unbiased."""
-    if found.dtype.itemsize > 2:
+    if not format_of(found.dtype).is_narrow:
         return require_nearest(name, found, expected)
     spacing = _spacing(expected, found.dtype)
     _require_within(name, found, expected, spacing)

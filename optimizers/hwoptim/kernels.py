@@ -1,0 +1,98 @@
+"""What an optimizer hands to a back end: a rule, the tensors to apply it to, and its settings.
+
+A rule turns a weight, its gradient and its slots into new slots and a direction; the weight becomes
+`w * decay - step_size * direction`. Loading, unscaling, rounding and storing are the back end's,
+and the same for every rule.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hwoptim.formats import format_of
+from hwoptim.rules import LOW_BITS, RULES
+
+Scalar = float | torch.Tensor
+
+# A launch sees its tensors as a table with one column per parameter. The rows are the streams
+# (the parameter, its gradient, each slot, any low bits), and then the step count. A parameter that
+# has no gradient is idle: its column is all zeros, and a kernel passes it over.
+PARAM, GRAD, SLOTS, STEP = 0, 1, 2, -1
+AddressTable = NDArray[np.int64]
+
+# The settings of a step begin with these, and go on with the rule's own. The first two come from
+# GradScaler. The unscaled gradient counts for `grad_factor`: under 1 to clip, negative to maximize.
+COMMON_SETTINGS = ("found_inf", "grad_scale", "noise_key", "grad_factor")
+FOUND_INF, GRAD_SCALE, NOISE_KEY, GRAD_FACTOR = range(len(COMMON_SETTINGS))
+
+# Rounding can lift a remainder to exactly half a unit, where the sum may round either way. This
+# share of it stays on the weight's side, and this share of the next larger 16-bit value does not.
+JUST_UNDER = 1 - 2.0**-11
+
+
+def positions_of_settings(rule: str, prepare: Callable[..., Any]) -> tuple[int, ...]:
+    """Where the settings are that a rule's `prepare` names as its parameters after `step`."""
+    names = (*COMMON_SETTINGS, *RULES[rule].settings)
+    _step, *wanted = inspect.signature(prepare).parameters
+    return tuple(map(names.index, wanted))
+
+
+class GroupTensors(NamedTuple):
+    """All that a step of one parameter group touches."""
+
+    params: list[torch.Tensor]
+    state: dict[torch.Tensor, Any]
+    # Laid out like `state`, and holds each "step". It is `state` itself if the count is saved.
+    counts: dict[torch.Tensor, Any]
+    # Of the streams in the state, and then "step".
+    keys: list[str]
+
+    def column(self, index: int) -> list[Any]:
+        """None stands for a gradient or state that does not exist."""
+        param = self.params[index]
+        in_state = map(self.state.get(param, {}).get, self.keys[:STEP])
+        return [param, param.grad, *in_state, self.counts.get(param, {}).get("step")]
+
+    def streams(self, index: int) -> list[torch.Tensor]:
+        """A prepared parameter's column, without the low bits that a wide weight lacks."""
+        return [tensor for tensor in self.column(index) if tensor is not None]
+
+
+class Variant(NamedTuple):
+    """Everything that a compiled kernel is specialised on."""
+
+    rule: str
+    dtypes: tuple[str, ...]
+    unscale: bool
+    weight_update: str = "nearest"
+
+    @property
+    def slots(self) -> int:
+        return len(self.dtypes) - SLOTS - (self.weight_update in LOW_BITS)
+
+    @property
+    def precision(self) -> str:
+        return "float64" if "float64" in self.dtypes else "float32"
+
+    @property
+    def itemsizes(self) -> list[int]:
+        return [format_of(dtype).itemsize for dtype in self.dtypes]
+
+
+class Kernel(Protocol):
+    """A compiled rule, bound to the sizes and the positions of the tensors in one launch."""
+
+    description: str
+
+    def can_be_captured(self) -> bool:
+        """Whether a CUDA graph could record the next step."""
+
+    def grad_squares(self, addresses: AddressTable, grad_scale: Scalar) -> Scalar:
+        """The sum of the unscaled gradients' squares, the same at any thread count."""
+
+    def launch(self, addresses: AddressTable, settings: Sequence[Scalar]) -> None:
+        """Update every tensor and advance its step count, unless `found_inf` is set."""

@@ -1,0 +1,87 @@
+"""The optimizers, and the ways to update a narrow weight. These tables import no torch.
+
+An element-wise rule is a module of its name in each of `cpu`, `cuda`, `plain` and `reference`.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+
+class Slot(NamedTuple):
+    """A tensor that a rule keeps in a parameter's state."""
+
+    key: str
+    role: Literal["first moment", "second moment"]
+    # It exists only where the group's option of this name is set. Such slots come last.
+    only_with: str | None = None
+
+
+class Rule(NamedTuple):
+    name: str
+    # Its class, as "module:name".
+    defined_at: str
+    slots: tuple[Slot, ...]
+    # The numbers that its class supplies at each step. A kernel asks for them by these names.
+    settings: tuple[str, ...]
+    # Whether `torch.optim` has a class of the same name, with the same arguments and state.
+    in_torch: bool = False
+    # False leaves "step" out of the state. Kernels can then only tell the first step from the rest.
+    counts_steps: bool = True
+    takes_sparse: bool = False
+    elementwise: bool = True
+
+    @property
+    def class_name(self) -> str:
+        return self.defined_at.partition(":")[2]
+
+    def slot_keys(self, options: Mapping[str, object]) -> tuple[str, ...]:
+        return tuple(s.key for s in self.slots if s.only_with is None or options.get(s.only_with))
+
+
+_ADAM_SLOTS = (
+    Slot("exp_avg", "first moment"),
+    Slot("exp_avg_sq", "second moment"),
+    Slot("max_exp_avg_sq", "second moment", only_with="amsgrad"),
+)
+
+RULES = {
+    rule.name: rule
+    for rule in (
+        Rule(
+            "adamw",
+            "hwoptim.adamw:AdamW",
+            _ADAM_SLOTS,
+            ("lr", "beta1", "beta2", "eps", "weight_decay", "huggingface", "correct_bias"),
+            in_torch=True,
+        ),
+        Rule(
+            "lion",
+            "hwoptim.lion:Lion",
+            (Slot("exp_avg", "first moment"),),
+            ("lr", "beta1", "beta2", "weight_decay"),
+        ),
+        Rule(
+            "rowwise-adagrad",
+            "hwoptim.rowwise.optimizer:RowwiseAdagrad",
+            (Slot("sum", "second moment"),),
+            ("lr", "eps", "weight_decay"),
+            takes_sparse=True,
+            elementwise=False,
+        ),
+    )
+}
+ELEMENTWISE = {name: rule for name, rule in RULES.items() if rule.elementwise}
+
+
+class LowBits(NamedTuple):
+    """A tensor in the state that keeps the bits which a narrow weight has no room for."""
+
+    key: str
+    # None stands for the weight's own format.
+    format: str | None
+
+
+# Anything may write to a weight between steps, and not every write bumps its version. So each step
+# drops the low bits of an element whose weight they no longer round to.
+LOW_BITS = {"kahan": LowBits("compensation", None), "master": LowBits("master_param", "fp32")}
+WeightUpdate = Literal["nearest", "stochastic", "kahan", "master"]
