@@ -1,1 +1,1 @@
-"""What a device is, and how much of it this process may use."""
+"""What the system, NVML and the vendors say about a machine. None of it needs torch."""

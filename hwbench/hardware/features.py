@@ -1,24 +1,23 @@
-"""What a GPU can do. torch calls AMD's cards `cuda` too, so that name does not mean NVIDIA."""
+"""Former names of what `hwbench.accelerators` offers. New code asks that package."""
 
-import torch
+from importlib import import_module
+
+from hwbench.device_kinds import ROCM
+
+_accelerator_of = import_module("hwbench.accelerators").accelerator_of
 
 
 def is_rocm(spec: str) -> bool:
-    return spec != "cpu" and torch.version.hip is not None
+    return _accelerator_of(spec).kind is ROCM
 
 
 def is_older_than(spec: str, capability: tuple[int, int]) -> bool:
-    """Only of NVIDIA's cards: the numbers that ROCm reports mean something else."""
-    return (
-        spec != "cpu" and not is_rocm(spec) and torch.cuda.get_device_capability(spec) < capability
-    )
+    return {(7, 0): lacks_triton_support, (8, 0): lacks_bf16}[capability](spec)
 
 
 def lacks_bf16(spec: str) -> bool:
-    """`torch.cuda.is_bf16_supported` counts emulation, and so says yes on every card."""
-    return is_older_than(spec, (8, 0))
+    return not _accelerator_of(spec).has_bf16
 
 
 def lacks_triton_support(spec: str) -> bool:
-    """Triton, and so torch.compile, support no card before Volta."""
-    return is_older_than(spec, (7, 0))
+    return not (_accelerator_of(spec).is_host or _accelerator_of(spec).has_triton)

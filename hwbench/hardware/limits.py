@@ -2,10 +2,13 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from hwbench.store.schema import AxisValue
 
 ROOT = Path("/")
 
@@ -42,6 +45,15 @@ def free_host_memory() -> int:
             usage = dict(zip(words[::2], words[1::2], strict=True))
             free.append(int(limit[0]) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return min(free)
+
+
+def host_details() -> dict[str, AxisValue | None]:
+    """What every device's header says about the process that drove it."""
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "affinity_cpus": len(allowed_cpus()),
+        "quota_cpus": cpu_quota(),
+    }
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
+from hwbench.device_kinds import kind_of
 from hwbench.errors import InputError
 from hwbench.planning.protocol import REGISTRY, Case
 from hwbench.store.schema import Device, PlannedCase, Settings
 
 _USABLE_SHARE = 0.9
-
-# Rough costs: bytes a second to set buffers up and to pass over them, and seconds around a call.
-_CPU_COSTS = (1.5e9, 8e9, 0.012)
-_GPU_COSTS = (50e9, 250e9, 0.01)
 _CHECK_S = 0.15
 _UNTIMED_CALLS = 3
 
@@ -23,7 +20,7 @@ def memory_needed(case: PlannedCase, device: Device) -> int:
 
 
 def _memory_together(group: Sequence[PlannedCase], device: Device) -> int:
-    """They run one at a time, beside what all the others keep."""
+    """The cases run one at a time, each beside the memory that the others keep."""
     kept = [REGISTRY[c.benchmark].kept_memory(Case(c.axes, device.spec)) for c in group]
     pairs = zip(group, kept, strict=True)
     return sum(kept) + max(memory_needed(case, device) - own for case, own in pairs)
@@ -54,13 +51,14 @@ def seconds_needed(group: Sequence[PlannedCase], device: Device, settings: Setti
     """A guess from the sizes alone, which assumes that sampling uses all its time."""
     if not group:
         return 0.0
-    set_up_rate, pass_rate, overhead = _CPU_COSTS if device.spec == "cpu" else _GPU_COSTS
+    kind = kind_of(device)
+    set_up_rate, pass_rate, overhead = kind.costs
     sizes = [memory_needed(case, device) for case in group]
     calls = sum(min(size / pass_rate, settings.max_call_s) for size in sizes)
     one_round = calls + overhead * (len(group) + 1)
     sampling = min(settings.sample_s, settings.max_samples * one_round)
     sampling = max(sampling, settings.min_samples * one_round)
-    per_case = _CHECK_S + (0 if device.spec == "cpu" else settings.power_s)
+    per_case = _CHECK_S + (0 if kind.is_host else settings.power_s)
     usual = max(sizes) / set_up_rate + per_case * len(group) + _UNTIMED_CALLS * one_round + sampling
     least = sum(REGISTRY[case.benchmark].least_seconds(case.axes) for case in group)
     return max(usual, least) if least else settings.passes * usual

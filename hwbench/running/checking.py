@@ -5,14 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from hwbench.accelerators.base import Accelerator
 from hwbench.planning.protocol import REGISTRY, Case, RefinedTimed, Timed, Untimed, in_a_graph
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import Switches, current_switches, seed_generators, switched_to
 from hwbench.store.schema import AxisValue, Metric, PlannedCase, Provenance
-from hwbench.timing.graphs import captured
-from hwbench.timing.memory import peak_extra_bytes
 
 
 class WrongResultError(Exception):
@@ -38,7 +35,7 @@ class Checked:
 
 def check_case(
     planned: PlannedCase,
-    device: str,
+    accelerator: Accelerator,
     shared: dict[Hashable, Any],
     *,
     culprit: int,
@@ -46,9 +43,10 @@ def check_case(
     sensors: Sensors,
 ) -> Checked:
     """`enter` restarts the case's timeout. Every switch is put back, whatever happens."""
-    benchmark, case = REGISTRY[planned.benchmark], Case(planned.axes, device, _shared=shared)
+    benchmark = REGISTRY[planned.benchmark]
+    case = Case(planned.axes, accelerator.spec, _shared=shared)
     graphed = benchmark.has_graph_axis and in_a_graph(planned.axes)
-    if graphed and device == "cpu":
+    if graphed and not accelerator.has_graphs:
         raise NotImplementedError("CUDA graphs are for GPUs")
     seed_generators(case.seed)
     with switched_to(current_switches()):
@@ -61,18 +59,17 @@ def check_case(
             values = _values_of(work)
             enter(culprit)
             work.before()
-            peak = peak_extra_bytes(work.run, device)
+            peak = accelerator.peak_extra_bytes(work.run)
             metrics = {"peak_extra_bytes": Metric(peak, "B", "lower")}
             if graphed:
                 enter(culprit)
-                work = _as_a_graph(work)
+                work = _as_a_graph(work, accelerator)
         elif provenance == "measured":
             values, metrics, details = sensors.beside(lambda: _values_of(work), work.steady_s)
         else:
             values, metrics = _values_of(work), {}
-        if device != "cpu":
-            # A GPU reports a fault late, when another case would get the blame.
-            torch.cuda.synchronize()
+        # A GPU reports a fault late, when another case would get the blame.
+        accelerator.synchronize()
 
     if undeclared := sorted(values.keys() - benchmark.metrics.keys()):
         raise ValueError(f"declare {undeclared} in benchmark(metrics=...)")
@@ -83,8 +80,8 @@ def check_case(
     return Checked(culprit, planned, work, switches, own | metrics, {**work.details, **details})
 
 
-def _as_a_graph(timed: Timed) -> Timed:
-    replay = captured(timed.run, timed.before)
+def _as_a_graph(timed: Timed, accelerator: Accelerator) -> Timed:
+    replay = accelerator.captured(timed.run, timed.before)
     if isinstance(timed, RefinedTimed):
         with _checking():
             timed.check_replay(replay)

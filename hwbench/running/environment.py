@@ -6,7 +6,7 @@ from importlib import metadata
 
 import torch
 
-from hwbench.hardware.device import available_devices
+from hwbench.accelerators import available_devices
 from hwbench.running.tasks import Machine
 from hwbench.version import __version__
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from hwbench.device_kinds import kind_of
 from hwbench.errors import InputError
 from hwbench.running.devices import why_unusable
 from hwbench.running.driver import Driver
@@ -66,7 +67,8 @@ def _unusable(pairs: list[tuple[Device, Worker]]) -> dict[str, str]:
         if failure := worker.try_device(device, outbox.require_reader):
             problems[device.spec] = why_unusable(device, failure.reason)
 
-    for _ in merged([partial(try_card, *pair) for pair in pairs if pair[0].spec != "cpu"]):
+    cards = [(device, worker) for device, worker in pairs if not kind_of(device).is_host]
+    for _ in merged([partial(try_card, *pair) for pair in cards]):
         pass
     return problems
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from hwbench.device_kinds import GPU_TYPES, kind_of
 from hwbench.running.devices import pick_devices
 from hwbench.running.headers import Launch, new_header, require_same_machine
 from hwbench.running.tasks import Machine
@@ -32,8 +33,9 @@ class Job:
 
 def assign(job: Job, machine: Machine) -> list[tuple[Run, Device]]:
     if isinstance(job.work, Launch):
-        if job.needs_gpu:
-            pick_devices("cuda", machine.devices)
+        if job.needs_gpu and all(kind_of(device).is_host for device in machine.devices):
+            # This raises the error that says how to get a GPU.
+            pick_devices(GPU_TYPES[0], machine.devices)
         devices = pick_devices(job.spec, machine.devices)
         return [(Run(new_header(job.work, d, machine.packages)), d) for d in devices]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from hwbench.accelerators import accelerator_of
+from hwbench.device_kinds import HOST
 from hwbench.errors import UnavailableError, describe, is_out_of_memory
 from hwbench.grouping import grouped
-from hwbench.hardware.device import cache_bytes, card_of, free_memory
 from hwbench.planning.cases import expand
 from hwbench.planning.estimates import memory_shortfall, time_excess
 from hwbench.planning.protocol import REGISTRY, USER_MODELS, Case, Timed
@@ -22,7 +23,7 @@ from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
 from hwbench.store.schema import Axes, Device, PlannedCase, Record, Settings, Status
 from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.clocks import Clock, CpuClock, CudaClock, HostClock
+from hwbench.timing.clocks import HostClock
 from hwbench.timing.contention import CpuWait
 from hwbench.timing.graphs import CaptureError
 from hwbench.timing.sampling import Reading, sample_interleaved
@@ -36,22 +37,17 @@ class Bench:
     def __init__(self, device: Device, activity: Activity) -> None:
         self._device, self._activity = device, activity
         torch.set_num_threads(device.threads)
-        self._clock: Clock = CpuClock()
-        card = None
-        if device.spec != "cpu":
-            torch.cuda.set_device(device.spec)
-            card = card_of(device.spec)
-            self._clock = CudaClock(card)
-        self._sensors = Sensors(card)
-        self._flush = CacheFlusher(device.spec, cache_bytes(device.spec))
+        self._accelerator = accelerator = accelerator_of(device.spec)
+        accelerator.make_current()
+        self._clock, self._sensors = accelerator.clock(), Sensors(accelerator.card)
+        self._flush = CacheFlusher(device.spec, accelerator.cache_bytes())
         self._probes: dict[str, list[Checked]] = {}
-        if device.spec != "cpu":
-            # Here, and not in the first case, is where a card that runs no kernel should fail.
-            torch.cuda.synchronize()
+        # A card that can run no kernel then fails here, and the first case is not blamed.
+        accelerator.synchronize()
 
     @cached_property
     def _flush_host(self) -> CacheFlusher:
-        return CacheFlusher("cpu", cache_bytes("cpu"))
+        return CacheFlusher(HOST, accelerator_of(HOST).cache_bytes())
 
     def measure(self, task: GroupTask) -> list[Record] | Failure:
         try:
@@ -132,7 +128,7 @@ class Bench:
         left_out = []
         device, enter = self._device, self._activity.enter
         check = partial(check_case, enter=enter, sensors=self._sensors)
-        free = free_memory(device.spec)
+        free = self._accelerator.free_memory()
         for index, case in enumerate(cases):
             blamed = index if culprit is None else culprit
             enter(blamed)
@@ -143,7 +139,7 @@ class Bench:
                 if why:
                     left_out.append(bare_record(case, "skipped", why))
                 else:
-                    passed.append(check(case, device.spec, shared, culprit=blamed))
+                    passed.append(check(case, self._accelerator, shared, culprit=blamed))
             except UnavailableError as error:
                 left_out.append(bare_record(case, "skipped", str(error) or "not available"))
             except NotImplementedError as error:
@@ -152,7 +148,7 @@ class Bench:
         return passed, left_out
 
     def _prepare_probes(self, task: GroupTask) -> None:
-        """They take their memory before the cases do, and give it up when no longer needed."""
+        """The probes take their memory before the cases do, and free it when no longer needed."""
         first = task.cases[0]
         wanted = task.with_ceiling and not _has_control(task)
         ceilings = REGISTRY[first.benchmark].ceilings if wanted else []
@@ -195,7 +191,9 @@ class Bench:
 
     def _read(self, checked: Checked) -> Reading:
         timed = checked.timed
-        on_the_host = REGISTRY[checked.case.benchmark].host_clock and self._device.spec != "cpu"
+        host_takes_part = (
+            REGISTRY[checked.case.benchmark].host_clock and not self._accelerator.is_host
+        )
 
         def prepare() -> None:
             timed.before()
@@ -203,13 +201,13 @@ class Bench:
                 # With the device's own thread count, so that every core's cache is flushed.
                 with switched_to(engine_switches):
                     self._flush()
-                    if on_the_host:
+                    if host_takes_part:
                         self._flush_host()
             else:
                 timed.run()
                 timed.before()
 
-        clock = HostClock() if on_the_host else self._clock
+        clock = HostClock() if host_takes_part else self._clock
         engine_switches = current_switches()
         self._activity.enter(checked.culprit)
         # A collection would charge one case for the garbage of all.
@@ -222,7 +220,7 @@ class Bench:
 
 
 def _has_control(task: GroupTask) -> bool:
-    """It takes the ceiling's place, and like a ceiling it is given up once it has failed."""
+    """A control is sampled in place of the ceiling. Like one, it is dropped after a failure."""
     declared = REGISTRY[task.cases[0].benchmark].control is not None
     return declared and task.with_ceiling and _is_pooled(task)
 
@@ -234,7 +232,7 @@ def _is_pooled(task: GroupTask) -> bool:
 
 
 def _limits(ceiling: str, case: PlannedCase) -> bool:
-    """What a warm cache serves is not limited by a probe of the memory."""
+    """A probe that reads from memory is no limit for a case that works in a warm cache."""
     return case.axes["cache"] == "cold" or REGISTRY[ceiling].defaults["cache"] == "warm"
 
 

@@ -142,7 +142,7 @@ def _places_of(name: str, *, from_here: bool) -> list[Path]:
                 return [Path.cwd() / name]
     if here is None:
         return []
-    found = here.submodule_search_locations or [str(here.origin)] * here.has_location
+    found = here.submodule_search_locations or ([str(here.origin)] if here.has_location else [])
     # One that lies inside a wheel on the path counts as that wheel.
     return [next(filter(Path.exists, [path, *path.parents])) for path in map(Path, found)]
 

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from hwbench.device_kinds import GPU_TYPES
 from hwbench.timing.sampling import Reading
 
 Action = Callable[[], object]
@@ -13,6 +14,7 @@ Action = Callable[[], object]
 # No GPU's clock is faster, so a wait of this many cycles a second is never too short.
 _FASTEST_GPU_HZ = 3.2e9
 _BLOCKING_MARGIN_S = 200e-6
+_GPU_MODULES = [torch.get_device_module(torch_type) for torch_type in GPU_TYPES]
 
 
 class Clock(Protocol):
@@ -46,7 +48,7 @@ class HostClock:
 class CudaClock:
     """Takes wall time and device time, each from a call of its own, on the current device."""
 
-    def __init__(self, telemetry: Telemetry) -> None:
+    def __init__(self, telemetry: Telemetry | None) -> None:
         self._telemetry = telemetry
 
     def measure(self, run: Action, prepare: Action) -> Reading:
@@ -73,13 +75,15 @@ class CudaClock:
             seconds=start.elapsed_time(end) / 1e3,
             wall_seconds=wall,
             host_bound=host_bound,
-            throttled=self._telemetry.throttled(),
-            sm_clock_mhz=self._telemetry.sm_clock_mhz(),
+            throttled=self._telemetry.throttled() if self._telemetry else None,
+            sm_clock_mhz=self._telemetry.sm_clock_mhz() if self._telemetry else None,
         )
 
 
 def synchronised_timer() -> float:
     """A wall clock that first waits for the GPU, if one is in use."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    # `torch.accelerator.synchronize` would initialise a GPU that a run on the CPU leaves alone.
+    for module in _GPU_MODULES:
+        if module.is_initialized():
+            module.synchronize()
     return time.perf_counter()

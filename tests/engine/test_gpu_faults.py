@@ -10,8 +10,8 @@ import torch
 
 import hwsuites
 from hwbench import Case, Timed, benchmark
+from hwbench.accelerators import accelerator_of
 from hwbench.errors import InputError, is_out_of_memory
-from hwbench.hardware import device
 from hwbench.planning.cases import expand, make_plan
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
@@ -31,7 +31,6 @@ from hwsuites.convergence.recipes import RECIPES, Configuration
 from hwsuites.convergence.snippet import torch_lines
 from hwsuites.convergence.trainer import set_switches
 from hwsuites.gemm import cases as gemm_cases
-from hwsuites.gemm.modes import set_mode
 from hwsuites.optimizer import builders
 from hwsuites.optimizer.step import optimizer_step
 from hwsuites.triton_probes import tried
@@ -96,7 +95,7 @@ def test_work_on_the_hosts_clock_starts_from_an_idle_card_and_two_cold_caches(
     (case,) = expand(grid_of(declare(offloaded, host_clock=True), {}))
     bench = measuring.Bench(CPU, Activity())
     (checked,), _ = bench._check_all([case], Settings(), {})
-    bench._device, bench._flush = Device("", "", "cuda:0", 1, 1, 1), flusher("cuda:0", 0)
+    bench._accelerator, bench._flush = accelerator_of("cuda:0"), flusher("cuda:0", 0)
     assert bench._read(checked).seconds == 1
     assert flushed == ["cuda:0", "cpu"]
 
@@ -117,7 +116,8 @@ def test_a_strict_product_uses_a_library_that_reads_the_switch(
 ):
     libraries, make = card((9, 0)), gemm_cases.random_product
     monkeypatch.setattr(gemm_cases, "random_product", lambda op, shape, *_: make(op, shape, "cpu"))
-    axes = {"op": op, "shapes": "2x" * (op == "bmm") + "8x64x64", "dtype": dtype, "mode": mode}
+    shape = "2x8x64x64" if op == "bmm" else "8x64x64"
+    axes = {"op": op, "shapes": shape, "dtype": dtype, "mode": mode}
     timed = gemm_cases.real_product(Case(axes, "cuda:0"))
     assert libraries == [library] == [timed.details["library"]]
 
@@ -145,8 +145,9 @@ def test_rocm_keeps_its_library_and_is_flushed_past_its_hidden_cache(card, monke
     libraries = card((9, 4), hip="7.2")
     properties = SimpleNamespace(L2_cache_size=4 << 20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    set_mode("strict", "cuda:0", batched_16_bit=True)
-    assert (libraries, device.cache_bytes("cuda:0")) == ([], 256 << 20)
+    rocm = accelerator_of("cuda:0")
+    rocm.set_gemm_mode("strict", batched_16_bit=True)
+    assert (libraries, rocm.cache_bytes()) == ([], 256 << 20)
 
 
 def training(recipe, mode="strict"):

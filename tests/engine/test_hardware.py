@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from hwbench.hardware import cpu, device, limits
+from hwbench.accelerators import available_devices
+from hwbench.hardware import cpu, limits
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_threads_respect_quota_and_affinity_and_both_are_recorded(
     host, files, cpus, quota, threads
 ):
     host(files, range(cpus))
-    found = device.available_devices()[0]
+    found = available_devices()[0]
     assert found.threads == threads
     assert (found.details["affinity_cpus"], found.details["quota_cpus"]) == (cpus, quota)
 
@@ -73,5 +74,5 @@ def test_cache_levels_are_one_cores_data_caches(host):
         files |= {f"{folder}/level": level, f"{folder}/size": size, f"{folder}/type": kind}
         files[f"{folder}/shared_cpu_list"] = 2
     host(files, [2, 3])
-    details = device.available_devices()[0].details
+    details = available_devices()[0].details
     assert (details["l1_bytes"], details["l3_bytes"]) == (48 << 10, 32 << 20)

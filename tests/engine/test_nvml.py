@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from hwbench import Timed, benchmark
-from hwbench.hardware import device, telemetry
+from hwbench.accelerators import accelerator_of, available_devices
+from hwbench.hardware import telemetry
 from hwbench.hardware.telemetry import Snapshot, Watch, mean_power
 from hwbench.planning.cases import expand
 from hwbench.planning.protocol import REGISTRY, RefinedTimed, Untimed
@@ -56,7 +57,7 @@ def nvml(monkeypatch):
 
 
 def test_a_gpus_identity_comes_from_the_card_with_its_uuid(nvml):
-    gpu = device.available_devices()[1]
+    gpu = available_devices()[1]
     assert (gpu.spec, gpu.device_class) == (
         "cuda:0",
         "NVIDIA H100 80GB HBM3, 80 GiB, 132 SMs, 700 W",
@@ -70,23 +71,23 @@ def test_only_limits_count_as_throttling_under_either_name_of_the_query(nvml, re
     missing = pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
     nvml("nvmlDeviceGetCurrentClocksEventReasons", missing, missing)
     nvml("nvmlDeviceGetCurrentClocksThrottleReasons", 0x40, reasons)
-    assert device.card_of("cuda:0").throttled() is throttled
+    assert accelerator_of("cuda:0").card.throttled() is throttled
 
 
 def test_an_unsupported_field_is_missing_and_the_rest_goes_on(nvml):
     nvml("nvmlDeviceGetPowerManagementLimit", 350_000, UNSUPPORTED)
     nvml("nvmlDeviceGetClockInfo", 210, 1980)
-    gpu = device.available_devices()[1]
+    gpu = available_devices()[1]
     assert (gpu.device_class, gpu.details["power_limit_w"]) == (
         "NVIDIA H100 80GB HBM3, 80 GiB, 132 SMs",
         None,
     )
-    assert device.card_of("cuda:0").sm_clock_mhz() == 1980
+    assert accelerator_of("cuda:0").card.sm_clock_mhz() == 1980
 
 
 def test_a_missing_driver_stops_nothing(nvml):
     nvml("nvmlInit", pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED))
-    card = device.card_of("cuda:0")
+    card = accelerator_of("cuda:0").card
     assert (card.power_limit_w(), card.throttled(), card.driver_version()) == (None, None, None)
 
 
@@ -97,13 +98,13 @@ def test_a_missing_driver_stops_nothing(nvml):
 def test_text_that_comes_as_bytes_or_cannot_be_decoded_stops_nothing(nvml, text, driver):
     nvml("nvmlSystemGetDriverVersion", text)
     nvml("nvmlDeviceGetName", text, text)
-    gpu = device.available_devices()[1]
+    gpu = available_devices()[1]
     assert gpu.device_class.startswith("NVIDIA H100")
     assert gpu.details["driver"] == driver
 
 
 def test_a_run_header_keeps_the_vendors_figures_and_their_source(nvml):
-    details = device.available_devices()[1].details
+    details = available_devices()[1].details
     assert (details["vendor_card"], details["vendor_gb_per_s"]) == ("H100 SXM", 3350)
     assert details["vendor_bf16_tflop_per_s"] == 989.4
     assert "NVIDIA" in details["vendor_source"]
@@ -117,9 +118,9 @@ def instant_field(milliwatts, code=pynvml.NVML_SUCCESS):
 
 def test_a_field_that_the_card_lacks_is_not_zero_watts(nvml):
     nvml("nvmlDeviceGetFieldValues", None, instant_field(0, pynvml.NVML_ERROR_NOT_SUPPORTED))
-    assert device.card_of("cuda:0").instant_power_w() is None
+    assert accelerator_of("cuda:0").card.instant_power_w() is None
     nvml("nvmlDeviceGetFieldValues", None, instant_field(412_500))
-    assert device.card_of("cuda:0").instant_power_w() == 412.5
+    assert accelerator_of("cuda:0").card.instant_power_w() == 412.5
 
 
 def processes(*pids):
@@ -140,7 +141,7 @@ def processes(*pids):
 def test_other_processes_are_counted_without_knowing_our_own_id(nvml, computing, drawing, others):
     nvml("nvmlDeviceGetComputeRunningProcesses", processes(1, 2, 3, 4), processes(*computing))
     nvml("nvmlDeviceGetGraphicsRunningProcesses", [], processes(*drawing))
-    assert device.card_of("cuda:0").other_processes() == others
+    assert accelerator_of("cuda:0").card.other_processes() == others
 
 
 def test_a_display_is_noted_and_disturbs_nothing(nvml, measure_on_fake_card):
@@ -180,7 +181,7 @@ class LossyCard:
     ("seconds", "instant", "source"), [(0.5, True, "instant power"), (3, False, "energy counter")]
 )
 def test_reading_the_sensors_does_not_lower_the_power(nvml, monkeypatch, seconds, instant, source):
-    watch = Watch(device.card_of("cuda:0"))
+    watch = Watch(accelerator_of("cuda:0").card)
     watch._began, watch._over = 0.0, LossyCard(nvml, monkeypatch, seconds, instant)
     watch._poll()
     assert mean_power(watch.snapshots) == (pytest.approx(300, rel=0.05), source, True)
@@ -202,7 +203,7 @@ def test_energy_leaves_the_preparation_out_or_says_that_it_cannot(
         check=dict,
         needs_before=needs_before,
     )
-    metrics, details = sensors.Sensors(device.card_of("cuda:0")).under_load(timed, 1)
+    metrics, details = sensors.Sensors(accelerator_of("cuda:0").card).under_load(timed, 1)
     assert metrics["energy_per_step_j"].value == pytest.approx(joules)
     assert details["power_reliable"] == ("power_includes_preparation" not in details) == reliable
 
@@ -247,7 +248,7 @@ def test_power_from_too_short_a_window_is_marked_unreliable(seconds, instant):
     [("nvmlDeviceGetMigMode", [1, 1]), ("nvmlDeviceGetComputeRunningProcesses", processes(1, 2))],
 )
 def test_a_shared_cards_power_is_not_the_cases(nvml, query, answer):
-    watch = Watch(device.card_of("cuda:0"))
+    watch = Watch(accelerator_of("cuda:0").card)
     watch.snapshots = after_a_heavy_case(1)
     assert watch.summary(0.01)[1]["power_reliable"]
     nvml(query, None, answer)
@@ -255,7 +256,7 @@ def test_a_shared_cards_power_is_not_the_cases(nvml, query, answer):
 
 
 def test_rests_before_a_load_are_left_out_of_its_power(nvml):
-    watch = Watch(device.card_of("cuda:0"))
+    watch = Watch(accelerator_of("cuda:0").card)
     watch.snapshots = [
         Snapshot(tick / 10, None, 100 if tick < 30 else 700, None, 1980, 2619, 60, [])
         for tick in range(60)
@@ -281,7 +282,9 @@ def measure_on_fake_card(nvml, monkeypatch):
     monkeypatch.setattr(
         sensors, "seconds_per_call", lambda _, s: (s > 0.5 and (three_polls() or 0.004)) or 0
     )
-    monkeypatch.setattr(measuring, "Sensors", lambda _: sensors.Sensors(device.card_of("cuda:0")))
+    monkeypatch.setattr(
+        measuring, "Sensors", lambda _: sensors.Sensors(accelerator_of("cuda:0").card)
+    )
     works = {
         "timed": Timed(run=lambda: None, check=lambda: None),
         "untimed": Untimed(check=lambda: three_polls() or {}),
@@ -327,4 +330,4 @@ def test_unsupported_fields_are_stored_as_not_measured(measure_on_fake_card):
 
 def test_a_run_goes_on_without_a_driver(nvml):
     nvml("nvmlInit", pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
-    assert sensors.Sensors(device.card_of("cuda:0")).beside(lambda: 5, 1) == (5, {}, {})
+    assert sensors.Sensors(accelerator_of("cuda:0").card).beside(lambda: 5, 1) == (5, {}, {})

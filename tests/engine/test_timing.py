@@ -10,6 +10,7 @@ import torch
 from scipy.stats import binom
 
 from hwbench import Timed, benchmark
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.cases import expand
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import grid_of
@@ -18,7 +19,6 @@ from hwbench.running.tasks import Activity, GroupTask
 from hwbench.store.schema import Device, Settings
 from hwbench.timing import clocks, contention
 from hwbench.timing.loops import seconds_per_call
-from hwbench.timing.memory import peak_extra_bytes
 from hwbench.timing.sampling import sample_interleaved
 from hwbench.timing.statistics import median_with_interval, paired_ratio
 
@@ -141,7 +141,7 @@ def test_peak_memory_counts_what_is_held_at_once():
             held = torch.ones(250_000), bytearray(500_000)
             del held
 
-    assert peak_extra_bytes(run, "cpu") == pytest.approx(1_500_000, rel=0.01)
+    assert accelerator_of("cpu").peak_extra_bytes(run) == pytest.approx(1_500_000, rel=0.01)
 
 
 @pytest.fixture

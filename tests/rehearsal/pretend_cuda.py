@@ -1,4 +1,4 @@
-"""`torch.cuda`, NVML and Triton's launches for a card that is not there."""
+"""`torch.cuda`, `torch.accelerator`, NVML and Triton's launches for a card that is not there."""
 
 import os
 import time
@@ -96,6 +96,11 @@ def _pretend_torch(card):
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.synchronize, torch.cuda.Event, torch.Generator = synchronize, _Event, _Generator
+    for name in ("memory_allocated", "max_memory_allocated", "reset_peak_memory_stats"):
+        setattr(torch.accelerator, name, getattr(torch.cuda, name))
+    torch.accelerator.set_device_index = torch.accelerator.empty_cache = _nothing
+    torch.accelerator.synchronize = synchronize
+    torch.accelerator.get_memory_info = torch.cuda.mem_get_info
     torch.cuda._sleep = lambda _: setattr(Stream, "drained", False)
     torch.cuda.set_sync_debug_mode = partial(setattr, Stream, "sync_debug_mode")
     torch._C._cuda_getCurrentRawStream = lambda _: 0

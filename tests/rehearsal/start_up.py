@@ -7,20 +7,24 @@ from importlib.machinery import PathFinder
 
 # A real card's sizes, and more than two rounds, would take Triton's interpreter hours.
 SMALL = {
-    "hwbench.hardware.device": {"_INFINITY_CACHE_BYTES": 16 << 10},
+    "hwbench.accelerators.cuda": {"_INFINITY_CACHE_BYTES": 16 << 10},
     "hwbench.timing.sampling": {
         "WARM_UP_S": 0,
         "_enough": lambda taken, *_, **__: len(taken[0]) > 1,
     },
     "hwsuites.gemm.pilot": {"_LARGEST": 128},
-    "hwsuites.hardware.conversion": {"_COLD_GPU_ELEMENTS": 1 << 14},
-    "hwsuites.hardware.denormals": {"_GPU_SIDES": {"mul": 64, "linear": 64}},
     "hwsuites.hardware.launches": {"_IN_A_ROW": 5},
-    "hwsuites.hardware.reading": {"_GPU_BYTES": 0, "_HUGE_PAGE": 1 << 16, "_SMALLEST_ON_A_GPU": 0},
-    "hwsuites.hardware.streams": {"_GPU_STREAM_BYTES": 0, "BLOCK": 1 << 12, "_STAGGER_BLOCKS": 0},
+    "hwsuites.hardware.reading": {"_HUGE_PAGE": 1 << 16},
+    "hwsuites.hardware.streams": {"BLOCK": 1 << 12, "_STAGGER_BLOCKS": 0},
     "hwsuites.hardware.sustained": {"_REST_S": 0},
     "hwsuites.optimizer.workload": {"_AWKWARD_SHAPES": [(7,), (1025,)]},
 }
+
+
+def _shrink_sizes(module):
+    least = dict.fromkeys(module.Sizes._fields, 0)
+    least |= {"converted_elements": 1 << 14, "elementwise_side": 64, "product_side": 64}
+    module.Accelerator.sizes = module.Sizes(**least)
 
 
 def _shrink_shapes(module):
@@ -51,6 +55,7 @@ def _break_the_compiler(module):
 
 AFTER_IMPORT = {
     **{name: lambda module, own=own: vars(module).update(own) for name, own in SMALL.items()},
+    "hwbench.accelerators.base": _shrink_sizes,
     "hwsuites.optimizer.shapes": _shrink_shapes,
     "hwsuites.convergence.sizes": _shrink_workloads,
     "hwsuites.embedding.table": _shrink_tables,

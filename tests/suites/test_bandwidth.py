@@ -3,19 +3,21 @@ import os
 import pytest
 import torch
 
-from hwbench.hardware.device import cache_bytes
+from hwbench.accelerators import accelerator_of
 from hwsuites.hardware import streams
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_probes_do_their_work_on_four_times_the_cache(device):
     buffers = streams.Streams(device)
-    names = ["copy", "triad", "inplace", "read", *["inplace-prefetch"] * (device == "cpu")]
+    names = ["copy", "triad", "inplace", "read"]
+    if accelerator_of(device).has_software_prefetch:
+        names.append("inplace-prefetch")
     probes = [buffers.probe(name) for name in names]
     for probe in probes:
         probe.check()
     stream = probes[0].bytes_moved // 2
-    assert 2 * stream >= 4 * cache_bytes(device)
+    assert 2 * stream >= 4 * accelerator_of(device).cache_bytes()
     assert [probe.bytes_moved for probe in probes[:4]] == [n * stream for n in (2, 3, 7, 4)]
 
 

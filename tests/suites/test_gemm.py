@@ -8,6 +8,7 @@ import torch
 
 import hwsuites
 from hwbench import Case
+from hwbench.accelerators import accelerator_of
 from hwbench.errors import InputError
 from hwbench.planning.cases import expand, make_plan
 from hwbench.planning.discovery import load_benchmarks
@@ -20,10 +21,9 @@ from hwbench.store.schema import Device, Settings
 from hwsuites.floats import DTYPES
 from hwsuites.gemm import cases, operands
 from hwsuites.gemm.accuracy import Reference
+from hwsuites.gemm.crafted_sums import Reduction, nonfinite_percent, observed_reduction
 from hwsuites.gemm.emulation import emulate
-from hwsuites.gemm.modes import set_mode
 from hwsuites.gemm.operands import OPERATIONS, Operation, random_product
-from hwsuites.gemm.probe import Reduction, nonfinite_percent, probe_reduction
 from hwsuites.gemm.shapes import Shape
 
 load_benchmarks(hwsuites.MODULES)
@@ -39,20 +39,20 @@ def product_of(dtype, op="mm", k=1024, call=None):
 @pytest.mark.parametrize("op", OPERATIONS)
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("k", [128, 1001])
-def test_the_probe_tells_the_emulations_reductions_apart(op, dtype, k):
-    def probed(mode):
+def test_crafted_sums_tell_the_emulations_reductions_apart(op, dtype, k):
+    def observed(mode):
         with emulate(mode):
-            return probe_reduction(product_of(dtype, op, k))
+            return observed_reduction(product_of(dtype, op, k))
 
-    assert probed("strict") == Reduction("fp32", False, None, None)
-    assert probed("reduced") == Reduction("fp32", True, 4, None)
-    assert probed("16-bit-accumulation").accumulator == dtype
+    assert observed("strict") == Reduction("fp32", False, None, None)
+    assert observed("reduced") == Reduction("fp32", True, 4, None)
+    assert observed("16-bit-accumulation").accumulator == dtype
 
 
 @pytest.mark.parametrize("splits", [2, 8, 16])
-def test_the_probe_counts_the_partial_sums(splits):
+def test_crafted_sums_count_the_partial_sums(splits):
     with emulate("reduced", splits=splits):
-        assert probe_reduction(product_of("bf16")).splits == splits
+        assert observed_reduction(product_of("bf16")).splits == splits
 
 
 def in_lanes(a, b):
@@ -80,7 +80,7 @@ def in_parts(part_of):
 )
 def test_splits_that_cannot_be_counted_are_still_seen_and_overflow(part_of):
     product = product_of("fp16", call=in_parts(part_of))
-    assert probe_reduction(product) == Reduction("fp32", True, None, None)
+    assert observed_reduction(product) == Reduction("fp32", True, None, None)
     assert nonfinite_percent(product) > 30
 
 
@@ -109,8 +109,8 @@ def last_tile_split(a, b):
         ("fp32", lambda a, b: a @ b.bfloat16().float(), {"rounded_inputs": "bf16"}),
     ],
 )
-def test_the_probe_reads_kernels_that_are_not_the_emulation(dtype, call, found):
-    assert probe_reduction(product_of(dtype, call=call)).details().items() >= found.items()
+def test_crafted_sums_read_kernels_that_are_not_the_emulation(dtype, call, found):
+    assert observed_reduction(product_of(dtype, call=call)).details().items() >= found.items()
 
 
 @pytest.mark.parametrize("k", [64, 1001])
@@ -237,7 +237,7 @@ def test_a_switch_is_reported_by_what_it_did_on_this_shape(monkeypatch):
     ],
 )
 def test_a_mode_sets_torchs_switches(any_device, mode, wanted):
-    set_mode(mode, any_device)
+    accelerator_of(any_device).set_gemm_mode(mode)
     for half in ("fp16", "bf16"):
         name = f"allow_{half}_reduced_precision_reduction"
         reduction = getattr(MATMUL, name), getattr(MATMUL, f"{name}_split_k")

@@ -9,8 +9,8 @@ import torch
 import hwbench
 import hwsuites
 from hwbench import Case
+from hwbench.accelerators import accelerator_of
 from hwbench.hardware.catalogue import find_card
-from hwbench.hardware.device import cache_bytes
 from hwbench.planning.cases import expand
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
@@ -42,7 +42,7 @@ def checked(name, device, **given):
 def test_working_sets_reach_from_inside_the_cache_to_far_past_it(any_device):
     sizes = [case.working_set_bytes for case in checked("working_set", any_device).values()]
     assert sizes == sorted(sizes)
-    assert sizes[0] * 4 <= cache_bytes(any_device) <= sizes[-1] / 4
+    assert sizes[0] * 4 <= accelerator_of(any_device).cache_bytes() <= sizes[-1] / 4
 
 
 def test_scaling_never_uses_more_threads_than_there_are():
@@ -100,7 +100,7 @@ def test_denormal_inputs_are_denormal_and_flushing_them_is_noticed(any_device, m
 
 @pytest.mark.parametrize("direction", ["to-device", "to-host"])
 def test_a_transfer_arrives(any_device, direction):
-    for memory in ["pageable", *["pinned"] * (any_device != "cpu")]:
+    for memory in ["pageable"] if any_device == "cpu" else ["pageable", "pinned"]:
         case = Case({"direction": direction, "host_memory": memory}, any_device)
         timed = transfers.copy_across(case, 4096)
         timed.check()
@@ -116,9 +116,9 @@ def test_the_peak_product_is_sized_to_the_precisions_speed_in_its_best_layout(
 
     for module in (pilot, peak):
         monkeypatch.setattr(module, "best_rates", fake_rates)
-        monkeypatch.setattr(module, "set_mode", lambda *_: None)
+    monkeypatch.setattr(type(accelerator_of("cuda:0")), "set_gemm_mode", lambda *_: None)
     monkeypatch.setattr(peak, "largest_square", pilot.largest_square.__wrapped__)
-    layout, shape = peak._fastest.__wrapped__("fp16", "reduced", "a GPU")
+    layout, shape = peak._fastest.__wrapped__("fp16", "reduced", "cuda:0")
     assert (layout, shape[:3]) == ("NT", (side,) * 3)
     assert shape.flops / rate < 0.06
 
@@ -133,8 +133,8 @@ def test_a_stall_at_small_sizes_does_not_pass_for_a_slow_precision(monkeypatch, 
         return [shape.flops / (shape.flops / true_rate + stall_s * (shape.m in stalled))]
 
     monkeypatch.setattr(pilot, "best_rates", fake_rates)
-    monkeypatch.setattr(pilot, "set_mode", lambda *_: None)
-    shape, rate = pilot.largest_square.__wrapped__("NT", "fp64", "strict", "cpu")
+    with switched_to(current_switches()):
+        shape, rate = pilot.largest_square.__wrapped__("NT", "fp64", "strict", "cpu")
     assert shape.m == 1024
     assert rate > true_rate / 2
 

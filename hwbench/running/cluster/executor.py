@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from hwbench.device_kinds import GPU_TYPES, HOST, kind_of
 from hwbench.running.cluster.connection import connected
 from hwbench.running.cluster.nodes import Node, cause_of, checked_hosts, names_of, usable_nodes
 from hwbench.running.cluster.task import Piece, events_in, own_variables, work_on_node
@@ -27,7 +28,8 @@ def work_on_cluster(job: Job, address: str) -> Generator[Event, None, None]:
     deadline = time.monotonic() + job.seconds
     spec = job.spec
     if not (spec or isinstance(job.work, Launch)):
-        spec = "all" if any(run.header.device.spec == "cpu" for run in job.work) else "cuda"
+        kinds = [kind_of(run.header.device) for run in job.work]
+        spec = "all" if any(kind.is_host for kind in kinds) else kinds[0].torch_type
     with connected(address):
         hosts = yield from checked_hosts(usable_nodes(spec), job, spec)
         for nodes in hosts:
@@ -65,8 +67,8 @@ class _Fleet:
         if not isinstance(job.work, Launch):
             left = [run for run in job.work if run.header.run_id not in self._begun]
             return replace(job, work=left, spec="all")
-        spec = "all" if job.spec in (None, "cuda") else job.spec
-        return replace(job, spec=spec, needs_gpu=node.gpus > 0 and spec != "cpu")
+        spec = "all" if job.spec in (None, *GPU_TYPES) else job.spec
+        return replace(job, spec=spec, needs_gpu=node.gpus > 0 and spec != HOST)
 
     def _all_resumed(self) -> bool:
         work = self._job.work

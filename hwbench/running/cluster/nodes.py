@@ -11,6 +11,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from hwbench.device_kinds import GPU_TYPES, HOST
 from hwbench.errors import InputError, describe
 from hwbench.running.cluster import inventory
 from hwbench.running.events import Event, Notice, Setback
@@ -33,8 +34,8 @@ class Node:
     def call(self, function: Callable[..., Any], *arguments: object, whole: bool) -> Any:
         """Start a task here, which holds either the whole node or nothing of it."""
         options: dict[str, Any] = {
-            "num_cpus": self.cpus * whole,
-            "num_gpus": self.gpus * whole,
+            "num_cpus": self.cpus if whole else 0,
+            "num_gpus": self.gpus if whole else 0,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(self.id, soft=False),
             # A second try would measure finished cases again.
             "max_retries": 0,
@@ -46,19 +47,25 @@ def usable_nodes(spec: str | None) -> list[Node]:
     """A node with no resources, as a head often is, is not meant for work."""
     alive = [node for node in ray.nodes() if node["Alive"]]
     alike = Counter(node["NodeName"] for node in alive)
+
+    def name_of(node: dict[str, Any]) -> str:
+        name: str = node["NodeName"]
+        return name if alike[name] == 1 else f"{name}/{node['NodeID'][:6]}"
+
     nodes = [
         Node(
             id=node["NodeID"],
-            name=node["NodeName"] + f"/{node['NodeID'][:6]}" * (alike[node["NodeName"]] > 1),
+            name=name_of(node),
             cpus=node["Resources"].get("CPU", 0),
             gpus=int(node["Resources"].get("GPU", 0)),
         )
         for node in alive
     ]
-    if spec and spec.startswith("cuda"):
-        usable = [node for node in nodes if node.gpus > int(spec[5:] or 0)]
+    torch_type, _, index = (spec or "").partition(":")
+    if torch_type in GPU_TYPES:
+        usable = [node for node in nodes if node.gpus > int(index or 0)]
     else:
-        usable = [node for node in nodes if node.cpus or (node.gpus and spec != "cpu")]
+        usable = [node for node in nodes if node.cpus or (node.gpus and spec != HOST)]
     if not usable:
         raise InputError(
             f"no node of that cluster offers {'a device' if spec in (None, 'all') else spec}. "
@@ -91,7 +98,7 @@ def checked_hosts(
             continue
         system, machine = found
         hosts.setdefault(system, []).append(node)
-        if spec == "cpu" or not node.gpus:
+        if spec == HOST or not node.gpus:
             cpus.setdefault(machine, {})[system] = node
     if problems:
         listed = "; ".join(f"{names_of(own)}: {problem}" for problem, own in problems.items())
@@ -109,7 +116,7 @@ def checked_hosts(
 
 def names_of(nodes: list[Node]) -> str:
     names = first_few([node.name for node in nodes], _NAMED_PER_PROBLEM)
-    return f"node{'s' * (len(nodes) > 1)} {names}"
+    return f"nodes {names}" if len(nodes) > 1 else f"node {names}"
 
 
 def cause_of(error: RayError) -> str:

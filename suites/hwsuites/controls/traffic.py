@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Control
 
 
@@ -17,7 +18,7 @@ def stream_control(
     On a CPU, the bits of `mask` that are set in what is read get flipped, which lets a test see
     what was touched.
     """
-    if not read[0].is_cpu:
+    if not accelerator_of(read[0].device).is_host:
         return torch_stream_control(read, written)
     from hwsuites.controls import cpu
 
@@ -57,7 +58,7 @@ def row_control(
     weight: Tensor, state: Tensor, indices: Tensor, grad: Tensor, *, mask: int = 0
 ) -> Control:
     """For each index, read the gradient's row, and rewrite the table's row and its accumulator."""
-    if not weight.is_cpu:
+    if not accelerator_of(weight.device).is_host:
         return torch_row_control(weight, indices, grad)
     from hwsuites.controls import cpu
 

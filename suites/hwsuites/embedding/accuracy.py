@@ -25,8 +25,9 @@ def judge_update(update: Update, table: Table, options: Options) -> float:
     wanted, wanted_state = _exact(update, table, old, old_state, options)
 
     touched = table.sample_repeats > 0
-    # In order, each occurrence starts from a rounded row, which decay carries into the next.
-    again = (table.sample_repeats - 1).clamp(min=0) * (update.rule == "in order")
+    # An update in order rounds a row once more for each repeat of its index. With weight decay,
+    # that rounding reaches the accumulator too.
+    again = _repeats(table) if update.rule == "in order" else 0
     unit = roundoff(table.weight.dtype)
     share = touched * (_ARITHMETIC + unit * (1 + 2 * again))
     scale = torch.maximum(old.abs(), wanted.abs()).amax(1)
@@ -34,10 +35,16 @@ def judge_update(update: Update, table: Table, options: Options) -> float:
     sum_error, square_error = _summing_errors(update, table)
     step_error = options["lr"] * sum_error / wanted_state.sqrt()
     _require_within("weights", found, wanted, (share * scale)[:, None] + step_error)
-    state_share = touched * (_ARITHMETIC + 2 * unit * again * bool(options["weight_decay"]))
+    carried_by_decay = 2 * unit * again if options["weight_decay"] else 0
+    state_share = touched * (_ARITHMETIC + carried_by_decay)
     state_bound = state_share[:, None] * wanted_state + square_error
     _require_within("accumulators", found_state, wanted_state, state_bound)
     return float((found - wanted).norm() / (wanted - old).norm())
+
+
+def _repeats(table: Table) -> Tensor:
+    """For each sampled row, how often its index occurs after the first time."""
+    return (table.sample_repeats - 1).clamp(min=0)
 
 
 def _per_row(table: Table, entries: Tensor) -> Tensor:
@@ -48,9 +55,9 @@ def _per_row(table: Table, entries: Tensor) -> Tensor:
 def _summing_errors(update: Update, table: Table) -> tuple[Tensor, Tensor]:
     """What adding up a row's entries in fp32 may cost their sum, and the accumulator.
 
-    It follows the size of the entries, and so is not small beside a sum in which they cancel.
+    The error follows the size of the entries, so it can be large beside a sum that cancels.
     """
-    additions = (table.sample_repeats - 1).clamp(min=0) * (update.rule != "in order")
+    additions = torch.zeros(1) if update.rule == "in order" else _repeats(table)
     share = additions.sqrt()[:, None] * roundoff(torch.float32)
     sum_error = share * _per_row(table, table.sample_grad.abs())
     square_error = sum_error * (2 * _per_row(table, table.sample_grad).abs() + sum_error)

@@ -4,29 +4,25 @@ from hwbench.planning.protocol import Case, Control, Timed, benchmark
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
 from hwsuites import ITEMSIZES
+from hwsuites.embedding.implementations import (
+    MORE_TABLES,
+    OURS,
+    PEERS,
+    PROBES,
+    fbgemm_generates_code,
+)
 
-OURS = ("hwoptim", "hwoptim-in-order")
-PROBES = ("random-rows", "sorted-rows")
-_PEERS = ("fbgemm", "fbgemm-loop", "torch-sparse")
-# Beside the table and its gradient: FBGEMM's own table and forward result while it is set up,
-# and torch's accumulator per element and its temporaries.
-_MORE_TABLES = {"fbgemm": 2, "fbgemm-loop": 2, "torch-sparse": 6}
 _BYTES_PER_INDEX = 100
 
 
-def has_generated_code(axes: Axes) -> bool:
-    """FBGEMM's is for fp32, and ignores weight decay. Every other case takes its plain loop."""
-    return axes["dtype"] == "fp32" and axes["decay"] == "off"
-
-
 def _valid(axes: Axes) -> bool:
-    if axes["impl"] == "fbgemm-loop" and not has_generated_code(axes):
+    if axes["impl"] == "fbgemm-loop" and not fbgemm_generates_code(axes):
         return False
     return axes["prefetch"] == "default" or axes["impl"] in OURS
 
 
 def _memory(case: Case) -> int:
-    tables = 2 + _MORE_TABLES.get(case["impl"], 0)
+    tables = 2 + MORE_TABLES.get(case["impl"], 0)
     return int(
         case["rows"] * (tables * case["width"] * ITEMSIZES[case["dtype"]] + _BYTES_PER_INDEX)
     )
@@ -60,7 +56,7 @@ def _control(case: Case) -> Control:
         "index_dtype": ["int64", "int32"],
         "indices": ["uniform", "zipf"],
         "decay": ["off", "on"],
-        "impl": [*OURS, *_PEERS, *PROBES],
+        "impl": [*OURS, *PEERS, *PROBES],
         "prefetch": ["default", "0", "4", "8", "16", "32", "64"],
     },
     defaults={
@@ -71,7 +67,7 @@ def _control(case: Case) -> Control:
         "prefetch": "default",
     },
     metrics={"rel_error": ("", "lower"), "state_bytes_per_param": ("B", "lower")},
-    peers=_PEERS,
+    peers=PEERS,
     memory=_memory,
 )
 def rowwise_adagrad(case: Case) -> Timed:

@@ -18,22 +18,23 @@ _BINDERS = {
     "torch-sparse": updates.torch_sparse,
 }
 _TRAINING = {"lr": 0.05, "eps": 1e-5, "weight_decay": 1e-7}
-# At training settings, eps and decay hide below a rounding. These make each move the result.
-_REVEALING = {"lr": 0.05, "eps": 0.1, "weight_decay": 0.5}
-_REVEALING_ROWS = 250
+# At the training settings, eps and decay change a weight by less than a rounding error, so a check
+# could not tell if they were ignored. A small table is also checked at these.
+_EXAGGERATED = {"lr": 0.05, "eps": 0.1, "weight_decay": 0.5}
+_SMALL_TABLE_ROWS = 250
 
 
 def timed_update(case: Case) -> Timed:
     bind = _BINDERS[case["impl"]]
     without = {"weight_decay": 0.0} if case["decay"] == "off" else {}
     # First, so that a case that cannot run here leaves before the large table is filled.
-    small = Table(case, _REVEALING_ROWS)
-    revealing = bind(case, small, _REVEALING | without)
+    small = Table(case, _SMALL_TABLE_ROWS)
+    exaggerated = bind(case, small, _EXAGGERATED | without)
     table = shared_table(case)
     update = bind(case, table, _TRAINING | without)
 
     def check() -> dict[str, float]:
-        judge_update(revealing, small, _REVEALING | without)
+        judge_update(exaggerated, small, _EXAGGERATED | without)
         return {
             "rel_error": judge_update(update, table, _TRAINING | without),
             "state_bytes_per_param": update.state.nbytes / table.weight.numel(),

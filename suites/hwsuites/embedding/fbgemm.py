@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from hwbench.accelerators import accelerator_of
+from hwbench.device_kinds import HOST
 from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import Case
 from hwbench.store.schema import Axes
-from hwsuites.embedding.benchmark import has_generated_code
+from hwsuites.embedding.implementations import fbgemm_generates_code
 from hwsuites.embedding.table import Table
 from hwsuites.embedding.updates import Options, Update
 
@@ -25,8 +27,8 @@ _STALLED_FROM = 1.5
 def operator(case: Case, table: Table, options: Options) -> Update:
     if case["dtype"] == "bf16":
         raise NotImplementedError("FBGEMM has no bf16 tables")
-    generated = case["impl"] == "fbgemm" and has_generated_code(dict(case.axes))
-    on_cpu = case.device == "cpu"
+    generated = case["impl"] == "fbgemm" and fbgemm_generates_code(case.axes)
+    on_cpu = accelerator_of(case.device).is_host
     if not (on_cpu or case["impl"] == "fbgemm"):
         raise NotImplementedError("FBGEMM's plain loop is for CPUs")
     run = _backward(table, options, force_loop=on_cpu and case["dtype"] == "fp32" and not generated)
@@ -46,7 +48,7 @@ def generated_over_loop() -> float:
     The generated code mixes legacy SSE into AVX, which costs some AMD CPUs hundreds of cycles a
     row. Everything else in the two paths, the sort included, is the same.
     """
-    table, threads = Table(Case(_PILOT, "cpu"), _PILOT_ROWS), torch.get_num_threads()
+    table, threads = Table(Case(_PILOT, HOST), _PILOT_ROWS), torch.get_num_threads()
     options = {"lr": 1e-3, "eps": 1e-5, "weight_decay": 0.0}
     torch.set_num_threads(1)
     try:
@@ -64,7 +66,7 @@ def _module(name: str, device: torch.device) -> Any:
     except (ImportError, OSError, AttributeError) as error:
         # A build for another torch fails as it loads. 1.6 goes with torch 2.11, and so on.
         release = int(torch.__version__.split(".")[1]) - 5
-        package = "fbgemm-gpu-cpu" if device.type == "cpu" else "fbgemm-gpu"
+        package = "fbgemm-gpu-cpu" if accelerator_of(device).is_host else "fbgemm-gpu"
         raise UnavailableError(
             f"FBGEMM does not load ({type(error).__name__}): "
             f"pip install '{package}==1.{release}.*', the release for this torch"
@@ -76,10 +78,10 @@ def _backward(table: Table, options: Options, *, force_loop: bool) -> Callable[[
     training = _module("split_table_batched_embeddings_ops_training", device)
     common = _module("split_table_batched_embeddings_ops_common", device)
     configs = _module("split_embedding_configs", device)
-    if device.type == "cpu":
-        home, place = "host", (common.EmbeddingLocation.HOST, training.ComputeDevice.CPU)
+    if accelerator_of(device).is_host:
+        home, location = "host", common.EmbeddingLocation.HOST
     elif hasattr(torch.ops.fbgemm, "transpose_embedding_input"):
-        home, place = "dev", (common.EmbeddingLocation.DEVICE, training.ComputeDevice.CUDA)
+        home, location = "dev", common.EmbeddingLocation.DEVICE
     else:
         raise UnavailableError("this FBGEMM is built for CPUs: pip install fbgemm-gpu")
     # A table that two features share takes the plain loop, the fastest path that applies decay.
@@ -87,7 +89,7 @@ def _backward(table: Table, options: Options, *, force_loop: bool) -> Callable[[
     precision = configs.SparseType.from_dtype(table.weight.dtype)
     decay_mode = training.WeightDecayMode["L2" if options["weight_decay"] else "NONE"]
     bags = training.SplitTableBatchedEmbeddingBagsCodegen(
-        [(table.rows, table.width, *place)],
+        [(table.rows, table.width, location, getattr(training.ComputeDevice, device.type.upper()))],
         feature_table_map=[0] * features,
         optimizer=configs.EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=options["lr"],

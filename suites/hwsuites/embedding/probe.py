@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from hwbench.accelerators import accelerator_of
 from hwbench.timing.loops import least_seconds
 from hwsuites.embedding.table import Table
 from hwsuites.triton_probes import tried
@@ -20,7 +21,7 @@ def bind_probe(table: Table, *, presorted: bool, reads_counter: bool) -> Callabl
     weight, grad, state = (t.view(torch.int32) for t in (table.weight, table.grad, table.state))
     counter = table.counter.view(torch.int64) if reads_counter else None
     tensors = weight, state, grad, counter, rows, positions
-    if weight.is_cuda:
+    if accelerator_of(weight.device).probe_backend == "triton":
         return tried(weight.device, "hwsuites.embedding.probe_cuda", *tensors)
 
     from hwsuites.embedding import probe_cpu

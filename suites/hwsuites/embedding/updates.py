@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import hwoptim
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Case, in_a_graph
 from hwbench.store.schema import Axes
 from hwoptim.rowwise.backends import prepare
@@ -55,7 +56,7 @@ def torch_sparse(case: Case, table: Table, options: Options) -> Update:
     optimizer = torch.optim.Adagrad([param], **options, initial_accumulator_value=0.02)
 
     def run() -> None:
-        # Said aloud, since torch warns of a default that it has not been told to keep.
+        # This is torch's default, but torch warns unless it has been set explicitly.
         with torch.sparse.check_sparse_tensor_invariants(enable=False):
             optimizer.step()
 
@@ -63,12 +64,14 @@ def torch_sparse(case: Case, table: Table, options: Options) -> Update:
 
 
 def _speed_options(case: Case) -> Options:
-    if case.device == "cpu":
-        return {} if case["prefetch"] == "default" else {"prefetch": int(case["prefetch"])}
+    accelerator = accelerator_of(case.device)
+    # A GPU still checks the indices. Waiting for the outcome would be timed with the update.
+    options: Options = {} if accelerator.is_host else {"check_indices": False}
     if case["prefetch"] != "default":
-        raise NotImplementedError("software prefetch is for CPUs")
-    # The indices are still checked, on the device. A wait for the verdict would be timed with it.
-    return {"check_indices": False}
+        if not accelerator.has_software_prefetch:
+            raise NotImplementedError("software prefetch is for CPUs")
+        options["prefetch"] = int(case["prefetch"])
+    return options
 
 
 def _backend(table: Table, options: Options, sums_duplicates: bool) -> str:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from hwoptim.formats import format_of
 from hwsuites.floats import roundoff, ulp
 from hwsuites.gemm.operands import Product
 
@@ -70,7 +71,7 @@ def error_bound(dtype: torch.dtype, mode: str, k: int) -> float:
     """
     unit, wide = roundoff(dtype), roundoff(torch.promote_types(dtype, torch.float32))
     bound = 3 * unit + math.sqrt(k) * wide
-    if dtype.itemsize == 2 or mode == "tf32":
+    if format_of(dtype).is_narrow or mode == "tf32":
         # Tensor cores truncate their accumulator, which does add up in one direction.
         bound += k / 4 * wide
     extra = {

@@ -6,16 +6,16 @@ from functools import partial
 
 import torch
 
-from hwbench.hardware.features import is_rocm
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.store.schema import AxisValue
+from hwoptim.formats import FORMATS
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.accuracy import Reference
+from hwsuites.gemm.crafted_sums import Reduction, nonfinite_percent, observed_reduction
 from hwsuites.gemm.emulation import emulate
-from hwsuites.gemm.modes import library_for, set_mode
 from hwsuites.gemm.operands import DISTRIBUTION, OPERATIONS, Product, random_product
-from hwsuites.gemm.probe import Reduction, nonfinite_percent, probe_reduction
 from hwsuites.gemm.shapes import Shape, shape_named
 
 Details = dict[str, AxisValue]
@@ -23,18 +23,19 @@ InMode = Callable[[str], AbstractContextManager[object]]
 
 
 def real_product(case: Case) -> Timed:
-    shape = shape_named(case["shapes"])
-    batched_16_bit = bool(shape.batch) and DTYPES[case["dtype"]].itemsize == 2
-    switch = partial(set_mode, device=case.device, batched_16_bit=batched_16_bit)
+    accelerator, shape = accelerator_of(case.device), shape_named(case["shapes"])
+    batched_16_bit = bool(shape.batch) and FORMATS[case["dtype"]].is_narrow
+    switch = partial(accelerator.set_gemm_mode, batched_16_bit=batched_16_bit)
     switch(case["mode"])
     product, details = _product(case, shape), _describe(shape)
-    if case.device != "cpu" and not is_rocm(case.device):
-        details["library"] = library_for(case["mode"], batched_16_bit=batched_16_bit)
+    if library := accelerator.gemm_library(case["mode"], batched_16_bit=batched_16_bit):
+        details["library"] = library
 
     def check() -> dict[str, float]:
         errors = _examine(case, product, partial(_switched, switch), details)
-        # ROCm has no switch for it, and where cuBLASLt has no kernel torch goes back to cuBLAS.
-        if case.device != "cpu" and case["mode"] == "strict" and details.get("rounded_partials"):
+        # A strict product can still round its partial sums: ROCm has no switch against that, and
+        # torch goes back to cuBLAS where cuBLASLt has no kernel.
+        if accelerator.has_split_k and case["mode"] == "strict" and details.get("rounded_partials"):
             raise NotImplementedError("the library rounds partial sums here, even in strict mode")
         return errors
 
@@ -52,7 +53,7 @@ def emulated_product(case: Case) -> Untimed:
     """Every emulated result is formed in the same way, so a corner of the product tells all."""
     shape = shape_named(case["shapes"])
     product, details = _product(case, shape.corner), _describe(shape)
-    set_mode("strict", case.device)
+    accelerator_of(case.device).set_gemm_mode("strict")
     return Untimed(
         check=partial(_examine, case, product, emulate, details),
         details=details,
@@ -91,7 +92,7 @@ def _examine(case: Case, product: Product, in_mode: InMode, details: Details) ->
 
     def observe(mode: str) -> tuple[torch.Tensor, Reduction]:
         with in_mode(mode):
-            return product(), probe_reduction(product)
+            return product(), observed_reduction(product)
 
     strict_result, strict_reduction = case.shared(("strict", *kin), lambda: observe("strict"))
     result, reduction = (strict_result, strict_reduction) if mode == "strict" else observe(mode)

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hwoptim.formats import format_of
+from hwsuites.floats import DTYPES
+
 __all__ = ["emulate"]
 
-_HALVES = (torch.float16, torch.bfloat16)
+# The modes are about sums in 16 bits, so a narrower format does not belong here.
+_HALVES = tuple(dtype for dtype in DTYPES.values() if format_of(dtype).bits == 16)
 # A kernel's splits begin at multiples of its tile.
 _TILE_K = 32
 # A tensor core adds this many products to its accumulator with one rounding.

@@ -5,9 +5,9 @@ from functools import cache
 
 import torch
 
+from hwbench.accelerators import accelerator_of
 from hwbench.timing.loops import least_seconds
 from hwsuites.floats import DTYPES
-from hwsuites.gemm.modes import set_mode
 from hwsuites.gemm.operands import OPERATIONS, Operation, random_product
 from hwsuites.gemm.shapes import Shape
 
@@ -33,13 +33,13 @@ def best_rates(choices: Sequence[tuple[str, Shape]], dtype: str, device: str) ->
 
 @cache
 def largest_square(layout: str, dtype: str, mode: str, device: str) -> tuple[Shape, float]:
-    """The largest that takes a short time, and a rate near that size. It may change the switches.
+    """The largest square product that takes a short time, and its rate. It sets the switches.
 
     Threads that share a core for a moment add a time slice to every call, so that a small product
     looks a hundred times as slow. A rate thus predicts the next size only if the last one bears it
     out. Otherwise that size is tried.
     """
-    set_mode(mode, device)
+    accelerator_of(device).set_gemm_mode(mode)
     shape = last_shape = Shape(_SMALLEST, _SMALLEST, _SMALLEST)
     last_rate = 0.0
     while True:

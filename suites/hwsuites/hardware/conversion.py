@@ -1,29 +1,28 @@
-"""torch's conversions between fp32 and the 16-bit formats."""
+"""torch's conversions between fp32 and the narrower formats."""
 
 import torch
 
-from hwbench.hardware.device import cache_bytes
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Case, Timed
 from hwsuites.floats import DTYPES, ulp
 
-_BYTES_PER_ELEMENT = 4 + 2
 _BLOCK = 1 << 14
-_COLD_CPU_ELEMENTS, _COLD_GPU_ELEMENTS = 1 << 25, 1 << 27
 _WARM_REPEATS = 32
 
 
 def convert(case: Case) -> Timed:
-    cache, half = cache_bytes(case.device), DTYPES[case["dtype"]]
+    accelerator, dtype = accelerator_of(case.device), DTYPES[case["dtype"]]
+    cache, bytes_per_element = accelerator.cache_bytes(), torch.float32.itemsize + dtype.itemsize
     if case["cache"] == "warm":
-        if case.device != "cpu":
+        if not accelerator.is_host:
             raise NotImplementedError("a kernel that fits a GPU's cache is mostly launch time")
-        count, repeats = cache // 4 // _BYTES_PER_ELEMENT, _WARM_REPEATS
+        count, repeats = cache // 4 // bytes_per_element, _WARM_REPEATS
     else:
-        least = _COLD_CPU_ELEMENTS if case.device == "cpu" else _COLD_GPU_ELEMENTS
-        count, repeats = max(least, 4 * cache // _BYTES_PER_ELEMENT), 1
+        least = accelerator.sizes.converted_elements
+        count, repeats = max(least, 4 * cache // bytes_per_element), 1
     block = torch.randn(_BLOCK, dtype=torch.float32, device=case.device)
     wide = case.shared("wide", lambda: block.repeat(max(1, count // _BLOCK)))
-    narrow = case.shared(half, lambda: wide.to(half))
+    narrow = case.shared(dtype, lambda: wide.to(dtype))
     source, target = (wide, narrow) if case["direction"] == "from-fp32" else (narrow, wide)
 
     def run() -> None:
@@ -34,13 +33,13 @@ def convert(case: Case) -> Timed:
         source[-_BLOCK:], target[-_BLOCK:] = block, torch.nan
         run()
         wanted, found = source[-_BLOCK:].double(), target[-_BLOCK:].double()
-        allowed = ulp(wanted.abs(), half) / 2 * (target is narrow)
+        allowed = ulp(wanted.abs(), dtype) / 2 if target is narrow else 0
         assert ((found - wanted).abs() <= allowed).all(), "a value was not rounded to nearest"
 
     elements = repeats * len(wide)
     return Timed(
         run=run,
         check=check,
-        bytes_moved=_BYTES_PER_ELEMENT * elements,
+        bytes_moved=bytes_per_element * elements,
         counts={"elements": elements},
     )

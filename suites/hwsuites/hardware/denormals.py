@@ -6,25 +6,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Case, Timed
 from hwbench.store.schema import AxisValue
 from hwsuites.floats import DTYPES
-from hwsuites.gemm.modes import set_mode
 
-# Small enough for a CPU's cache, and for one that takes a hundred times as long. On a GPU, large
-# enough to outweigh the launch.
-_CPU_SIDE, _GPU_SIDES = 256, {"mul": 4096, "linear": 2048}
 _REPEATS = {"mul": 32, "linear": 2}
-# A denormal multiple in every format: bf16 has the fewest, with 127.
+# Every format has this many positive denormal numbers. bf16 has no more.
 _LARGEST_MULTIPLE = 127
 _NORMAL_UNIT = 2.0**-6
 
 
 def compute_on(case: Case) -> Timed:
     """Inputs are whole multiples of a unit, so the exact results are known without denormals."""
-    set_mode("strict", case.device)
-    dtype = DTYPES[case["dtype"]]
-    side = _CPU_SIDE if case.device == "cpu" else _GPU_SIDES[case["op"]]
+    accelerator = accelerator_of(case.device)
+    accelerator.set_gemm_mode("strict")
+    dtype, sizes = DTYPES[case["dtype"]], accelerator.sizes
+    side = sizes.elementwise_side if case["op"] == "mul" else sizes.product_side
     limits = torch.finfo(dtype)
     unit = limits.smallest_normal * limits.eps if case["inputs"] == "denormal" else _NORMAL_UNIT
     multiples = torch.randint(1, _LARGEST_MULTIPLE + 1, (side, side), dtype=torch.float64)

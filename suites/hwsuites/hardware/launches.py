@@ -5,26 +5,24 @@ from functools import partial
 
 import torch
 
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Timed
 
 # Few enough to fit a GPU's launch queue.
 _IN_A_ROW = 200
 
 
-def launches(kind: str, device: str) -> Timed:
-    if kind == ("graph" if device == "cpu" else "thread-pool"):
+def launches(way: str, device: str) -> Timed:
+    accelerator = accelerator_of(device)
+    if not {"graph": accelerator.has_graphs, "thread-pool": accelerator.is_host}.get(way, True):
         raise NotImplementedError("graphs are for GPUs, and the thread pool is a CPU's")
-    if kind == "thread-pool":
+    if way == "thread-pool":
         return _wake_threads()
-    count = 1 if kind == "single" else _IN_A_ROW
+    count = 1 if way == "single" else _IN_A_ROW
     counter, one = torch.ones(2, 1, dtype=torch.int64, device=device)
     run = _repeated(partial(counter.add_, one), count)
-    if kind == "graph":
-        run()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        run = graph.replay
+    if way == "graph":
+        run = accelerator.captured(run, before=lambda: None)
 
     def check() -> None:
         before = int(counter)

@@ -2,19 +2,19 @@
 
 from functools import cache
 
-from hwbench.hardware.features import is_rocm
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Timed
 from hwbench.store.schema import AxisValue
+from hwoptim.formats import FORMATS
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.accuracy import Reference
 from hwsuites.gemm.cases import arithmetic_of
-from hwsuites.gemm.modes import set_mode
+from hwsuites.gemm.crafted_sums import observed_reduction
 from hwsuites.gemm.operands import DISTRIBUTION, random_product
 from hwsuites.gemm.pilot import best_rates, largest_square, plain_product
-from hwsuites.gemm.probe import probe_reduction
 from hwsuites.gemm.shapes import SMALLEST_N_AND_K, Shape
 
-# The 16-bit precisions have torch's default switches. ROCm has none, and only the one mode.
+# The 16-bit precisions are measured with torch's default switches, where a device has any.
 _DTYPE_AND_MODE = {
     "fp64": ("fp64", "strict"),
     "fp32": ("fp32", "strict"),
@@ -30,17 +30,18 @@ _DEEPEST = 1 << 14
 
 def peak_product(precision: str, device: str) -> Timed:
     dtype, mode = _DTYPE_AND_MODE[precision]
-    if is_rocm(device) and mode == "reduced":
+    accelerator = accelerator_of(device)
+    if mode == "reduced" and not accelerator.has_gemm_mode(mode):
         mode = "strict"
     layout, shape = _fastest(dtype, mode, device)
-    set_mode(mode, device)
+    accelerator.set_gemm_mode(mode)
     product = random_product(plain_product(layout), shape, device).to(DTYPES[dtype])
     details: dict[str, AxisValue] = {"m": shape.m, "n": shape.n, "k": shape.k, "layout": layout}
     details["distribution"] = DISTRIBUTION
 
     def check() -> dict[str, float]:
         errors = Reference(product).judge(product(), mode)
-        details["precision"] = arithmetic_of(dtype, probe_reduction(product))
+        details["precision"] = arithmetic_of(dtype, observed_reduction(product))
         if precision != dtype:
             details["effect"] = "no effect" if details["precision"] == dtype else "changes results"
         return {name: errors[name] for name in ("rel_error", "max_error_ulp")}
@@ -53,10 +54,11 @@ def _fastest(dtype: str, mode: str, device: str) -> tuple[str, Shape]:
     squares = {layout: largest_square(layout, dtype, mode, device) for layout in _LAYOUTS}
     best = max(rate for _, rate in squares.values())
     choices = [(layout, shape) for layout, (shape, rate) in squares.items() if rate > best / 3]
-    if device == "cpu" and dtype in ("fp16", "bf16"):
-        # A CPU's plain loops for 16 bits are at their best on long dot products.
+    accelerator = accelerator_of(device)
+    if accelerator.is_host and FORMATS[dtype].is_narrow:
+        # A CPU's plain loops for narrow formats are at their best on long dot products.
         choices += [(layout, _deep(square)) for layout, square in choices]
-    set_mode(mode, device)
+    accelerator.set_gemm_mode(mode)
     rates = best_rates(choices, dtype, device)
     return choices[rates.index(max(rates))]
 

@@ -7,23 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hwbench.hardware.device import cache_bytes, free_memory
+from hwbench.accelerators import accelerator_of
+from hwbench.accelerators.base import Accelerator
 from hwbench.planning.protocol import Case, Timed
 from hwsuites.triton_probes import tried
 
-# Per call, so that starting it takes about 1% of the time.
-_CPU_BYTES, _GPU_BYTES = 256 << 20, 2 << 30
 # Beyond this many times the last cache, the curve is flat.
 _CACHE_MULTIPLE = 8
-# Below this, a GPU's blocks would all queue at the same few slices of the L2.
-_SMALLEST_ON_A_GPU = 512 << 10
 _HUGE_PAGE = 2 << 20
 
 
 def read(words: Tensor, passes: int = 1, blocks: int | None = None) -> Timed:
     """Checked by the words' sum, which wraps around."""
     run: Callable[[], Tensor | int]
-    if words.is_cuda:
+    if accelerator_of(words.device).probe_backend == "triton":
         run = tried(words.device, "hwsuites.hardware.read_cuda", words, passes, blocks)
     else:
         from hwsuites.hardware import read_cpu
@@ -39,15 +36,17 @@ def read(words: Tensor, passes: int = 1, blocks: int | None = None) -> Timed:
 
 def reread(case: Case, size: int) -> Timed:
     """On a CPU one thread reads, so that the steps are at the sizes of one core's caches."""
-    on_cpu = case.device == "cpu"
-    if not on_cpu and size < _SMALLEST_ON_A_GPU:
+    accelerator = accelerator_of(case.device)
+    if size < accelerator.sizes.smallest_working_set_bytes:
         raise NotImplementedError("too small to spread over a GPU")
-    words = case.shared("words", lambda: _random_words(_far_past_the_cache(case), case.device))
+    words = case.shared(
+        "words", lambda: _random_words(_far_past_the_cache(accelerator), accelerator)
+    )
     if size > words.nbytes:
         raise NotImplementedError("far past this device's caches")
-    if on_cpu:
+    if accelerator.is_host:
         torch.set_num_threads(1)
-    timed = read(words[: size // 8], max(2, (_CPU_BYTES // 2 if on_cpu else _GPU_BYTES) // size))
+    timed = read(words[: size // 8], max(2, accelerator.sizes.reread_bytes // size))
 
     def check() -> dict[str, float]:
         timed.check()
@@ -57,30 +56,27 @@ def reread(case: Case, size: int) -> Timed:
 
 
 def read_with_workers(case: Case) -> Timed:
-    on_cpu = case.device == "cpu"
-    if on_cpu:
-        available = torch.get_num_threads()
-    else:
-        available = torch.cuda.get_device_properties(case.device).multi_processor_count
+    accelerator = accelerator_of(case.device)
+    available = accelerator.worker_count()
     workers = None if case["workers"] == "all" else case["workers"]
     if workers and workers > available:
-        raise NotImplementedError(f"this device has {available} {'threads' if on_cpu else 'SMs'}")
-    size = max(_far_past_the_cache(case), _CPU_BYTES if on_cpu else _GPU_BYTES // 2)
-    words = case.shared("words", lambda: _random_words(size, case.device))
-    if on_cpu:
+        raise NotImplementedError(f"this device has {available} {accelerator.workers_name}")
+    size = max(_far_past_the_cache(accelerator), accelerator.sizes.read_bytes)
+    words = case.shared("words", lambda: _random_words(size, accelerator))
+    if accelerator.is_host:
         torch.set_num_threads(workers or available)
     return read(words, blocks=workers)
 
 
-def _far_past_the_cache(case: Case) -> int:
-    return -(-_CACHE_MULTIPLE * cache_bytes(case.device) // _HUGE_PAGE) * _HUGE_PAGE
+def _far_past_the_cache(accelerator: Accelerator) -> int:
+    return -(-_CACHE_MULTIPLE * accelerator.cache_bytes() // _HUGE_PAGE) * _HUGE_PAGE
 
 
-def _random_words(size: int, device: str) -> Tensor:
-    if size > free_memory(device) / 2:
+def _random_words(size: int, accelerator: Accelerator) -> Tensor:
+    if size > accelerator.free_memory() / 2:
         raise NotImplementedError(f"{size / 1e9:.1f} GB is over half of the free memory")
-    if device != "cpu":
-        return torch.empty(size // 8, dtype=torch.int64, device=device).random_()
+    if not accelerator.is_host:
+        return torch.empty(size // 8, dtype=torch.int64, device=accelerator.spec).random_()
     # NumPy asks for huge pages. Small ones fill a cache's sets unevenly, which blurs its step.
     spare = torch.from_numpy(np.empty((size + _HUGE_PAGE) // 8, np.int64))
     words = spare[-spare.data_ptr() % _HUGE_PAGE // 8 :][: size // 8]

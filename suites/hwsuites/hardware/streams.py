@@ -6,16 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hwbench.hardware.device import cache_bytes, free_memory
+from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Timed
 from hwsuites.hardware.reading import read
 from hwsuites.triton_probes import tried
 
-# Each stream is at least twice the cache, so even a copy works on four times the cache. It is
-# also long enough that starting the threads, or the kernel, takes under 1% of a pass.
+# Each stream is at least twice the cache, so even a copy works on four times the cache.
 _CACHE_MULTIPLE = 2
-_CPU_STREAM_BYTES = 128 << 20
-_GPU_STREAM_BYTES = 1 << 30
 BLOCK = 1 << 16
 # Streams that lie a power of two apart collide in the L1 cache: half the rate on a Zen 3.
 _STAGGER_BLOCKS = 37
@@ -24,9 +21,9 @@ _CHECK_STRIDE = 4093
 
 class Streams:
     def __init__(self, device: str) -> None:
-        wanted = _CPU_STREAM_BYTES if device == "cpu" else _GPU_STREAM_BYTES
-        free = free_memory(device)
-        size = max(min(wanted, free // 32), _CACHE_MULTIPLE * cache_bytes(device))
+        accelerator = accelerator_of(device)
+        wanted, free = accelerator.sizes.stream_bytes, accelerator.free_memory()
+        size = max(min(wanted, free // 32), _CACHE_MULTIPLE * accelerator.cache_bytes())
         if 4 * size > free / 2:
             raise NotImplementedError(f"{4 * size / 1e9:.1f} GB is over half of the free memory")
         count = (size // (4 * BLOCK) + _STAGGER_BLOCKS) * BLOCK
@@ -75,10 +72,11 @@ def _in_turn(parts: list[Timed]) -> Timed:
 
 def _in_place(*streams: Tensor, prefetch: bool) -> Callable[[], object]:
     """Four reads and three writes, x = source - x, with no line fetched only to be overwritten."""
-    if not streams[0].is_cuda:
-        from hwsuites.hardware.inplace_cpu import bind
-
-        return bind(streams, prefetch)
-    if prefetch:
+    accelerator = accelerator_of(streams[0].device)
+    if prefetch and not accelerator.has_software_prefetch:
         raise NotImplementedError("software prefetch is for CPUs")
-    return tried(streams[0].device, "hwsuites.hardware.inplace_cuda", streams)
+    if accelerator.probe_backend == "triton":
+        return tried(streams[0].device, "hwsuites.hardware.inplace_cuda", streams)
+    from hwsuites.hardware.inplace_cpu import bind
+
+    return bind(streams, prefetch)

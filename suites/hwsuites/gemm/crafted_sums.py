@@ -50,7 +50,7 @@ class Reduction:
         return found
 
 
-def probe_reduction(product: Product) -> Reduction:
+def observed_reduction(product: Product) -> Reduction:
     k = product.a.shape[-1]
     columns: dict[tuple[object, ...], dict[int, float]] = {}
     for accumulator, small in _DROPPED_BY.items():
