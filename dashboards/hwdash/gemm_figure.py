@@ -7,15 +7,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hwdash.colours import colour_of
+from hwdash.markers import MODE_SHAPES, OTHER_MODE_SHAPE, SHAPES
 from hwdash.style import add_legend, name_panel, plain_log_ticks
 
-_MARKERS = {
-    "strict": "o",
-    "tf32": "D",
-    "reduced": "^",
-    "no-split-k": "s",
-    "16-bit-accumulation": "X",
-}
 _MEASURED_HEIGHT, _EMULATED_ROW_HEIGHT = 3.6, 0.2
 
 
@@ -50,7 +44,8 @@ def speed_against_error(data: pd.DataFrame) -> Figure:
 
 def _style(rows: pd.DataFrame) -> dict[str, Any]:
     precision, mode = rows[["precision", "mode"]].iloc[0]
-    return {"color": colour_of(precision), "marker": _MARKERS.get(mode, "P"), "linestyle": ""}
+    marker = SHAPES[MODE_SHAPES.get(mode, OTHER_MODE_SHAPE)].matplotlib
+    return {"color": colour_of(precision), "marker": marker, "linestyle": ""}
 
 
 def _measured(panel: Any, device: str, rows: pd.DataFrame) -> None:

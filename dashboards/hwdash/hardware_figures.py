@@ -115,7 +115,9 @@ def precision_ratios(data: pd.DataFrame) -> Figure:
             **speedup_whiskers(rows),
         )
         for row, (ratio, rate) in enumerate(rows[["speedup", "tflop_per_s"]].to_numpy()):
-            text = f"{ratio:.3g}×, {rate:.3g} TFLOP/s" + ", no effect" * bool(idle.iloc[row])
+            text = f"{ratio:.3g}×, {rate:.3g} TFLOP/s"
+            if idle.iloc[row]:
+                text += ", no effect"
             panel.text(1.01, row, text, transform=panel.get_yaxis_transform(), va="center")
         panel.axvline(1, **GUIDE)
         panel.set(xscale="log", xlim=(data["speedup"].min() / 2, data["speedup"].max() * 2))

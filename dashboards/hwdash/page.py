@@ -1,22 +1,30 @@
 """One HTML file that needs nothing beside it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from hwdash.colours import COLOURS, DEVICE_COLOURS, OTHER_COLOUR
+from hwdash import colours, markers
 
-# They share one scope, and each may use what is before it as it loads.
-_SCRIPTS = (
-    *("data", "dom", "state", "format", "colours", "marks", "controls", "csv", "table", "bars"),
-    *("chart", "results", "details", "comparison"),
-    *("views/overview", "views/compare", "views/optimizers", "views/gemm", "views/hardware"),
-    *("views/convergence", "views/history", "main"),
-)
+_PALETTE = {
+    "named": list(colours.COLOURS.items()),
+    "other": colours.OTHER_COLOUR,
+    "devices": colours.DEVICE_COLOURS,
+}
+_MARKERS = {
+    "outlines": {name: shape.outline for name, shape in markers.SHAPES.items()},
+    "in_turn": markers.SHAPES_IN_TURN,
+    "kernels": markers.KERNEL_SHAPES,
+    "other_kernels": markers.OTHER_KERNEL_SHAPES,
+    "modes": markers.MODE_SHAPES,
+    "other_mode": markers.OTHER_MODE_SHAPE,
+}
 
 
 def render_page(content: Mapping[str, Any]) -> str:
@@ -26,8 +34,8 @@ def render_page(content: Mapping[str, Any]) -> str:
     def read(name: str) -> str:
         return (web / name).read_text(encoding="utf-8")
 
-    palette = {"named": list(COLOURS.items()), "other": OTHER_COLOUR, "devices": DEVICE_COLOURS}
-    data = json.dumps({**content, "palette": palette}, allow_nan=False, separators=(",", ":"))
+    everything = {**content, "palette": _PALETTE, "markers": _MARKERS}
+    data = json.dumps(everything, allow_nan=False, separators=(",", ":"))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(read("page.html")).render(
         names=[device["name"] for device in content["devices"]],
@@ -35,5 +43,20 @@ def render_page(content: Mapping[str, Any]) -> str:
         data=data.replace("<", "\\u003c"),
         style=read("page.css"),
         plotly=get_plotlyjs(),
-        script="\n".join(read(f"{name}.js") for name in _SCRIPTS),
+        import_map=json.dumps({"imports": dict(sorted(_modules(web, "hwdash")))}, indent=0),
     )
+
+
+def _modules(folder: Traversable, prefix: str) -> Iterator[tuple[str, str]]:
+    """Each script's name in an `import`, and a URL that holds its text.
+
+    A page that is opened from a file may import no other file, but it may import such a URL.
+    """
+    for entry in folder.iterdir():
+        name = f"{prefix}/{entry.name}"
+        if entry.is_dir():
+            yield from _modules(entry, name)
+        elif name.endswith(".js"):
+            # The last line gives the script its name in the browser's error messages.
+            source = f"{entry.read_text(encoding='utf-8')}//# sourceURL={name}"
+            yield name, "data:text/javascript;charset=utf-8," + quote(source, safe=" (){}[],.;:=/")

@@ -9,21 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from hwdash.colours import colour_of
+from hwdash.markers import KERNEL_SHAPES, OTHER_KERNEL_SHAPES, SHAPES
 
-_OTHER_MARKERS = "DXPhd"
-_MARKERS = {
-    "hwoptim": "o",
-    "torch-fused": "s",
-    "torch-foreach": "^",
-    "torch-forloop": "x",
-    "hwoptim-stochastic": "*",
-    "hwoptim-kahan": "+",
-    "hwoptim-master": "2",
-    "deepspeed": "v",
-    "torch-compile": "<",
-    "optimi": ">",
-    "lion-pytorch": "p",
-}
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -46,12 +33,13 @@ GUIDE: dict[str, Any] = {"color": "#555555", "linewidth": 0.8, "linestyle": "--"
 
 
 def impl_style(impl: str, among: Iterable[str] = ()) -> dict[str, Any]:
-    """Users' classes differ in their markers from the others that they are drawn `among`."""
-    other = sorted({impl, *among} - _MARKERS.keys() | {impl}).index(impl)
+    """A user's optimizer gets a marker that the others in the figure, `among`, do not have."""
+    other = sorted({impl, *among} - KERNEL_SHAPES.keys() | {impl}).index(impl)
+    shape = KERNEL_SHAPES.get(impl, OTHER_KERNEL_SHAPES[other % len(OTHER_KERNEL_SHAPES)])
     return {
         "label": impl,
         "color": colour_of(impl),
-        "marker": _MARKERS.get(impl, _OTHER_MARKERS[other % len(_OTHER_MARKERS)]),
+        "marker": SHAPES[shape].matplotlib,
         "markersize": 8 if impl.startswith("hwoptim-") else 5,
     }
 

@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hwdash.colours import colour_of
+from hwdash.markers import SHAPES, SHAPES_IN_TURN
 from hwdash.paging import Paging
 from hwdash.style import GUIDE, add_legend, warning
 
-_MARKERS = "osD^vP<>*phd"
 _LINES = ("-", "--", ":", "-.")
 _PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW = 4.6, 2.9, 0.2
 _LEGEND_COLUMNS = 3
@@ -81,7 +81,8 @@ def time_against_loss(data: pd.DataFrame) -> Figure:
             "emulated": (healthy & ~rows["timed"]).sum(),
         }
         absent = ", ".join(f"{count} {why}" for why, count in counts.items() if count)
-        panel.set_title(panel.get_title() + f"\nNot shown: {absent}" * bool(absent) + warning(rows))
+        note = f"\nNot shown: {absent}" if absent else ""
+        panel.set_title(panel.get_title() + note + warning(rows))
     add_legend(figure, _LEGEND_COLUMNS, in_order=True)
     return figure
 
@@ -130,11 +131,11 @@ def _styles(data: pd.DataFrame) -> dict[str, dict[str, Any]]:
     styles = {}
     for precision, rows in data.groupby("precision"):
         for index, name in enumerate(rows["name"].unique()):
-            lap, marker = divmod(index, len(_MARKERS))
+            lap, turn = divmod(index, len(SHAPES_IN_TURN))
             styles[name] = {
                 "label": name,
                 "color": colour_of(precision),
-                "marker": _MARKERS[marker],
+                "marker": SHAPES[SHAPES_IN_TURN[turn]].matplotlib,
                 "mfc": colour_of(precision) if lap % 2 else "none",
                 "linestyle": _LINES[index % len(_LINES)],
             }
@@ -151,13 +152,14 @@ def _task_panels(
     size = _PANEL_WIDTH * max(across, 2), 0.4 + legend + _PANEL_HEIGHT * len(tasks)
     figure = Figure(figsize=size, layout="constrained")
     one_device = data["device"].nunique() == 1
-    figure.suptitle(title + f"\n{data['device'].iloc[0]}" * one_device, fontweight="bold")
+    heading = f"{title}\n{data['device'].iloc[0]}" if one_device else title
+    figure.suptitle(heading, fontweight="bold")
     panels = []
     for down, ((device, task), rows) in enumerate(tasks):
         for column, lr in enumerate(_rates(rows)):
             panel = figure.add_subplot(len(tasks), across, down * across + column + 1)
-            name = f"{task}, lr {lr:g}" + f"\n{textwrap.fill(device, 55)}" * (not one_device)
-            panel.set_title(name)
+            name = f"{task}, lr {lr:g}"
+            panel.set_title(name if one_device else f"{name}\n{textwrap.fill(device, 55)}")
             panel.grid()
             panels.append((panel, rows[rows["lr"] == lr]))
     return figure, iter(panels)

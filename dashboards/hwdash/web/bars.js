@@ -1,7 +1,25 @@
 // Bars as plain elements: their long labels wrap on a phone, and the keyboard reaches each figure.
 
-// `low` and `high` are an interval's ends, and `guide` is a value to draw a line at.
-function bar({ value, low, high, colour, vendor, results: ids }, most, guide) {
+import { grouped, largest } from "hwdash/data.js";
+import { el } from "hwdash/dom.js";
+import { figure, marksOf, vendorFigure } from "hwdash/figures.js";
+
+/**
+ * @typedef {object} Bar
+ * @property {number} value
+ * @property {string} colour
+ * @property {number} [low] With `high`, the ends of an interval.
+ * @property {number} [high]
+ * @property {boolean} [vendor] Whether it is a published figure.
+ * @property {string[]} [results]
+ */
+
+/**
+ * @param {Bar} bar
+ * @param {number} most The value that fills the track.
+ * @param {number} [guide] A value to draw a line at.
+ */
+export function bar({ value, low = NaN, high = NaN, colour, vendor, results: ids }, most, guide) {
   const place = (number) => `${Math.min(100, (100 * number) / most)}%`;
   const width = `width: ${place(value)}; --colour: ${colour}`;
   const span = `left: ${place(low)}; right: calc(100% - ${place(high)})`;
@@ -13,9 +31,12 @@ function bar({ value, low, high, colour, vendor, results: ids }, most, guide) {
   ]);
 }
 
-// A row has what `bar` takes, a `label` and a `text`. It may have a `note`, `results`, the name of
-// its `group`, and the `most` that its own bar could show.
-function bars(rows, { guide } = {}) {
+/**
+ * @param {(Bar & {label: any, text: string, note?: any, group?: any, most?: number})[]} rows
+ *   Rows of one `group` go under its name. A row's own `most` takes the place of the common one.
+ * @param {{guide?: number}} options
+ */
+export function bars(rows, { guide } = {}) {
   // One wild interval must not shrink every bar.
   const ends = rows.map((row) => Math.min(row.high ?? row.value, 1.25 * row.value));
   const most = largest([...ends, guide]);

@@ -1,16 +1,52 @@
 // Draw series with plotly. The legend and the table of points are ours, to wrap and take focus.
-//
-// A series has a `colour` and `points`, and may have a `name`, a `shape`, `line`, `dash` and `band`.
-// A point has `x` and `y`, and may have a `label`, `results`, and what is `spelled` in place of a
-// `y` that only says where to draw it.
-// An axis has a `title`, and may have `better`, `log`, `zero`, `write`, `names` and plotly's `layout`.
+
+import { largest } from "hwdash/data.js";
+import { el, folded, quiet, required } from "hwdash/dom.js";
+import { doubtsAbout, marksText, openResults } from "hwdash/figures.js";
+import { betterText, significant } from "hwdash/format.js";
+import { GREY, swatch } from "hwdash/looks.js";
+import { table } from "hwdash/table.js";
+
+/**
+ * @typedef {object} Point
+ * @property {any} x
+ * @property {any} y
+ * @property {string} [label]
+ * @property {string[]} [results]
+ * @property {any} [spelled] What is written in place of a `y` that only says where to draw it.
+ *
+ * @typedef {object} Series
+ * @property {string} colour
+ * @property {Point[]} points
+ * @property {string} [name]
+ * @property {string} [shape]
+ * @property {number} [size]
+ * @property {boolean | string} [line] True, or "thin".
+ * @property {string} [dash]
+ * @property {boolean} [band] Whether the points are the corners of an area to fill.
+ *
+ * @typedef {object} Axis
+ * @property {string} [title]
+ * @property {string} [better]
+ * @property {boolean} [log]
+ * @property {number} [base] Of a logarithmic axis.
+ * @property {boolean} [zero] Whether it reaches to zero.
+ * @property {(value: any) => string} [write] Writes a point's value.
+ * @property {(value: number) => string} [tick] Writes a tick of a logarithmic axis.
+ * @property {string[]} [names] For an axis of rows, where a value is a row's number.
+ * @property {object} [layout] Goes to plotly as it is.
+ */
 
 const FONT = { family: "system-ui, sans-serif", size: 12 };
 const ruler = el("canvas").getContext("2d");
 ruler.font = `${FONT.size}px ${FONT.family}`;
 const undrawn = [];
 
-function chart({
+/**
+ * @param {{title: string, x: Axis, y: Axis, series: Series[], height?: number, shapes?: object[],
+ *   annotations?: object[], withTable?: boolean}} chart `shapes` and `annotations` are plotly's.
+ */
+export function chart({
   title,
   x,
   y,
@@ -48,15 +84,15 @@ function chart({
 }
 
 // One chart at a time, so that the page answers before the last of them is drawn.
-function drawCharts() {
+export function drawCharts() {
   const [plot, draw] = undrawn.shift() ?? [];
-  document.querySelector("main").ariaBusy = Boolean(plot);
+  required("main").ariaBusy = String(Boolean(plot));
   if (!plot) return;
   if (plot.isConnected) draw();
   setTimeout(drawCharts);
 }
 
-function discardCharts(container) {
+export function discardCharts(container) {
   container.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
 }
 
@@ -193,7 +229,7 @@ function pointsTable(title, series, x, y) {
   return table(title, [{ header: "series" }, { header: "point" }, column(x), column(y)], rows);
 }
 
-function guideLine(side, value, colour = GREY) {
+export function guideLine(side, value, colour = GREY) {
   const across = side === "x" ? "y" : "x";
   return {
     type: "line",

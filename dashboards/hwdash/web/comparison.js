@@ -1,5 +1,9 @@
 // Set the picked devices' like cases against each other.
 
+import { unique } from "hwdash/data.js";
+import { percent, times, withPrefix } from "hwdash/format.js";
+import { state } from "hwdash/state.js";
+
 function hourlyPrice(device) {
   const price = Number(state().get(`price-${device.id}`));
   return price > 0 && Number.isFinite(price) ? price : NaN;
@@ -7,7 +11,7 @@ function hourlyPrice(device) {
 
 // `of` takes a device's cell of a case, the device, and the baseline's cell. `lack` says why a case
 // that ran has no value, and `per` turns a unit of work into the measure's own.
-const MEASURES = new Map([
+export const MEASURES = new Map([
   [
     "speedup",
     {
@@ -55,7 +59,7 @@ const MEASURES = new Map([
 ]);
 
 // For each device a `value`, or else the `lack` that explains why it has none.
-function valuesOf(row, picked, measure, baseline) {
+export function valuesOf(row, picked, measure, baseline) {
   return picked.map((device) => {
     const cell = row.cells[device.position];
     if (!cell) return { lack: "not run", results: [] };
@@ -70,7 +74,7 @@ function valuesOf(row, picked, measure, baseline) {
 }
 
 // Geometric means over the same cases: those shared by all the devices that have any of them.
-function summed(rows, picked, measure, baseline) {
+export function summed(rows, picked, measure, baseline) {
   const every = rows.map((row) => valuesOf(row, picked, measure, baseline));
   const takesPart = picked.map((_, index) => every.some((cells) => cells[index].value));
   const shared = every.filter((cells) =>

@@ -1,25 +1,27 @@
 // The prepared tables, and ways to pick from them.
 
-const page = JSON.parse(document.getElementById("data").textContent);
-const results = new Map(Object.entries(page.results));
-const runs = new Map(Object.entries(page.runs));
+import { required } from "hwdash/dom.js";
+
+export const page = JSON.parse(required("#data").textContent);
+export const results = new Map(Object.entries(page.results));
+export const runs = new Map(Object.entries(page.runs));
 
 // A card's size and power limit are left out of labels, unless they tell two cards apart.
 const shortNames = page.devices.map((d) => d.name.replace(/, \d+ GiB, \d+ SMs(, \d+ W)?/, ""));
-const devices = page.devices.map((device, position) => {
+export const devices = page.devices.map((device, position) => {
   const isTelling = shortNames.filter((name) => name === shortNames[position]).length === 1;
   return { ...device, position, label: isTelling ? shortNames[position] : device.name };
 });
 
-function rowsOf(frame, device) {
+export function rowsOf(frame, device) {
   return (page.frames[frame] ?? []).filter((row) => row.position === device.position);
 }
 
-function unique(values) {
+export function unique(values) {
   return [...new Set(values)];
 }
 
-function grouped(items, key) {
+export function grouped(items, key) {
   const groups = new Map();
   for (const item of items) {
     if (!groups.has(key(item))) groups.set(key(item), []);
@@ -29,11 +31,11 @@ function grouped(items, key) {
 }
 
 // From the widest to the narrowest, whatever order they ran in.
-function byPrecision(rows, precisionOf) {
+export function byPrecision(rows, precisionOf) {
   const order = page.palette.named.map(([name]) => name);
   return [...rows].sort((a, b) => order.indexOf(precisionOf(a)) - order.indexOf(precisionOf(b)));
 }
 
-function largest(values) {
+export function largest(values) {
   return values.reduce((most, value) => (value > most ? value : most), 0);
 }

@@ -1,6 +1,17 @@
 // What lies behind a figure: its samples, its environment and the command that repeats it.
 
-const dialog = document.querySelector("dialog");
+import { chart, discardCharts } from "hwdash/chart.js";
+import { devices, largest, results, runs } from "hwdash/data.js";
+import { el, fill, folded, part, quiet, required } from "hwdash/dom.js";
+import { badge, marksText } from "hwdash/figures.js";
+import { choice } from "hwdash/filters.js";
+import { betterText } from "hwdash/format.js";
+import { deviceLook, GREY } from "hwdash/looks.js";
+import { pairs } from "hwdash/results.js";
+import { setState, state } from "hwdash/state.js";
+import { table } from "hwdash/table.js";
+
+const dialog = /** @type {HTMLDialogElement} */ (required("dialog"));
 const SAMPLED_TIMES = new Map([
   ["time_ms", { name: "time", shape: "circle" }],
   ["wall_ms", { name: "wall time", shape: "square-open" }],
@@ -16,13 +27,11 @@ function isOutside({ clientX: x, clientY: y }) {
   return x < left || x > right || y < top || y > bottom;
 }
 
-function showDetails() {
+export function showDetails() {
   discardCharts(dialog);
-  if (!state().has("result")) return dialog.close();
-  const ids = state()
-    .get("result")
-    .split(".")
-    .filter((id) => results.has(id));
+  const wanted = state().get("result");
+  if (wanted === null) return dialog.close();
+  const ids = wanted.split(".").filter((id) => results.has(id));
   const options = ids.map((id) => [
     id,
     [results.get(id).title, marksText([id])].filter(Boolean).join(", "),
@@ -52,10 +61,6 @@ function showDetails() {
   if (!dialog.open) dialog.showModal();
 }
 
-function part(title, ...children) {
-  return el("section", { class: "stack" }, el("h3", {}, title), children);
-}
-
 function resultParts(result) {
   const run = runs.get(result.run);
   return [
@@ -82,7 +87,7 @@ function commandPart({ command, provenance }) {
   const text = el("pre", {}, command);
   const copy = el("button", { class: "button" }, "Copy");
   copy.onclick = () => {
-    getSelection().selectAllChildren(text);
+    getSelection()?.selectAllChildren(text);
     // Where the browser refuses, the text is left selected.
     navigator.clipboard?.writeText(command).then(
       () => (copy.textContent = "Copied"),

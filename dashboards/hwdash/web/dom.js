@@ -1,6 +1,6 @@
 // Build elements. A string only ever becomes a text node, so nothing in a run can be markup.
 
-function el(tag, attributes = {}, ...children) {
+export function el(tag, attributes = {}, ...children) {
   const isDrawing = ["svg", "path"].includes(tag);
   const node = isDrawing
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
@@ -12,30 +12,41 @@ function el(tag, attributes = {}, ...children) {
   return fill(node, children);
 }
 
+// The element that the page is known to have.
+export function required(selector) {
+  const found = document.querySelector(selector);
+  if (!(found instanceof HTMLElement)) throw new Error(`The page has no ${selector}`);
+  return found;
+}
+
 // Leaves out what a false condition gave.
-function fill(node, ...children) {
+export function fill(node, ...children) {
   node.replaceChildren(...children.flat(Infinity).filter(Boolean));
   return node;
 }
 
-function quiet(...children) {
+export function quiet(...children) {
   return el("p", { class: "quiet" }, children);
 }
 
-function panel(title, hint, ...children) {
+export function panel(title, hint, ...children) {
   return el("section", { class: "panel" }, el("h2", {}, title), hint && quiet(hint), children);
 }
 
-function sideBySide(...panels) {
+export function part(title, ...children) {
+  return el("section", { class: "stack" }, el("h3", {}, title), children);
+}
+
+export function sideBySide(...panels) {
   return panels.some(Boolean) && el("div", { class: "columns" }, panels);
 }
 
-function notMeasured(what, suite) {
+export function notMeasured(what, suite) {
   return panel(what, null, el("p", {}, "To measure it: ", el("code", {}, `hwbench run ${suite}`)));
 }
 
 // Its content is only built when it is first opened.
-function folded(summary, build) {
+export function folded(summary, build) {
   const node = el("details", {}, el("summary", {}, summary));
   node.addEventListener("toggle", () => node.append(build()), { once: true });
   return node;

@@ -1,15 +1,32 @@
 // Show the view that the URL names.
 
-const VIEWS = new Map([
-  ["overview", ["Overview", overviewView]],
-  ["compare", ["Compare devices", compareView]],
-  ["optimizers", ["Optimizers", optimizersView]],
-  ["gemm", ["GEMM", gemmView]],
-  ["hardware", ["Hardware", hardwareView]],
-  ["convergence", ["Convergence", convergenceView]],
-  ...(devices.some(hasTables("other")) ? [["other", ["Other benchmarks", otherView]]] : []),
-  ["history", ["History", historyView]],
-]);
+import { discardCharts, drawCharts } from "hwdash/chart.js";
+import { devices } from "hwdash/data.js";
+import { showDetails } from "hwdash/details.js";
+import { el, fill, panel, required } from "hwdash/dom.js";
+import { badge } from "hwdash/figures.js";
+import { oneDevice } from "hwdash/filters.js";
+import { darkMode } from "hwdash/looks.js";
+import { hasTables, resultTables } from "hwdash/results.js";
+import { hrefWith, onStateChange, state } from "hwdash/state.js";
+import { compareView } from "hwdash/views/compare.js";
+import { convergenceView } from "hwdash/views/convergence.js";
+import { gemmView } from "hwdash/views/gemm.js";
+import { hardwareView } from "hwdash/views/hardware.js";
+import { historyView } from "hwdash/views/history.js";
+import { optimizersView } from "hwdash/views/optimizers.js";
+import { overviewView } from "hwdash/views/overview.js";
+
+const VIEWS = [
+  { key: "overview", name: "Overview", build: overviewView },
+  { key: "compare", name: "Compare devices", build: compareView },
+  { key: "optimizers", name: "Optimizers", build: optimizersView },
+  { key: "gemm", name: "GEMM", build: gemmView },
+  { key: "hardware", name: "Hardware", build: hardwareView },
+  { key: "convergence", name: "Convergence", build: convergenceView },
+  { key: "other", name: "Other benchmarks", build: otherView },
+  { key: "history", name: "History", build: historyView },
+].filter(({ key }) => key !== "other" || devices.some(hasTables("other")));
 
 // Users' own benchmarks, and imported ones.
 function otherView() {
@@ -21,7 +38,7 @@ function otherView() {
   };
 }
 
-let rendered = null;
+let rendered = "";
 
 function render({ typing = false } = {}) {
   const focused = document.activeElement;
@@ -30,37 +47,37 @@ function render({ typing = false } = {}) {
   if (beneath !== rendered) showView(typing);
   rendered = beneath;
   showDetails();
-  if (!focused.isConnected) refocus(focused);
+  if (focused && !focused.isConnected) refocus(focused);
   drawCharts();
 }
 
 function showView(typing) {
-  const current = VIEWS.has(state().get("view")) ? state().get("view") : "overview";
-  const link = ([view, [name]]) =>
+  const current = VIEWS.find(({ key }) => key === state().get("view")) ?? VIEWS[0];
+  const link = (view) =>
     el(
       "a",
       {
-        href: hrefWith({ view, result: null, nth: null }),
-        name: view,
+        href: hrefWith({ view: view.key, result: null, nth: null }),
+        name: view.key,
         "aria-current": view === current && "page",
       },
-      name,
+      view.name,
     );
-  fill(document.querySelector("nav"), [...VIEWS].map(link));
-  const { controls, body } = VIEWS.get(current)[1]();
-  if (!typing) fill(document.getElementById("controls"), controls);
-  discardCharts(document.getElementById("view"));
-  fill(document.getElementById("view"), body);
+  fill(required("nav"), VIEWS.map(link));
+  const { controls, body } = current.build();
+  if (!typing) fill(required("#controls"), controls);
+  discardCharts(required("#view"));
+  fill(required("#view"), body);
 }
 
 // The keyboard goes on from the control that took the place of the one it was on.
 function refocus(old) {
   const alike = old.name ? [...document.getElementsByName(old.name)] : [];
-  const same = alike.find((own) => own.value === old.value) ?? alike[0];
+  const same = alike.find((own) => "value" in own && own.value === old.value) ?? alike[0];
   same?.focus({ preventScroll: true });
 }
 
-fill(document.querySelector("footer"), [
+fill(required("footer"), [
   el(
     "span",
     {},
@@ -71,6 +88,6 @@ fill(document.querySelector("footer"), [
   el("span", {}, badge("vendor", "source"), " a published peak"),
   el("span", {}, badge("(!)", "warn"), " disturbed, throttled or waiting for the host"),
 ]);
-addEventListener("hashchange", () => render());
+onStateChange(render);
 darkMode.addEventListener("change", () => render());
 render();

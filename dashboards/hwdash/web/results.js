@@ -1,6 +1,11 @@
 // A device's findings and its tables of results: the same ones that `hwbench show` prints.
 
-function findingsList(findings) {
+import { results, unique } from "hwdash/data.js";
+import { el, folded, panel, quiet } from "hwdash/dom.js";
+import { figure, openResults } from "hwdash/figures.js";
+import { table } from "hwdash/table.js";
+
+export function findingsList(findings) {
   const item = ({ text, warning, results: ids }) =>
     el(
       "li",
@@ -10,21 +15,21 @@ function findingsList(findings) {
   return el("ul", { class: "findings" }, findings.map(item));
 }
 
-function findingsPanel(findings, title = "Findings") {
+export function findingsPanel(findings, title = "Findings") {
   return findings.length > 0 && panel(title, null, findingsList(findings));
 }
 
-function hasTables(view) {
+export function hasTables(view) {
   return (device) => device.tables.some((own) => own.view === view);
 }
 
-function resultsIn(device, view) {
+export function resultsIn(device, view) {
   const rows = device.tables.filter((own) => own.view === view).flatMap((own) => own.rows);
   return rows.map((row) => results.get(row.results[0]));
 }
 
-// `keeps` is asked about each row's result.
-function resultTables(device, view, keeps = () => true) {
+/** @param {(result: any) => boolean} keeps Is asked about each row's result. */
+export function resultTables(device, view, keeps = () => true) {
   return device.tables
     .filter((own) => own.view === view)
     .map((own) => {
@@ -85,7 +90,7 @@ function storedValues(_, rows) {
   return [names, ...cases.map((own) => names.map((name) => own.get(name)))];
 }
 
-function pairs(entries) {
+export function pairs(entries) {
   const pair = ([name, value]) => [el("dt", {}, name), el("dd", {}, String(value ?? "none"))];
   return el("dl", {}, entries.map(pair));
 }

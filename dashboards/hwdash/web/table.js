@@ -1,11 +1,30 @@
 // A table that sorts by any column, and downloads as CSV.
-//
-// A column has a `header`, and may have `unit`, `better`, `meaning`, `numeric`, `wrap` and `node`.
-// A cell is text, or has `text` and may have `value` (to sort by and to save), `results` and `draw`.
+
+import { downloadCsv } from "hwdash/csv.js";
+import { el, fill } from "hwdash/dom.js";
+import { figure, marksText } from "hwdash/figures.js";
+import { betterText } from "hwdash/format.js";
+
+/**
+ * @typedef {object} Column
+ * @property {string} header
+ * @property {any} [node] Is shown in place of the header.
+ * @property {string | false} [unit]
+ * @property {string} [better]
+ * @property {string} [meaning]
+ * @property {boolean} [numeric]
+ * @property {boolean} [wrap]
+ */
 
 const FIRST_ROWS = 40;
 
-function table(title, columns, givenRows, { toCsv = csvRows, firstRows = FIRST_ROWS } = {}) {
+/**
+ * @param {string} title
+ * @param {Column[]} columns
+ * @param {any[][]} givenRows A cell is text, or has `text` and may have `value` (to sort by and to
+ *   save), `results` and `draw`.
+ */
+export function table(title, columns, givenRows, { toCsv = csvRows, firstRows = FIRST_ROWS } = {}) {
   const rows = givenRows.map((row) =>
     row.map((c) => (c instanceof Object ? c : { text: c ?? "" })),
   );
@@ -52,7 +71,7 @@ function table(title, columns, givenRows, { toCsv = csvRows, firstRows = FIRST_R
   ]);
 }
 
-function columnHint({ unit, better }) {
+export function columnHint({ unit, better }) {
   return [unit, betterText(better)].filter(Boolean).join(", ");
 }
 
@@ -84,7 +103,7 @@ function sortedRows(rows, index, numeric, direction) {
 }
 
 // The last column says what the badges say on the page.
-function csvRows(columns, rows) {
+export function csvRows(columns, rows) {
   const header = (c) => (columnHint(c) ? `${c.header} (${columnHint(c)})` : c.header);
   const marks = (row) =>
     row

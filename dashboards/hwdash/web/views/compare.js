@@ -1,8 +1,28 @@
 // Devices against a baseline, by speed, share of the ceiling, energy and price.
 
+import { bar } from "hwdash/bars.js";
+import { chart, guideLine } from "hwdash/chart.js";
+import { MEASURES, summed, valuesOf } from "hwdash/comparison.js";
+import { byPrecision, grouped, largest, page, rowsOf, unique } from "hwdash/data.js";
+import { el, notMeasured, panel, required } from "hwdash/dom.js";
+import { badgesOf, figure, missing, vendorFigure } from "hwdash/figures.js";
+import {
+  chipGroup,
+  choice,
+  filter,
+  pickedDevices,
+  pickedVendors,
+  radios,
+  typedInput,
+} from "hwdash/filters.js";
+import { ceilingName, counted, percent, significant, times } from "hwdash/format.js";
+import { deviceLook, deviceName, GREY } from "hwdash/looks.js";
+import { setState } from "hwdash/state.js";
+import { csvRows, table } from "hwdash/table.js";
+
 const LEADING = ["convergence", "optimizer", "gemm"];
 
-function compareView() {
+export function compareView() {
   const [picked, vendors] = [pickedDevices(), pickedVendors()];
   const shown = picked.value;
   if (shown.length === 0) return { controls: [picked.node], body: [panel("No device is picked")] };
@@ -162,7 +182,7 @@ function summaryPanel(rows, view) {
 
 function showCases(benchmark, precision) {
   setState({ benchmark, precision: precision || null });
-  document.getElementById("cases").focus();
+  required("#cases").focus();
 }
 
 // Benchmarks differ in their unit of work, so all but the shares are drawn as ratios.

@@ -1,5 +1,16 @@
 // Whether training survives each precision: the advice, the curves, the NaNs and their causes.
 
+import { bar, bars } from "hwdash/bars.js";
+import { chart } from "hwdash/chart.js";
+import { grouped, largest, rowsOf, unique } from "hwdash/data.js";
+import { el, notMeasured, panel, part, quiet, sideBySide } from "hwdash/dom.js";
+import { badge, figure, missing } from "hwdash/figures.js";
+import { filter, oneDevice, oneOf } from "hwdash/filters.js";
+import { significant, times } from "hwdash/format.js";
+import { colourOf, GREY, nthShape } from "hwdash/looks.js";
+import { findingsList, findingsPanel, hasTables, resultTables } from "hwdash/results.js";
+import { table } from "hwdash/table.js";
+
 const VERDICTS = {
   matches: ["matches fp32", "good"],
   rejected: ["rejected", "bad"],
@@ -7,7 +18,7 @@ const VERDICTS = {
 };
 const MOST_BANDS = 6;
 
-function convergenceView() {
+export function convergenceView() {
   const device = oneDevice(hasTables("convergence"));
   const { tasks, findings } = device.value;
   if (!hasTables("convergence")(device.value)) {

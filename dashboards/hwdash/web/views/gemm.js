@@ -1,6 +1,13 @@
 // What each precision and reduction mode buys in speed, and costs in error.
 
-const MODES = ["strict", "no-split-k", "tf32", "reduced", "16-bit-accumulation"];
+import { chart } from "hwdash/chart.js";
+import { grouped, results, rowsOf } from "hwdash/data.js";
+import { notMeasured, panel, sideBySide } from "hwdash/dom.js";
+import { badge } from "hwdash/figures.js";
+import { filter, oneDevice } from "hwdash/filters.js";
+import { GREY, modeLook } from "hwdash/looks.js";
+import { findingsPanel, hasTables, resultsIn, resultTables } from "hwdash/results.js";
+
 const ERROR_AXIS = {
   title: "Relative error",
   better: "lower",
@@ -8,17 +15,17 @@ const ERROR_AXIS = {
   tick: (value) => value.toExponential(),
 };
 
-function gemmView() {
+export function gemmView() {
   const device = oneDevice(hasTables("gemm"));
   if (!hasTables("gemm")(device.value)) {
     return { controls: [device.node], body: [notMeasured("No GEMM ran on this device", "gemm")] };
   }
   const values = (axis) => resultsIn(device.value, "gemm").map((result) => result.axes[axis]);
-  const filters = [
-    ["dtype", filter("precision", "Precision", values("dtype"))],
-    ["mode", filter("mode", "Mode", values("mode"))],
-    ["shapes", filter("shape", "Shape", values("shapes"))],
-  ];
+  const filters = Object.entries({
+    dtype: filter("precision", "Precision", values("dtype")),
+    mode: filter("mode", "Mode", values("mode")),
+    shapes: filter("shape", "Shape", values("shapes")),
+  });
   const keeps = (result) => filters.every(([axis, own]) => own.keeps(result.axes[axis]));
   const rows = rowsOf("gemm", device.value).filter((row) => keeps(results.get(row.results[0])));
   return {
@@ -36,13 +43,6 @@ function gemmView() {
 
 function modeName({ dtype, mode }) {
   return `${dtype} ${mode}`;
-}
-
-function modeLook({ precision, mode }) {
-  return {
-    colour: colourOf(precision),
-    shape: nthShape(MODES.includes(mode) ? MODES.indexOf(mode) : MODES.length),
-  };
 }
 
 function speedAgainstError(rows) {

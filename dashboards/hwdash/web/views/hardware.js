@@ -1,6 +1,15 @@
 // What one device delivers: its roofline, its caches, its precisions and its stamina.
 
-function hardwareView() {
+import { bars } from "hwdash/bars.js";
+import { chart, guideLine } from "hwdash/chart.js";
+import { grouped, largest, results, rowsOf } from "hwdash/data.js";
+import { notMeasured, panel, sideBySide } from "hwdash/dom.js";
+import { oneDevice, pickedVendors } from "hwdash/filters.js";
+import { binarySize, significant, times } from "hwdash/format.js";
+import { colourOf, deviceLook, GREY, kernelLook, legible } from "hwdash/looks.js";
+import { findingsPanel, hasTables, resultTables } from "hwdash/results.js";
+
+export function hardwareView() {
   const hasData = (own) => hasTables("hardware")(own) || rowsOf("roofline", own).length > 0;
   const [device, vendors] = [oneDevice(hasData), pickedVendors()];
   const shown = device.value;

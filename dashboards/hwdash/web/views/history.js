@@ -1,5 +1,15 @@
 // Each series over time, with its change points and their commits.
 
+import { chart, guideLine } from "hwdash/chart.js";
+import { devices, page } from "hwdash/data.js";
+import { el, panel, required, sideBySide } from "hwdash/dom.js";
+import { badge } from "hwdash/figures.js";
+import { filter, labelled, typedInput } from "hwdash/filters.js";
+import { counted, significant } from "hwdash/format.js";
+import { deviceLook, deviceName, legible } from "hwdash/looks.js";
+import { setState, state } from "hwdash/state.js";
+import { columnHint, table } from "hwdash/table.js";
+
 const STANDINGS = {
   new: ["new regression", "bad"],
   old: ["old regression", "warn"],
@@ -13,7 +23,7 @@ const STANDINGS = {
 const CHANGES_TOLD = 3;
 const CROWDED = 80;
 
-function historyView() {
+export function historyView() {
   if (!page.history?.series.length) {
     const why = page.history
       ? "No case has run twice on like hardware"
@@ -50,7 +60,8 @@ function historyView() {
   if (kept.length === 0) return { controls, body: [panel("The filters leave no series")] };
 
   const changes = kept.flatMap((series) => series.changes.map((change) => ({ ...change, series })));
-  changes.sort((a, b) => (b.standing === "new") - (a.standing === "new") || b.run - a.run);
+  const urgency = (change) => (change.standing === "new" ? 1 : 0);
+  changes.sort((a, b) => urgency(b) - urgency(a) || b.run - a.run);
   const shown =
     kept.find((own) => own.key === state().get("series")) ??
     changes[0]?.series ??
@@ -73,6 +84,11 @@ function classCell(series) {
   return { text: series.device, draw: () => deviceName({ ...device, label }) };
 }
 
+function standingBadge(standing) {
+  const [text, kind] = STANDINGS[standing];
+  return badge(text, kind);
+}
+
 function sourceBadge({ provenance }) {
   return provenance !== "measured" && badge(provenance, "source");
 }
@@ -80,7 +96,7 @@ function sourceBadge({ provenance }) {
 function seriesCell(series) {
   const onclick = () => {
     setState({ series: series.key });
-    document.getElementById("series").focus();
+    required("#series").focus();
   };
   const text = series.case + (series.provenance === "measured" ? "" : ` (${series.provenance})`);
   return {
@@ -126,7 +142,7 @@ function changeInWords(change) {
   return el(
     "li",
     {},
-    badge(...STANDINGS[change.standing]),
+    standingBadge(change.standing),
     " ",
     text,
     size,
@@ -225,7 +241,7 @@ function changesPanel(changes, seriesCount) {
     wrap: header === "case",
   }));
   const rows = changes.map(({ series, standing, ...change }) => [
-    { text: STANDINGS[standing][0], draw: () => badge(...STANDINGS[standing]) },
+    { text: STANDINGS[standing][0], draw: () => standingBadge(standing) },
     seriesCell(series),
     series.metric,
     { text: `${change.change} ${change.verdict}`, value: change.percent },

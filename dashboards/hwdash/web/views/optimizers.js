@@ -1,6 +1,16 @@
 // Which kernel steps fastest on one device, and how close it comes to the ceiling.
 
-function optimizersView() {
+import { bars } from "hwdash/bars.js";
+import { chart } from "hwdash/chart.js";
+import { byPrecision, grouped, rowsOf } from "hwdash/data.js";
+import { notMeasured, panel, part, sideBySide } from "hwdash/dom.js";
+import { doubtsAbout } from "hwdash/figures.js";
+import { filter, oneDevice, oneOf } from "hwdash/filters.js";
+import { percent, significant, times, withPrefix } from "hwdash/format.js";
+import { colourOf, GREY, kernelLook } from "hwdash/looks.js";
+import { hasTables, resultsIn, resultTables } from "hwdash/results.js";
+
+export function optimizersView() {
   const device = oneDevice(hasTables("optimizers"));
   if (!hasTables("optimizers")(device.value)) {
     return {

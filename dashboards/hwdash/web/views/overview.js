@@ -1,8 +1,19 @@
 // The answer in brief: which device leads, and a card for each.
 
+import { bars } from "hwdash/bars.js";
+import { MEASURES, summed } from "hwdash/comparison.js";
+import { byPrecision, largest, page, rowsOf, runs, unique } from "hwdash/data.js";
+import { el, folded, panel, part, quiet, sideBySide } from "hwdash/dom.js";
+import { badge, figure } from "hwdash/figures.js";
+import { pickedDevices, pickedVendors } from "hwdash/filters.js";
+import { ceilingName, counted, significant, times } from "hwdash/format.js";
+import { colourOf, deviceLook, deviceName, GREY, swatch } from "hwdash/looks.js";
+import { findingsPanel } from "hwdash/results.js";
+import { hrefWith, setState } from "hwdash/state.js";
+
 const TASKS_ON_A_CARD = 3;
 
-function overviewView() {
+export function overviewView() {
   const [picked, vendors] = [pickedDevices(), pickedVendors()];
   const ceilings = [
     ...picked.value.flatMap((device) => rowsOf("ceilings", device)),
@@ -174,10 +185,6 @@ function warningsOf(device) {
         ]
       : []),
   ];
-}
-
-function ceilingName({ name }) {
-  return name === "memory" ? "Memory" : `${name} GEMM`;
 }
 
 // Without a device, the rows are a vendor's.

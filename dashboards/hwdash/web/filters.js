@@ -1,10 +1,15 @@
 // The filters. Each reads its `value` from the URL, and its `node` writes it back.
 
-function labelled(label, input) {
+import { devices, page, runs, unique } from "hwdash/data.js";
+import { el } from "hwdash/dom.js";
+import { deviceName } from "hwdash/looks.js";
+import { setState, state } from "hwdash/state.js";
+
+export function labelled(label, input) {
   return el("label", { class: "control" }, el("span", {}, label), input);
 }
 
-function chipGroup(label, chips, kind = "") {
+export function chipGroup(label, chips, kind = "") {
   const attributes = { class: `control ${kind}`, role: "group", "aria-label": label };
   return el("div", attributes, el("span", {}, label), el("div", { class: "chips" }, chips));
 }
@@ -21,14 +26,14 @@ function optionsOf(options, selected) {
   );
 }
 
-function choice(name, label, options, fallback) {
+export function choice(name, label, options, fallback) {
   const value = chosen(name, options, fallback);
   const onchange = (event) => setState({ [name]: event.target.value || null });
   const select = el("select", { name, onchange }, optionsOf(options, value));
   return { value, node: options.length > 0 && labelled(label, select) };
 }
 
-function oneOf(name, label, values, fallback) {
+export function oneOf(name, label, values, fallback) {
   return choice(
     name,
     label,
@@ -37,7 +42,7 @@ function oneOf(name, label, values, fallback) {
   );
 }
 
-function filter(name, label, values) {
+export function filter(name, label, values) {
   const options = unique(values)
     .filter(Boolean)
     .map((value) => [value, value]);
@@ -45,7 +50,7 @@ function filter(name, label, values) {
   return { value, node: options.length > 0 && node, keeps: (own) => !value || own === value };
 }
 
-function radios(name, label, options, fallback) {
+export function radios(name, label, options, fallback) {
   const value = chosen(name, options, fallback);
   const chips = options.map(([own, text]) => {
     const onchange = () => setState({ [name]: own });
@@ -61,13 +66,13 @@ function radios(name, label, options, fallback) {
   return { value, node: chipGroup(label, chips) };
 }
 
-function typedInput(name, attributes) {
+export function typedInput(name, attributes) {
   const oninput = (event) => setState({ [name]: event.target.value || null }, { typing: true });
   return el("input", { name, value: state().get(name), oninput, ...attributes });
 }
 
 // For the views that show one device in depth. They open on the first that has something to show.
-function oneDevice(hasData) {
+export function oneDevice(hasData) {
   const options = devices.map((device) => [device.id, device.label]);
   const started = (device) => runs.get(device.runs.at(-1)).started;
   const [newest] = devices.filter(hasData).sort((a, b) => started(b).localeCompare(started(a)));
@@ -75,7 +80,7 @@ function oneDevice(hasData) {
   return { value: devices.find((device) => device.id === value), node };
 }
 
-function pickedDevices() {
+export function pickedDevices() {
   const hidden = state().getAll("hide");
   const chips = devices.map((device) => {
     const checked = !hidden.includes(device.id);
@@ -96,7 +101,7 @@ function pickedDevices() {
   };
 }
 
-function pickedVendors() {
+export function pickedVendors() {
   const value = page.vendors.filter((card) => state().getAll("vendor").includes(card.name));
   const names = value.map((card) => card.name);
   const others = page.vendors.filter((card) => !value.includes(card));

@@ -1,10 +1,16 @@
-// Every figure goes through here, and so carries its source and its doubts, and opens its results.
+// Every number goes through here, so that it is marked with its source and its doubts, and so that
+// choosing it opens its results.
 
-function badge(text, kind = "", title = null) {
+import { results, unique } from "hwdash/data.js";
+import { el } from "hwdash/dom.js";
+import { setState } from "hwdash/state.js";
+
+/** @param {string | null} title */
+export function badge(text, kind = "", title = null) {
   return el("span", { class: `badge ${kind}`, title }, text);
 }
 
-function marksOf(ids = []) {
+export function marksOf(ids = []) {
   const own = ids.map((id) => results.get(id));
   return {
     sources: unique(own.map((result) => result.provenance)).filter((name) => name !== "measured"),
@@ -12,38 +18,38 @@ function marksOf(ids = []) {
   };
 }
 
-function marksText(ids) {
+export function marksText(ids) {
   const { sources, doubts } = marksOf(ids);
   return [...sources, ...doubts.map((doubt) => `(!) ${doubt}`)].join(", ");
 }
 
-function badgesOf(ids) {
+export function badgesOf(ids) {
   const { sources, doubts } = marksOf(ids);
   const warning = doubts.length > 0 && badge("(!)", "warn", doubts.join(", "));
   return [sources.map((source) => badge(source, "source")), warning];
 }
 
-function openResults(ids) {
+export function openResults(ids) {
   setState({ result: ids.join(".") });
 }
 
 // `onclick` is for a figure that sums up too many results to open them.
-function figure(text, ids = [], onclick = () => openResults(ids)) {
+export function figure(text, ids = [], onclick = () => openResults(ids)) {
   const written = el("span", {}, text);
   if (ids.length === 0) return written;
   return el("button", { class: "figure", type: "button", onclick }, written, badgesOf(ids));
 }
 
-function vendorFigure(text) {
+export function vendorFigure(text) {
   return [el("span", {}, text), " ", badge("vendor", "source")];
 }
 
-function missing(text) {
+export function missing(text) {
   return el("span", { class: "missing" }, text);
 }
 
 // For the rows of a drawing, which has little room for marks.
-function doubtsAbout(rows) {
+export function doubtsAbout(rows) {
   const { doubts } = marksOf(rows.flatMap((row) => row.results ?? []));
   const text = `(!) Some of these results are in doubt: ${doubts.join("; ")}.`;
   return doubts.length > 0 && el("p", { class: "warnings" }, text);

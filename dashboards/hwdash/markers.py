@@ -1,0 +1,56 @@
+"""The marker shapes of the plots and the page alike. A shape goes by plotly's name for it."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    matplotlib: str
+    # For the page's legends: an SVG path in a square of 10.
+    outline: str
+
+
+SHAPES = {
+    "circle": Shape("o", "M0 5a5 5 0 1 0 10 0a5 5 0 1 0-10 0"),
+    "square": Shape("s", "M.5.5h9v9h-9z"),
+    "diamond": Shape("D", "M5-.5 10.5 5 5 10.5-.5 5z"),
+    "triangle-up": Shape("^", "M5 0 10 9H0z"),
+    "triangle-down": Shape("v", "M5 10 10 1H0z"),
+    "cross": Shape("P", "M3.5 0h3v3.5H10v3H6.5V10h-3V6.5H0v-3h3.5z"),
+    "triangle-left": Shape("<", "M0 5 9 0v10z"),
+    "triangle-right": Shape(">", "M10 5 1 0v10z"),
+    "star": Shape("*", "M5 0 6.2 3.6H10L6.9 5.9 8.1 9.5 5 7.3 1.9 9.5 3.1 5.9 0 3.6h3.8z"),
+    "pentagon": Shape("p", "M5 0 10 3.6 8.1 9.5H1.9L0 3.6z"),
+    "hexagon": Shape("h", "M5 0 9.3 2.5v5L5 10 .7 7.5v-5z"),
+    "diamond-tall": Shape("d", "M5-.5 8 5 5 10.5 2 5z"),
+    "x": Shape("X", "M2 0 5 3 8 0 10 2 7 5 10 8 8 10 5 7 2 10 0 8 3 5 0 2z"),
+    "x-thin": Shape("x", "M1 1 9 9M9 1 1 9"),
+    "cross-thin": Shape("+", "M5 0v10M0 5h10"),
+    "y-up": Shape("2", "M5 0v5.5L.5 9M5 5.5 9.5 9"),
+}
+# For things without a shape of their own, such as devices and training configurations.
+SHAPES_IN_TURN = tuple(SHAPES)[:12]
+
+KERNEL_SHAPES = {
+    "hwoptim": "circle",
+    "torch-fused": "square",
+    "torch-foreach": "triangle-up",
+    "torch-forloop": "x-thin",
+    "hwoptim-stochastic": "star",
+    "hwoptim-kahan": "cross-thin",
+    "hwoptim-master": "y-up",
+    "deepspeed": "triangle-down",
+    "torch-compile": "triangle-left",
+    "optimi": "triangle-right",
+    "lion-pytorch": "pentagon",
+}
+# Users' optimizers take these in the order of their names.
+OTHER_KERNEL_SHAPES = ("diamond", "x", "cross", "hexagon", "diamond-tall")
+
+MODE_SHAPES = {
+    "strict": "circle",
+    "tf32": "diamond",
+    "reduced": "triangle-up",
+    "no-split-k": "square",
+    "16-bit-accumulation": "x",
+}
+OTHER_MODE_SHAPE = "cross"

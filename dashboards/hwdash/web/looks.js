@@ -1,0 +1,71 @@
+// A device, a precision or a kernel has one colour and one shape, wherever it is drawn.
+
+import { page, unique } from "hwdash/data.js";
+import { el } from "hwdash/dom.js";
+
+export const darkMode = matchMedia("(prefers-color-scheme: dark)");
+const namedColours = new Map(page.palette.named);
+export const GREY = "#888888";
+const { markers } = page;
+const kernelShapes = new Map(Object.entries(markers.kernels));
+const modeShapes = new Map(Object.entries(markers.modes));
+
+// Once each shape has had its turn, they come again as outlines.
+export function nthShape(index) {
+  const shapes = markers.in_turn;
+  const isOutline = Math.floor(index / shapes.length) % 2 === 1;
+  return shapes[index % shapes.length] + (isOutline ? "-open" : "");
+}
+
+// The darkest colours would vanish on a dark page, so there they are mixed with white.
+export function legible(colour) {
+  const channels = [1, 3, 5].map((start) => parseInt(colour.slice(start, start + 2), 16));
+  const brightness = 0.3 * channels[0] + 0.59 * channels[1] + 0.11 * channels[2];
+  if (!darkMode.matches || brightness > 80) return colour;
+  const share = brightness === 0 ? 0.85 : 0.42;
+  const mixed = channels.map((channel) => Math.round(channel + share * (255 - channel)));
+  return `#${mixed.map((channel) => channel.toString(16).padStart(2, "0")).join("")}`;
+}
+
+export function colourOf(name) {
+  return legible(namedColours.get(name) ?? page.palette.other);
+}
+
+const otherKernels = unique((page.frames.steps ?? []).map((row) => row.impl))
+  .filter((impl) => !kernelShapes.has(impl))
+  .sort();
+
+export function kernelLook(impl) {
+  const turn = Math.max(0, otherKernels.indexOf(impl)) % markers.other_kernels.length;
+  return { colour: colourOf(impl), shape: kernelShapes.get(impl) ?? markers.other_kernels[turn] };
+}
+
+export function modeLook({ precision, mode }) {
+  return { colour: colourOf(precision), shape: modeShapes.get(mode) ?? markers.other_mode };
+}
+
+export function deviceLook({ position }) {
+  const colours = page.palette.devices;
+  return { colour: legible(colours[position % colours.length]), shape: nthShape(position) };
+}
+
+/**
+ * @param {{colour: string, shape?: string, dash?: string}} look `shape` may end in "-open".
+ *   Without a shape, the swatch is a piece of line.
+ */
+export function swatch({ colour, shape, dash }) {
+  const outline = shape && markers.outlines[shape.replace("-open", "")];
+  const path = el("path", {
+    d: outline ?? "M0 5h22",
+    fill: shape && !shape.endsWith("-open") ? colour : "none",
+    stroke: colour,
+    "stroke-width": shape ? 1.2 : 2.5,
+    "stroke-dasharray": !shape && dash ? "4 3" : null,
+  });
+  const viewBox = `0 0 ${shape ? 10 : 22} 10`;
+  return el("svg", { class: "swatch", viewBox, "aria-hidden": "true" }, path);
+}
+
+export function deviceName(device) {
+  return el("span", { title: device.name }, swatch(deviceLook(device)), device.label);
+}
