@@ -3,7 +3,7 @@ import torch
 
 import hwsuites
 from hwbench import Case
-from hwbench.hardware.device import available_devices, cache_bytes
+from hwbench.accelerators import accelerator_of, available_devices
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
 from hwbench.running.environment import describe_machine
@@ -67,7 +67,7 @@ def time_kernel(benchmark, report, device):
             control = declared.control(case())
             control.run()
             beside["control"] = lambda: None, control.run
-        flush = CacheFlusher(device.spec, cache_bytes(device.spec))
+        flush = CacheFlusher(device.spec, accelerator_of(device.spec).cache_bytes())
         seconds = {role: [] for role in beside}
 
         def time_the_others():

@@ -26,15 +26,14 @@ sys.path[1:1] = [
 import torch
 
 import hwsuites
+from hwbench.accelerators import accelerator_of, available_devices
 from hwbench.errors import describe
-from hwbench.hardware.device import available_devices, cache_bytes, card_of
 from hwbench.planning.cases import expand
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY, Case, Timed
 from hwbench.planning.suite_file import grid_of
 from hwbench.store.schema import Settings
 from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.clocks import CudaClock
 from hwbench.timing.sampling import Reading, sample_interleaved
 from hwbench.timing.statistics import Estimate, paired_ratio
 
@@ -140,7 +139,8 @@ def speed_ups(
     kernel: Kernel, ready: dict[Sizes, list[Timed]], device: str
 ) -> Iterator[tuple[float, list[Estimate]]]:
     """For each workload, the GB/s of the sizes in the source and every candidate's ratio to it."""
-    clock, flush = CudaClock(card_of(device)), CacheFlusher(device, cache_bytes(device))
+    accelerator = accelerator_of(device)
+    clock, flush = accelerator.clock(), CacheFlusher(device, accelerator.cache_bytes())
 
     def read(sizes: Sizes, timed: Timed) -> Reading:
         def prepare() -> None:

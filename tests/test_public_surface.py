@@ -7,6 +7,7 @@ import typer
 import hwbench
 import hwoptim
 from hwbench.cli.app import app
+from hwoptim.rules import RULES
 from hwsuites import convergence
 from hwsuites.gemm import emulation
 from tests.output.test_run_files import GOLDEN
@@ -21,7 +22,9 @@ def arguments(function):
 
 def test_names():
     assert hwbench.__all__ == ["Case", "Timed", "__version__", "benchmark", "load"]
-    assert hwoptim.__all__ == ["AdamW", "Lion", "RowwiseAdagrad", "rowwise_adagrad_"]
+    classes = {rule.class_name for rule in RULES.values()}
+    assert set(hwoptim.__all__) == classes | {"rowwise_adagrad_"}
+    assert classes >= {"AdamW", "Lion", "RowwiseAdagrad"}
     assert emulation.__all__ == ["emulate"]
     assert convergence.__all__ == ["Workload"]
 

@@ -8,6 +8,7 @@ from hwbench.analysis.training.advice import Advice, Candidate, advise
 from hwbench.analysis.training.table import autocast_caveat
 from hwbench.analysis.training.trials import tasks_of
 from hwbench.cli.terminal import say
+from hwbench.device_kinds import kind_of
 from hwbench.store.schema import Run
 from hwsuites.convergence.recipes import MODES, RECIPES, Configuration
 from hwsuites.convergence.snippet import torch_lines
@@ -49,8 +50,7 @@ def _print_lines(best: Candidate, device: DeviceResults) -> None:
     if configuration.recipe not in RECIPES or configuration.mode not in MODES:
         say("Upgrade hwbench to see the lines that apply it.")
         return
-    gpu = "rocm" if "rocm" in device.details else "cuda"
-    for line in torch_lines(configuration, "cpu" if device.is_cpu else gpu):
+    for line in torch_lines(configuration, kind_of(device.hardware)):
         say(f"    {line}", "cyan")
 
 

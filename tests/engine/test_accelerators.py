@@ -24,11 +24,7 @@ ONE_BACK_END = ("_cpu.py", "_cuda.py")
 NOT_CONVERTED = (
     "hwbench/analysis/",
     "hwbench/cli/",
-    "hwbench/hardware/features.py",
-    "suites/hwsuites/convergence/",
     "suites/hwsuites/hardware/benchmarks.py",
-    "suites/hwsuites/offload/",
-    "suites/hwsuites/optimizer/",
 )
 KIND_NAMES = {name for kind in KINDS for name in (kind.torch_type, kind.telling_detail) if name}
 ONE_KINDS_CODE = {

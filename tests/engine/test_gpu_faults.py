@@ -11,6 +11,7 @@ import torch
 import hwsuites
 from hwbench import Case, Timed, benchmark
 from hwbench.accelerators import accelerator_of
+from hwbench.device_kinds import NVIDIA
 from hwbench.errors import InputError, is_out_of_memory
 from hwbench.planning.cases import expand, make_plan
 from hwbench.planning.discovery import load_benchmarks
@@ -136,7 +137,7 @@ def test_a_strict_product_that_rounds_its_partial_sums_gets_no_figure(card, monk
 def test_strict_training_and_its_advice_cover_batched_products(card, recipe, library):
     libraries = card((9, 0))
     set_switches("strict", GPU, RECIPES[recipe])
-    lines = torch_lines(Configuration("adamw", "hwoptim", recipe, "strict", 1e-8, 0.1, 0), "cuda")
+    lines = torch_lines(Configuration("adamw", "hwoptim", recipe, "strict", 1e-8, 0.1, 0), NVIDIA)
     assert libraries == [library]
     assert any("cublaslt" in line for line in lines) == (library == "cublaslt")
 
@@ -189,10 +190,10 @@ def test_optimi_leaves_triton_out_where_it_would_be_wrong_or_fail(
 
     card(capability)
     monkeypatch.setitem(sys.modules, "optimi", SimpleNamespace(AdamW=make))
-    weight = SimpleNamespace(is_cuda=True, device=GPU, itemsize=itemsize)
-    job = SimpleNamespace(optimizer="adamw", options={}, model=SimpleNamespace(params=[weight]))
+    weight = SimpleNamespace(device=GPU, itemsize=itemsize)
+    request = builders.Request("adamw", SimpleNamespace(params=[weight]), {}, 1)
     with pytest.raises(LookupError, match=f"^{triton}$"):
-        builders.optimi(job)
+        builders.optimi(request)
 
 
 @needs_triton

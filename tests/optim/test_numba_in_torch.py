@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hwbench.timing.memory import peak_extra_bytes
+from hwbench.accelerators import accelerator_of
 from hwoptim import AdamW, scan
 from hwoptim.base import backends_used
 from hwoptim.cpu import native_scan
@@ -181,4 +181,4 @@ def test_the_native_scan_can_be_left_off(monkeypatch, cause):
 def test_a_step_allocates_nothing_that_grows_with_the_tensors(dtype):
     optimizer = AdamW([parameter(1_000_003, dtype=dtype) for _ in range(3)])
     optimizer.step()
-    assert peak_extra_bytes(optimizer.step, "cpu") < 20_000
+    assert accelerator_of("cpu").peak_extra_bytes(optimizer.step) < 20_000

@@ -184,7 +184,9 @@ def test_the_printed_lines_train_as_the_run_did(chosen, any_device):
 
     torch.manual_seed(0)
     names = {"model": own.new_model(torch.float32), "lr": chosen.lr, "batches": batches}
-    exec("\n".join(torch_lines(chosen, own.device.type)), names | {"loss_of": own.workload.loss})
+    exec(
+        "\n".join(torch_lines(chosen, own.accelerator.kind)), names | {"loss_of": own.workload.loss}
+    )
     wanted = trainer.model.state_dict()
     torch.testing.assert_close(names["model"].state_dict(), wanted, rtol=0, atol=0, equal_nan=True)
 

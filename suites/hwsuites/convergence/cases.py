@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from hwbench.hardware.features import is_older_than, is_rocm, lacks_bf16
+from hwbench.accelerators import accelerator_of
+from hwbench.accelerators.base import Accelerator
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.store.schema import AxisValue
 from hwsuites.convergence import outcome
@@ -29,7 +30,7 @@ def task_of(case: Case) -> Task:
 
 def training_run(case: Case) -> Timed | Untimed:
     configuration = Configuration.of(case.axes)
-    _require_support(configuration, case.device)
+    _require_support(configuration, accelerator_of(case.device))
     task = task_of(case)
 
     def trained(wanted: Configuration) -> tuple[Trainer, History]:
@@ -61,15 +62,17 @@ def training_run(case: Case) -> Timed | Untimed:
     )
 
 
-def _require_support(configuration: Configuration, device: str) -> None:
-    if device == "cpu" and configuration.mode == "no-split-k":
-        raise NotImplementedError("a CPU has no split-K to turn off")
-    if configuration.parts.products == "bf16" and lacks_bf16(device):
+def _require_support(configuration: Configuration, device: Accelerator) -> None:
+    if configuration.mode == "no-split-k" and not device.has_split_k:
+        raise NotImplementedError(f"a {device.kind.noun} has no split-K to turn off")
+    if configuration.parts.products == "bf16" and not device.has_bf16:
         raise NotImplementedError("this GPU has no bf16")
-    if configuration.mode == "tf32" and is_older_than(device, (8, 0)):
+    if configuration.mode == "tf32" and not device.has_tf32:
         raise NotImplementedError("this GPU has no TF32")
-    if configuration.mode != "strict" and is_rocm(device):
-        raise NotImplementedError("on ROCm nothing shows that this mode takes effect in training")
+    if configuration.mode != "strict" and not (
+        device.is_host or device.kind.has_reduction_switches
+    ):
+        raise NotImplementedError("nothing shows that this mode takes effect in training here")
 
 
 def _judge(task: Task, configuration: Configuration, run: History, baseline: History) -> Verdict:
@@ -97,7 +100,7 @@ def _judge(task: Task, configuration: Configuration, run: History, baseline: His
         "products": products_for(configuration, task.device),
         "data_digest": task.digest,
     }
-    if configuration.parts.autocast and task.device.type == "cpu":
+    if configuration.parts.autocast and task.accelerator.is_host:
         details["autocast"] = "CUDA's, emulated"
     if not run.finite:
         cause, origin = "not reproduced", None

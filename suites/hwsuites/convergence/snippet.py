@@ -1,5 +1,6 @@
 """The lines of torch that apply a configuration to a user's training loop."""
 
+from hwbench.device_kinds import DeviceKind
 from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import (
     FIRST_LOSS_SCALE,
@@ -13,8 +14,8 @@ _MATMUL = "torch.backends.cuda.matmul"
 _CUBLASLT = 'torch.backends.cuda.preferred_blas_library("cublaslt")'
 
 
-def torch_lines(configuration: Configuration, device: str) -> list[str]:
-    """They expect `model`, `lr`, `batches` and `loss_of`. `device` is "cpu", "cuda" or "rocm"."""
+def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
+    """They expect `model`, `lr`, `batches` and `loss_of`."""
     parts = configuration.parts
     module, _, maker = configuration.impl.partition(":")
     if configuration.impl in TORCH_FLAGS:
@@ -27,12 +28,11 @@ def torch_lines(configuration: Configuration, device: str) -> list[str]:
     make = f"{module}.{maker or configuration.rule.class_name}"
 
     lines = [f"import {name}" for name in dict.fromkeys(["torch", module])]
-    if device == "cuda" and not is_for_embeddings(configuration.optimizer):
+    if kind.has_reduction_switches and not is_for_embeddings(configuration.optimizer):
         lines += _switches(configuration.mode, parts.products)
         if configuration.mode != "tf32":
             lines.append("torch.backends.cudnn.allow_tf32 = False")
-    # torch has the one name for both makers' cards.
-    device = device.replace("rocm", "cuda")
+    device = kind.torch_type
     if parts.weights != "fp32":
         lines.append(f"model.to({_DTYPES[parts.weights]})  # and floating-point inputs")
     lines.append(f"optimizer = {make}(model.parameters(), {keywords})")

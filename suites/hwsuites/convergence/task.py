@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from hwbench.accelerators import accelerator_of
 from hwsuites.convergence.own import is_text_file, named_workload, text_of
 from hwsuites.convergence.sizes import SIZES
 from hwsuites.convergence.workload import Workload
@@ -51,6 +52,7 @@ class Task:
 
     def __init__(self, workload: Workload, device: str, seed: int, steps: int | None = None):
         self.workload, self.device, self.seed = workload, torch.device(device), seed
+        self.accelerator = accelerator_of(device)
         self.steps = steps or workload.steps
         self._train = [tensor.detach().to(device) for tensor in workload.train]
         self._held_out = cast((t.detach().to(device) for t in workload.held_out), torch.float32)
@@ -87,6 +89,6 @@ class Task:
         size, count = _HELD_OUT_BATCHES_AT_ONCE * self.workload.batch_size, len(self._held_out[0])
         chunks = zip(*(tensor.split(size) for tensor in self._held_out), strict=True)
         # A loss that draws random numbers gets the same each time, and leaves training's alone.
-        with torch.random.fork_rng([self.device] * (self.device.type == "cuda")):
+        with self.accelerator.forked_rng():
             torch.manual_seed(self.seed)
             return [self.workload.loss(self.judge, *c) * (len(c[0]) / count) for c in chunks]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import hwoptim
+from hwbench.accelerators import accelerator_of
 from hwbench.running.switches import current_switches, switched_to
 from hwoptim.formats import FORMATS
 from hwsuites.convergence.autocast import cudas_autocast_rules
@@ -23,7 +24,6 @@ from hwsuites.convergence.task import Batch, Task
 from hwsuites.convergence.widening import Widened
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.emulation import emulate
-from hwsuites.gemm.modes import set_mode
 from hwsuites.importing import import_named
 
 Products = Literal["native", "widened", "emulated"]
@@ -35,7 +35,7 @@ _UNWATCHED = nullcontext()
 
 def products_for(configuration: Configuration, device: torch.device) -> Products:
     """How a run's matrix products are formed while it trains. Timed steps are always native."""
-    if device.type == "cuda":
+    if not accelerator_of(device).is_host:
         return "native"
     if configuration.mode != "strict":
         return "emulated"
@@ -144,6 +144,7 @@ def in_mode(mode: str, device: torch.device, recipe: Recipe = RECIPES["fp32"]) -
 def set_switches(mode: str, device: torch.device, recipe: Recipe) -> None:
     # Any model may hold batched products, as attention does.
     narrow = FORMATS[recipe.products].is_narrow
-    set_mode(mode if device.type == "cuda" else "strict", str(device), batched_16_bit=narrow)
+    accelerator = accelerator_of(device)
+    accelerator.set_gemm_mode("strict" if accelerator.is_host else mode, batched_16_bit=narrow)
     # A user's convolutions and RNNs would otherwise run in TF32, even in the fp32 baseline.
     torch.backends.cudnn.allow_tf32 = mode == "tf32"

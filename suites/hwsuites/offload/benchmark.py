@@ -26,8 +26,9 @@ _DEVICE_BYTES_PER_PARAM = 2 + 2 + 12
 )
 def offload(case: Case) -> Timed:
     """From gradients on a GPU to new weights there, with fp32 master weights and state."""
+    from hwbench.accelerators import accelerator_of
     from hwsuites.offload.schedules import scheduled_step
 
-    if case.device == "cpu":
+    if accelerator_of(case.device).is_host:
         raise NotImplementedError("a model on the CPU has nothing to offload")
     return scheduled_step(case)

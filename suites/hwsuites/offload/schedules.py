@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import hwoptim
+from hwbench.accelerators import accelerator_of
 from hwbench.errors import UnavailableError
 from hwbench.hardware.limits import free_host_memory
 from hwbench.planning.protocol import Case, Timed
@@ -77,7 +78,8 @@ def _model(sizes: list[int], dtype: torch.dtype, device: str) -> list[Tensor]:
 
 
 def _host_twin(param: Tensor) -> Tensor:
-    twin, grad = (torch.empty_like(param, device="cpu", pin_memory=param.is_cuda) for _ in range(2))
+    pinned = not accelerator_of(param.device).is_host
+    twin, grad = (torch.empty_like(param, device="cpu", pin_memory=pinned) for _ in range(2))
     twin.copy_(param).grad = grad
     return twin
 

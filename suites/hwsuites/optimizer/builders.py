@@ -127,10 +127,13 @@ def optimi(request: Request) -> list[Stepper]:
     """Without its Kahan sum, which is on by default in 16 bits, it does the others' work."""
     import torch
 
+    from hwbench.accelerators import accelerator_of
+
     make = getattr(import_module("optimi"), request.class_name)
     # The default is Triton on a GPU, and else a loop. AdamW's foreach overwrites the gradients.
     settings: dict[str, dict[str, bool]] = {"default": {}}
-    if request.model.params[0].is_cuda and not _suits_a_peers_triton_kernel(request):
+    on_host = accelerator_of(request.model.params[0].device).is_host
+    if not (on_host or _suits_a_peers_triton_kernel(request)):
         settings = {"loop": {"triton": False}}
     if request.optimizer == "lion":
         settings["foreach"] = {"foreach": True}
@@ -156,7 +159,7 @@ def lion_pytorch(request: Request) -> list[Stepper]:
         optimizers["foreach"] = import_module("lion_pytorch.foreach").Lion(
             params, **request.options
         )
-    if params[0].is_cuda and _suits_a_peers_triton_kernel(request):
+    if _suits_a_peers_triton_kernel(request):
         optimizers["triton"] = loop(params, **request.options, use_triton=True)
     for optimizer in optimizers.values():
         request.resume(optimizer)
@@ -165,10 +168,10 @@ def lion_pytorch(request: Request) -> list[Stepper]:
 
 def _suits_a_peers_triton_kernel(request: Request) -> bool:
     """Not in fp64, because those kernels compute in fp32 or take their scalars in it."""
-    from hwbench.hardware.features import lacks_triton_support
+    from hwbench.accelerators import accelerator_of
 
     weight = request.model.params[0]
-    supported = find_spec("triton") is not None and not lacks_triton_support(str(weight.device))
+    supported = find_spec("triton") is not None and accelerator_of(weight.device).has_triton
     return supported and weight.itemsize < 8
 
 

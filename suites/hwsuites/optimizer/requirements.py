@@ -18,7 +18,9 @@ def package(module: str, distribution: str) -> None:
 
 
 def deepspeed(case: Case) -> None:
-    if case.device != "cpu":
+    from hwbench.accelerators import accelerator_of
+
+    if not accelerator_of(case.device).is_host:
         raise NotImplementedError("DeepSpeed's CPUAdam and CPULion only step tensors on the CPU")
     # Read on import. Beside a GPU, DeepSpeed would otherwise need the CUDA toolkit for CPU code.
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -33,13 +35,14 @@ def extension_tools(who: str) -> None:
 
 
 def inductor(case: Case) -> None:
-    from hwbench.hardware.features import lacks_bf16, lacks_triton_support
+    from hwbench.accelerators import accelerator_of
 
-    if case.device == "cpu":
+    device = accelerator_of(case.device)
+    if device.is_host:
         _compiler("torch.compile", "CXX", "g++", "clang++")
-    elif lacks_triton_support(case.device):
+    elif not device.has_triton:
         raise NotImplementedError("torch.compile needs compute capability 7.0")
-    elif case["dtype"] == "bf16" and lacks_bf16(case.device):
+    elif case["dtype"] == "bf16" and not device.has_bf16:
         raise NotImplementedError("torch.compile needs compute capability 8.0 for bf16")
     elif find_spec("triton") is None:
         raise UnavailableError("torch.compile needs Triton on a GPU: pip install triton")

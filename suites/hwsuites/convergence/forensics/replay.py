@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from hwsuites.convergence.forensics.causes import Fault
@@ -44,18 +43,16 @@ def diagnose(
 
 
 def _careful_step(trainer: Trainer) -> Fault | None:
-    batch, device = trainer.begin_step(), trainer.task.device
+    batch, device = trainer.begin_step(), trainer.task.accelerator
     # Kept so that a second pass drops the same units out.
-    generators = [torch] + [torch.cuda] * (device.type == "cuda")
-    states = [generator.get_rng_state() for generator in generators]
+    states = device.rng_states()
     loss = trainer.forward(batch)
     trainer.backward(loss)
     grads = {name: param.grad for name, param in trainer.params.items() if param.grad is not None}
     # A loss scaler expects gradients to overflow, and skips those steps.
     checked = [] if trainer.scaler.is_enabled() else list(grads.values())
     if not all_finite([loss, *checked]):
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_rng_state(state)
+        device.set_rng_states(states)
         return _fault_of_passes(trainer, batch, loss, grads)
     for name, buffer in trainer.buffers().items():
         if not all_finite([buffer]):
