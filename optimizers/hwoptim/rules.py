@@ -61,6 +61,13 @@ RULES = {
             ("lr", "beta1", "beta2", "weight_decay"),
         ),
         Rule(
+            "adam",
+            "hwoptim.adam:Adam",
+            _ADAM_SLOTS,
+            ("lr", "beta1", "beta2", "eps", "l2_decay", "decoupled_decay"),
+            in_torch=True,
+        ),
+        Rule(
             "rowwise-adagrad",
             "hwoptim.rowwise.optimizer:RowwiseAdagrad",
             (Slot("sum", "second moment"),),

@@ -45,6 +45,15 @@ SETTINGS = {
             flops_per_param=9,
         ),
     ),
+    "adam": RuleSettings(
+        training={"betas": (0.9, 0.999), "weight_decay": 1e-4},
+        stepping=Stepping(
+            timed={"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01},
+            sensitive={"lr": 0.02, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 2.0},
+            # 2 for decay, 3 for the first moment, 4 for the second and 5 for the update.
+            flops_per_param=14,
+        ),
+    ),
     "rowwise-adagrad": RuleSettings(training={}),
 }
 STEPPING = {name: own.stepping for name, own in SETTINGS.items() if own.stepping}

@@ -15,6 +15,7 @@ CHANGES = {
         {"mode": "huggingface"},
         {"amsgrad": True, "mode": "huggingface", "correct_bias": False},
     ],
+    "adam": [{"amsgrad": True}, {"decoupled_weight_decay": True}, {"weight_decay": 0}],
 }
 
 
