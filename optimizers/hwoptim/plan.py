@@ -17,6 +17,9 @@ from hwoptim.rules import LOW_BITS
 from hwoptim.scan import CHANGED, IDLE, OPAQUE, Scan
 from hwoptim.state import StateSpec
 
+# Fewer parameters would not repay waking the threads.
+_WORTH_THREADS = 256
+
 
 class _Column(NamedTuple):
     """What a launch needs to know of one parameter."""
@@ -26,6 +29,8 @@ class _Column(NamedTuple):
     size: int
     # The ranges of addresses of the weight and of its step count.
     spans: tuple[tuple[int, int], tuple[int, int]]
+    # Identifies the storage behind each of its tensors but the gradient.
+    storages: list[int]
     # The rows that go through a flat copy, and that copy's strides.
     staged: list[int]
     strides: tuple[int, ...]
@@ -147,12 +152,7 @@ class Plan(PlainPlan):
         yield from super().grad_squares(group, grad_scale)
 
     def run(self, group: GroupTensors, settings: Sequence[Scalar]) -> None:
-        stepped = group.params
-        if self._active < self.size:
-            stepped = list(compress(stepped, (self._scan.fingerprints > OPAQUE).tobytes()))
-        if stepped:
-            # Autograd cannot see writes through raw addresses, and would use stale saved weights.
-            torch.autograd.graph.increment_version(stepped)
+        if self._active:
             for launch in self._launches:
                 launch.run(group, settings, self.unscale)
         if self._due:
@@ -173,6 +173,7 @@ class Plan(PlainPlan):
         scan.read(group)
         scan.planned[present] = scan.fingerprints[present]
         scan.planned[list(self._columns.keys() - columns.keys())] = IDLE
+        scan.on_threads = _can_be_scanned_on_threads([c for c in columns.values() if c])
         self._columns, self._active = columns, int((scan.fingerprints > OPAQUE).sum())
 
     def _examine(self, group: GroupTensors, index: int) -> _Column | None:
@@ -191,6 +192,7 @@ class Plan(PlainPlan):
             self._variant(column, tuple(map(layout.element_dtype, column[:STEP]))),
             layout.element_count(param),
             (layout.span(column[PARAM]), layout.span(column[STEP])),
+            [t.untyped_storage()._cdata for row, t in enumerate(column) if row != GRAD],
             [row for row, t in enumerate(column[:STEP]) if not layout.is_flat(t, strides)],
             strides,
         )
@@ -229,3 +231,11 @@ def _sharing_memory(columns: dict[int, _Column | None]) -> list[set[int]]:
         set(compress(spans, layout.overlapping([pair[which] for pair in spans.values()])))
         for which in range(2)
     ]
+
+
+def _can_be_scanned_on_threads(columns: list[_Column]) -> bool:
+    """Asking for an address may copy a lazily cloned storage, so no two threads may share one."""
+    storages = [storage for column in columns for storage in column.storages]
+    # A step on a GPU would leave the threads spinning.
+    on_the_cpu = all(column.device.type == "cpu" for column in columns)
+    return len(columns) >= _WORTH_THREADS and on_the_cpu and len(set(storages)) == len(storages)

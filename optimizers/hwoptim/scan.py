@@ -32,6 +32,8 @@ class Scan:
     def __init__(self, group: GroupTensors) -> None:
         self.rows, self.columns = 2 + len(group.keys), len(group.params)
         self._buffer = np.zeros((self.rows + 2, self.columns), np.int64)
+        # Whether torch's threads may share the reading.
+        self.on_threads = False
         self.address = self._buffer.ctypes.data
         self.table = self._buffer[: self.rows]
         # A fingerprint covers all of a column but its gradient's address, which moves. `planned`
@@ -39,7 +41,11 @@ class Scan:
         self.fingerprints, self.planned = self._buffer[self.rows :]
 
     def read(self, group: GroupTensors) -> int:
-        """The number of columns with a gradient, or CHANGED if one of them is not as planned."""
+        """The number of columns with a gradient, or CHANGED if one of them is not as planned.
+
+        It bumps those parameters' versions. Autograd cannot see the writes through raw addresses
+        that follow, and would otherwise use stale saved weights.
+        """
         reader = fastest_reader() if isinstance(group.state, dict) else read_in_python
         return reader(self, group)
 
@@ -55,6 +61,7 @@ def read_in_python(scan: Scan, group: GroupTensors) -> int:
         elif param.grad is None:
             scan.fingerprints[index] = IDLE
         else:
+            torch.autograd.graph.increment_version(param)
             column = group.column(index)
             addresses = [t.data_ptr() if layout.has_address(t) else 0 for t in column]
             scan.table[:, index] = addresses
@@ -100,8 +107,10 @@ def _agrees_with_python(reader: Reader) -> bool:
     group.params.extend(torch.zeros(4, 4, dtype=torch.complex64, device="cpu") for _ in range(2))
     native, python = Scan(group), Scan(group)
     for _ in _changes_to(group):
-        same_count = reader(native, group) == read_in_python(python, group)
-        if not (same_count and np.array_equal(native.table, python.table)):
+        wanted, version = read_in_python(python, group), group.params[0]._version
+        found = reader(native, group)
+        bumped = group.params[0]._version == version + (group.params[0].grad is not None)
+        if not (found == wanted and bumped and np.array_equal(native.table, python.table)):
             return False
         for scan in (native, python):
             scan.planned[:] = scan.fingerprints

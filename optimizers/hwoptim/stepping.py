@@ -1,9 +1,11 @@
 """The frame of `step`, which all of hwoptim's classes share."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 class SteppingOptimizer(torch.optim.Optimizer):
@@ -17,6 +19,35 @@ class SteppingOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.set_grad_enabled(bool(self.defaults.get("differentiable"))):
+        # Not `torch.set_grad_enabled`, whose four Python calls show in a small step.
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(bool(self.defaults.get("differentiable")))
+        try:
             self._step_groups()
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
         return loss
+
+    @staticmethod
+    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+        """torch wraps `step` in this, to run its hooks and to name it for a profiler.
+
+        Naming it costs as much as all the rest of a small step, so that is left out while there
+        is neither a hook nor a profiler.
+        """
+        observed = torch.optim.Optimizer.profile_hook_step(step)
+
+        @wraps(step)
+        def wrapper(self: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.compiler.is_compiling()
+                or torch.autograd.profiler._is_profiler_enabled
+                or torch.autograd._profiler_enabled()
+            )
+            return (observed if is_observed else step)(self, *args, **kwargs)
+
+        return wrapper

@@ -6,6 +6,10 @@ import warnings
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from hwoptim import AdamW, Lion
 from tests.optim.helpers import (
@@ -213,3 +217,35 @@ def test_a_capture_that_would_replay_wrongly_is_refused(monkeypatch, options, st
     monkeypatch.setattr("hwoptim.capture.is_capturing", lambda: True)
     with pytest.raises(RuntimeError, match=remedy):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        AdamW.register_step_pre_hook,
+        AdamW.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_each_kind_of_hook_runs_once(register):
+    optimizer, calls = AdamW([parameter(3)]), []
+    optimizer.step()
+    with register(optimizer, lambda *_: calls.append(1)):
+        optimizer.step()
+    assert calls == [1]
+
+
+def test_a_profiler_sees_the_step_under_torchs_name():
+    optimizer = AdamW([parameter(3)])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
+
+
+def test_an_inference_tensor_which_has_no_version_can_be_stepped():
+    with torch.inference_mode():
+        weight = torch.ones(3)
+        weight.grad = torch.ones(3)
+    Lion([weight], lr=0.25).step()
+    assert weight.tolist() == [0.75] * 3

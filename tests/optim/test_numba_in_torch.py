@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,6 +138,24 @@ def test_gradients_that_move_or_come_and_go_do_not_revise_the_plan():
         idle.grad = None
         optimizer.step()
     assert optimizer._plans[0]._launches is launches
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_many_tensors_are_scanned_on_threads_unless_they_share_a_storage(flat):
+    rows = list(torch.randn(300, 5))
+    ours = rows if flat else [row.clone() for row in rows]
+    theirs = twins(ours)
+    optimizers = AdamW(ours), torch.optim.AdamW(theirs)
+    for step in range(3):
+        new_gradients(ours, theirs)
+        for params, optimizer in zip((ours, theirs), optimizers, strict=True):
+            if step:
+                params[70 * step].grad = None
+                optimizer.state[params[299]]["exp_avg"] = torch.ones(5)
+                optimizer.state[params[100]] = UserDict(optimizer.state[params[100]])
+            optimizer.step()
+        assert optimizers[0]._plans[0]._scan.on_threads is not flat
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ from hwoptim.kernels import (
 )
 from hwoptim.rules import RULES
 
-_Begin = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
+_Begin = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
 
 
 @cache
@@ -84,20 +84,20 @@ class FusedKernel:
         sums = self._arrays[walker.SUMS]
         sums.fill(0)
         self._settings[GRAD_SCALE] = float(grad_scale)
-        self._run(_compiled_squares(self._grad_dtype).address, addresses, then=0)
+        self._run(_compiled_squares(self._grad_dtype).address, addresses, 0, then=0)
         # In order, so that the chunks which idle tensors leave unused change no bit.
         return float(sums.cumsum()[-1])
 
     def launch(self, addresses: AddressTable, settings: Sequence[Scalar]) -> None:
         self._pack(self._settings, 0, *settings)
         if not self._settings[FOUND_INF]:
-            self._run(self._update, addresses, then=self._advance)
+            self._run(self._update, addresses, torch.get_num_threads(), then=self._advance)
 
-    def _run(self, loop: int, addresses: AddressTable, then: int) -> None:
+    def _run(self, loop: int, addresses: AddressTable, threads: int, then: int) -> None:
         if addresses is not self._table:
             self._table = np.ascontiguousarray(addresses)
             self._job[walker.TABLE] = address_of(self._table)
-        if self._begin(self._job_at, loop, then):
+        if self._begin(self._job_at, loop, threads, then):
             run_on_threads(self._walk, self._job_at)
             if then:
                 run_on_threads(then, self._job_at, parallel=False)

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 import torch
 from numba import carray, int32, int64, types, uint64
-from numba.extending import register_jitable
 
-from hwoptim.cpu.compiling import compile_callback
-from hwoptim.cpu.memory import call_address, pointer_to, prefetch, zeroed_stack
+from hwoptim.cpu.compiling import compile_callback, inlined
+from hwoptim.cpu.memory import call_address, fetch_and_add, pointer_to, prefetch, zeroed_stack
+from hwoptim.cpu.threads import openmp_entry
 from hwoptim.kernels import GRAD, PARAM, GroupTensors
 from hwoptim.scan import CHANGED, IDLE, OPAQUE, Reader, Scan
 
@@ -33,96 +33,127 @@ _TORCH_SYMBOLS = {
     "GRAD": "_ZNK3c1010TensorImpl4gradEv",
     "IS_NEG": "_ZN2at6native6is_negERKNS_6TensorE",
     "IS_CONJ": "_ZN2at6native7is_conjERKNS_6TensorE",
+    "IS_INFERENCE": "_ZN2at6native12is_inferenceERKNS_6TensorE",
+    # This one throws, but only for an inference tensor.
+    "BUMP_VERSION": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
 }
+# As they are used here these only read, so any thread may call them while one holds the GIL.
 _PYTHON_SYMBOLS = {
     "LIST_ITEM": "PyList_GetItem",
-    "DICT_ITEM": "PyDict_GetItem",
-    "HASHED_ITEM": "_PyDict_GetItem_KnownHash",
+    "DICT_ITEM": "_PyDict_GetItem_KnownHash",
+    "HASH": "PyObject_Hash",
+    "TYPE_FLAGS": "PyType_GetFlags",
 }
+_IS_A_DICT = 1 << 29
 # Positions in the array that gives compiled code this process's addresses.
 _Api = cast(Any, IntEnum)(
-    "_Api", [*_TORCH_SYMBOLS, *_PYTHON_SYMBOLS, "TENSOR", "PARAMETER", "STRIDED"], start=0
+    "_Api",
+    [*_TORCH_SYMBOLS, *_PYTHON_SYMBOLS, "TENSOR", "PARAMETER", "STRIDED", "READ_BLOCKS"],
+    start=0,
 )
 
-# Cache misses are most of the cost. The offsets only steer prefetches: a wrong one is harmless.
-_AHEAD = 4
-_TENSOR_BYTES, _STORAGE_WORD = 256, 2
+# Cache misses are most of the cost. So each pass over a block of columns starts to fetch what the
+# next one reads, and a block is small enough for all of that to stay at hand.
+_BLOCK = 16
+# A thread claims this many blocks' columns at a time.
+_CLAIMED = 4 * _BLOCK
+# These only steer prefetches: a wrong one is harmless.
+_TENSOR_BYTES, _STORAGE_BYTES, _STORAGE_WORD, _AUTOGRAD_WORD, _VERSION_WORD = 192, 64, 2, 3, 5
 _SMALL_DICT_BYTES, _DICT_KEYS_WORD = 128, 4
 
 
-@register_jitable
+@inlined
 def _mix(digest: Any, value: Any) -> Any:
     product = (digest ^ uint64(value)) * uint64(0x9E3779B97F4A7C15) + uint64(1)
     return product ^ (product >> uint64(32))
 
 
-@register_jitable
+@inlined
 def _call(api: Any, function: Any, arguments: Any) -> Any:
     return call_address(api[function.value], arguments)
 
 
-@register_jitable
+@inlined
 def _ask(api: Any, query: Any, handle: int, answer: int, kind: Any) -> Any:
     pointer_to(int64, answer)[0] = 0
     _call(api, query, (handle, answer))
     return pointer_to(kind, answer)[0]
 
 
-@register_jitable
+@inlined
+def _type_of(item: int) -> Any:
+    return pointer_to(int64, item + _HANDLE_OFFSET)[-1]
+
+
+@inlined
 def _handle(api: Any, item: int) -> int:
     """0 for a missing object, a subclass, or anything else that is no ordinary tensor."""
-    handle = item + _HANDLE_OFFSET
-    kind = pointer_to(int64, handle)[-1] if item else 0
-    return handle if kind == api[_Api.TENSOR.value] or kind == api[_Api.PARAMETER.value] else 0
+    kind = _type_of(item) if item else 0
+    is_ordinary = kind == api[_Api.TENSOR.value] or kind == api[_Api.PARAMETER.value]
+    return item + _HANDLE_OFFSET if is_ordinary else 0
 
 
-@register_jitable
+@inlined
 def _prefetch_behind(holder: int, word: int, size: int) -> None:
     if holder:
         for offset in range(0, size, 64):
             prefetch(pointer_to(int64, holder)[word] + offset)
 
 
-@register_jitable
-def _find_gradients(api: Any, params: int, table: Any, prints: Any, answer: int) -> None:
+@inlined
+def _prefetch_behind_tensor(handle: int, word: int) -> None:
+    if handle:
+        _prefetch_behind(pointer_to(int64, handle)[0], word, _STORAGE_BYTES)
+
+
+@inlined
+def _find_gradients(
+    api: Any, params: int, table: Any, prints: Any, block: range, answer: int
+) -> None:
     """Leave the objects of the parameters that have a gradient, and those gradients' handles."""
-    columns = len(prints)
-    for column in range(columns):
+    for column in block:
         table[PARAM, column] = _call(api, _Api.LIST_ITEM, (params, column))
         prefetch(table[PARAM, column])
-    for column in range(columns):
+    for column in block:
         _prefetch_behind(_handle(api, table[PARAM, column]), 0, _TENSOR_BYTES)
-    for column in range(columns):
+    for column in block:
+        _prefetch_behind_tensor(_handle(api, table[PARAM, column]), _AUTOGRAD_WORD)
+    for column in block:
         param = _handle(api, table[PARAM, column])
-        table[GRAD, column] = _call(api, _Api.GRAD, (pointer_to(int64, param)[0],)) if param else 0
-        prints[column] = IDLE if param else OPAQUE
-        prefetch(table[GRAD, column])
-    for column in range(columns):
+        grad = _call(api, _Api.GRAD, (pointer_to(int64, param)[0],)) if param else 0
+        table[GRAD, column], prints[column] = grad, IDLE if param else OPAQUE
+        _prefetch_behind(grad, 0, 64)
+    for column in block:
         grad = table[GRAD, column]
         if not (grad and _ask(api, _Api.DEFINED, grad, answer, int32)):
             table[PARAM, column] = table[GRAD, column] = 0
 
 
-@register_jitable
-def _find_state(api: Any, holder: int, keys: int, first: int, stop: int, table: Any) -> None:
+@inlined
+def _find_state(api: Any, holder: int, keys: int, rows: range, table: Any, block: range) -> None:
     """Fill these rows with the objects that `holder` has for each parameter."""
-    columns = table.shape[1]
-    for column in range(columns):
+    last = rows.stop - 1
+    for column in block:
         # A tensor hashes to its address, which saves calling Tensor.__hash__ in Python.
         param = table[PARAM, column]
-        table[first, column] = _call(api, _Api.HASHED_ITEM, (holder, param, param)) if param else 0
-        prefetch(table[first, column])
-    for column in range(columns):
-        if column + _AHEAD < columns:
-            _prefetch_behind(table[first, column + _AHEAD], _DICT_KEYS_WORD, _SMALL_DICT_BYTES)
-        own = table[first, column]
-        for row in range(first, stop):
-            key = _call(api, _Api.LIST_ITEM, (keys, row - GRAD - 1))
-            table[row, column] = _call(api, _Api.DICT_ITEM, (own, key)) if own else 0
+        table[last, column] = _call(api, _Api.DICT_ITEM, (holder, param, param)) if param else 0
+        prefetch(table[last, column])
+    for column in block:
+        own = table[last, column]
+        if own and _call(api, _Api.TYPE_FLAGS, (_type_of(own),)) & _IS_A_DICT:
+            _prefetch_behind(own, _DICT_KEYS_WORD, _SMALL_DICT_BYTES)
+        else:
+            table[last, column] = 0
+    for row in rows:
+        key = _call(api, _Api.LIST_ITEM, (keys, row - GRAD - 1))
+        hashed = _call(api, _Api.HASH, (key,))
+        for column in block:
+            own = table[last, column]
+            table[row, column] = _call(api, _Api.DICT_ITEM, (own, key, hashed)) if own else 0
             prefetch(table[row, column])
 
 
-@register_jitable
+@inlined
 def _traits(api: Any, handle: int, answer: int, row: int) -> Any:
     traits = _mix(uint64(1), _ask(api, _Api.DTYPE, handle, answer, int32))
     dimensions = _ask(api, _Api.DIM, handle, answer, int64)
@@ -142,42 +173,78 @@ def _traits(api: Any, handle: int, answer: int, row: int) -> Any:
     return traits
 
 
-@register_jitable
-def _read_row(api: Any, row: int, handles: Any, prints: Any, answer: int) -> None:
-    """Turn handles into addresses, and mix each tensor's traits into its column's fingerprint."""
-    columns = len(handles)
-    for column in range(columns):
-        if column + 2 * _AHEAD < columns:
-            _prefetch_behind(handles[column + 2 * _AHEAD], 0, _TENSOR_BYTES)
-            near = handles[column + _AHEAD]
-            _prefetch_behind(pointer_to(int64, near)[0] if near else 0, _STORAGE_WORD, 128)
-        handle = handles[column]
+@inlined
+def _read_row(api: Any, row: int, table: Any, prints: Any, block: range, answer: int) -> None:
+    """Turn objects into addresses, and mix each tensor's traits into its column's fingerprint."""
+    for column in block:
+        if row != GRAD:
+            table[row, column] = _handle(api, table[row, column])
+        _prefetch_behind(table[row, column], 0, _TENSOR_BYTES)
+    for column in block:
+        _prefetch_behind_tensor(table[row, column], _STORAGE_WORD)
+        if row == PARAM:
+            _prefetch_behind_tensor(table[row, column], _VERSION_WORD)
+    for column in block:
+        handle = table[row, column]
         if handle:
             digest, address = _mix(uint64(prints[column]), row), 0
             if _ask(api, _Api.LAYOUT, handle, answer, int32) == api[_Api.STRIDED.value]:
                 digest = _mix(digest, _traits(api, handle, answer, row))
                 address = _ask(api, _Api.DATA, handle, answer, int64)
             digest = _mix(digest, int64(address != 0) if row == GRAD else address)
-            handles[column], prints[column] = address, int64(digest >> uint64(1)) | 2
+            table[row, column], prints[column] = address, int64(digest >> uint64(1)) | 2
+            if row == PARAM and not _call(api, _Api.IS_INFERENCE, (handle,)) & 1:
+                _call(api, _Api.BUMP_VERSION, (handle,))
+
+
+def _read_blocks(job: Any) -> None:
+    """Read all but the gradients' row. `job` is a shared cursor, and then `_scan`'s arguments."""
+    api, params, state, counts = pointer_to(int64, job[1]), job[2], job[3], job[4]
+    keys, rows, columns = job[5], job[6], job[7]
+    table, answer = carray(pointer_to(int64, job[8]), (rows + 1, columns)), zeroed_stack(8)
+    # The rows before this one are in `state`, and the step count may be elsewhere.
+    split = rows if state == counts else rows - 1
+    while True:
+        first = fetch_and_add(job, _CLAIMED)
+        if first >= columns:
+            return
+        for start in range(first, min(first + _CLAIMED, columns), _BLOCK):
+            block = range(start, min(start + _BLOCK, columns))
+            _find_gradients(api, params, table, table[rows], block, answer)
+            if split > GRAD + 1:
+                _find_state(api, state, keys, range(GRAD + 1, split), table, block)
+            if split < rows:
+                _find_state(api, counts, keys, range(split, rows), table, block)
+            for row in range(rows):
+                if row != GRAD:
+                    _read_row(api, row, table, table[rows], block, answer)
 
 
 def _scan(
-    api: Any, params: int, state: int, counts: int, keys: int, rows: int, columns: int, out: Any
+    api_at: int,
+    params: int,
+    state: int,
+    counts: int,
+    keys: int,
+    rows: int,
+    columns: int,
+    out: int,
+    openmp: int,
+    threads: int,
 ) -> int:
     """`out` is the buffer of a `Scan`, and the result is that of its `read`."""
-    table, answer = carray(out, (rows + 2, columns)), zeroed_stack(8)
-    prints, planned = table[rows], table[rows + 1]
-    _find_gradients(api, params, table, prints, answer)
-    if state == counts:
-        _find_state(api, state, keys, GRAD + 1, rows, table)
+    api, job = pointer_to(int64, api_at), pointer_to(int64, zeroed_stack(72))
+    for index, value in enumerate((api_at, params, state, counts, keys, rows, columns, out)):
+        job[1 + index] = value
+    if openmp:
+        call_address(openmp, (api[_Api.READ_BLOCKS.value], job, threads, 0))
     else:
-        _find_state(api, state, keys, GRAD + 1, rows - 1, table)
-        _find_state(api, counts, keys, rows - 1, rows, table)
-    for row in range(rows):
-        if row != GRAD:
-            for column in range(columns):
-                table[row, column] = _handle(api, table[row, column])
-        _read_row(api, row, table[row], prints, answer)
+        _call(api, _Api.READ_BLOCKS, (job,))
+    table, answer = carray(pointer_to(int64, out), (rows + 2, columns)), zeroed_stack(8)
+    prints, planned = table[rows], table[rows + 1]
+    # A gradient may be of a subclass that answers in Python, which only this thread can run.
+    for first in range(0, columns, _BLOCK):
+        _read_row(api, GRAD, table, prints, range(first, min(first + _BLOCK, columns)), answer)
 
     active = 0
     for column in range(columns):
@@ -199,18 +266,16 @@ def native_reader() -> Reader | None:
 
     fields: list[Any] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     fields += [id(torch.Tensor), id(torch.nn.Parameter), library.aoti_torch_layout_strided()]
-    api = (ctypes.c_int64 * len(fields))(*fields)
-
-    words = types.CPointer(int64)
-    compiled = compile_callback(_scan, int64(words, *[int64] * 6, words))
-    pointer, item, number = ctypes.c_void_p, ctypes.py_object, ctypes.c_int64
+    blocks = compile_callback(_read_blocks, types.void(types.CPointer(int64)))
+    whole = compile_callback(_scan, int64(*[int64] * 10))
+    api = (ctypes.c_int64 * len(_Api))(*fields, blocks.address)
     # PYFUNCTYPE keeps the GIL, so no other thread can free a tensor meanwhile.
-    call = ctypes.PYFUNCTYPE(number, pointer, *[item] * 4, number, number, pointer)(
-        compiled.address
-    )
+    word, item = ctypes.c_void_p, ctypes.py_object
+    call = ctypes.PYFUNCTYPE(ctypes.c_int64, word, *[item] * 4, *[word] * 5)(whole.address)
 
-    def read(scan: Scan, group: GroupTensors, _keep_the_code: Any = compiled) -> int:
-        active: int = call(api, *group, scan.rows, scan.columns, scan.address)
+    def read(scan: Scan, group: GroupTensors, _keep_the_code: Any = (whole, blocks)) -> int:
+        openmp, threads = (openmp_entry(), torch.get_num_threads()) if scan.on_threads else (0, 1)
+        active: int = call(api, *group, scan.rows, scan.columns, scan.address, openmp, threads)
         return active
 
     return read

@@ -38,6 +38,13 @@ def threading_layer() -> str:
     return "torch-openmp" if _gomp_parallel() else "python-threads"
 
 
+def openmp_entry() -> int:
+    """For compiled code that starts torch's threads itself. It is 0 where that cannot be done."""
+    if threading_layer() != "torch-openmp":
+        return 0
+    return ctypes.c_void_p.from_buffer(_gomp_parallel()).value or 0
+
+
 def run_on_threads(callback: int, argument: int, *, parallel: bool = True) -> None:
     """Call `callback(argument)` once on each of torch's threads, without the GIL."""
     threads = torch.get_num_threads() if parallel else 1

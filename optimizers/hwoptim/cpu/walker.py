@@ -24,7 +24,7 @@ from hwoptim.cpu.memory import (
 )
 from hwoptim.kernels import GRAD
 
-SHORTEST_CHUNK = 1 << 16
+SHORTEST_CHUNK, _WORTH_A_THREAD = 1 << 16, 1 << 15
 # Every chunk starts its streams cold. On a Zen 3, four times the length gains 2% on a large model.
 _LONGEST_CHUNK, _ENOUGH_CHUNKS = 1 << 18, 400
 
@@ -46,8 +46,11 @@ _TAILS_BYTES = _MAX_STREAMS * _TAIL_BYTES
 
 
 @inlined
-def _chunk_length(elements: int) -> int:
-    """It ignores the thread count, so that sums over chunks do too."""
+def _chunk_length(elements: int, threads: int) -> int:
+    """With 0 for `threads` it ignores their number, so that sums over chunks do too."""
+    if elements <= threads * _LONGEST_CHUNK:
+        # One chunk each tends to leave a thread the same elements at every step, in its own cache.
+        return max(-(-elements // (max(threads, 1) * WIDTH)) * WIDTH, _WORTH_A_THREAD)
     multiples = max(1, elements // (_ENOUGH_CHUNKS * SHORTEST_CHUNK))
     return min(multiples * SHORTEST_CHUNK, _LONGEST_CHUNK)
 
@@ -111,7 +114,7 @@ def _advance_steps(job: Any) -> None:
             pointer_to(float32, steps[tensor])[0] += np.float32(1)
 
 
-def _begin(job: Any, loop: int, then: int) -> int:
+def _begin(job: Any, loop: int, threads: int, then: int) -> int:
     """Lay the tensors out. If they make one chunk, walk it and call `then`; or else return 1."""
     sizes, ends = pointer_to(int64, job[SIZES]), pointer_to(int64, job[ENDS])
     steps, end = _step_addresses(job), 0
@@ -119,7 +122,7 @@ def _begin(job: Any, loop: int, then: int) -> int:
         if steps[tensor]:
             end += -(-sizes[tensor] // WIDTH) * WIDTH
         ends[tensor] = end
-    job[CURSOR], job[CHUNK], job[LOOP] = 0, _chunk_length(end), loop
+    job[CURSOR], job[CHUNK], job[LOOP] = 0, _chunk_length(end, threads), loop
     if end > job[CHUNK]:
         return 1
     call_address(job[WALK], (job,))
@@ -133,7 +136,7 @@ def compiled_walker() -> tuple[Any, Any, Any]:
     """The callback to run first, the one for every thread, and the one to run alone after it."""
     job = types.CPointer(int64)
     return (
-        compile_callback(_begin, int64(job, int64, int64)),
+        compile_callback(_begin, int64(job, int64, int64, int64)),
         compile_callback(_walk, types.void(job)),
         compile_callback(_advance_steps, types.void(job)),
     )
