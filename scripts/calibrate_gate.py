@@ -16,12 +16,12 @@ from itertools import permutations, product
 from pathlib import Path
 from statistics import fmean
 
-from hwbench.analysis.tracking.changes import Change
-from hwbench.analysis.tracking.comparison import Comparison, compare
-from hwbench.analysis.tracking.observations import TIME
-from hwbench.analysis.tracking.rule import TIME_THRESHOLD_PCT
 from hwbench.errors import InputError
 from hwbench.store.folders import read_runs
+from hwbench.tracking.changes import Change
+from hwbench.tracking.comparison import Comparison, compare
+from hwbench.tracking.gate import TIME_THRESHOLD_PCT
+from hwbench.tracking.observations import TIME
 
 _KERNELS = "benchmark=optimizer,rowwise_adagrad"
 _CAUGHT_SHARE = 0.9

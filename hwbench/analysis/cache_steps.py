@@ -19,7 +19,7 @@ _AGREEING_FACTOR = 2
 
 
 @dataclass(frozen=True)
-class Step:
+class CacheStep:
     # Where the time of a read is halfway between the plateaus on both sides.
     size: float
     rate_before: float
@@ -50,7 +50,7 @@ def reported_caches(device: DeviceResults) -> dict[str, float]:
     return {name: size for name, size in sizes.items() if isinstance(size, int) and size > 0}
 
 
-def find_steps(curve: Sequence[tuple[float, float]]) -> list[Step]:
+def find_steps(curve: Sequence[tuple[float, float]]) -> list[CacheStep]:
     sizes = [size for size, _ in curve]
     # A larger set is never truly faster, so a dip that recovers is no step.
     rates = list(accumulate((rate for _, rate in reversed(curve)), max))[::-1]
@@ -67,5 +67,5 @@ def find_steps(curve: Sequence[tuple[float, float]]) -> list[Step]:
         if rates[first] >= _SMALLEST_STEP * rates[last]:
             times = [1 / rate for rate in rates[first : last + 1]]
             halfway = np.interp((times[0] + times[-1]) / 2, times, np.log(sizes[first : last + 1]))
-            steps.append(Step(math.exp(halfway), rates[first], rates[last]))
+            steps.append(CacheStep(math.exp(halfway), rates[first], rates[last]))
     return steps

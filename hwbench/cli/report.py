@@ -47,9 +47,9 @@ def write_dashboard(paths: Sequence[Path], page: Path) -> None:
         return
     # These are slow to import, and `hwbench run` has no use for them.
     from hwbench.analysis.page.timelines import timelines
-    from hwbench.analysis.tracking.acknowledgements import read_acknowledgements
-    from hwbench.analysis.tracking.history import histories
-    from hwbench.analysis.tracking.reading import read_history
+    from hwbench.tracking.acknowledgements import read_acknowledgements
+    from hwbench.tracking.history import histories
+    from hwbench.tracking.reading import read_history
 
     folders = dict.fromkeys(path if path.is_dir() else path.parent for path in paths)
     acknowledged = [entry for folder in folders for entry in read_acknowledgements(folder)]

@@ -157,7 +157,8 @@ def _how_to_go_on(files: RunFiles, request: Request) -> str:
 
 
 def _command_to_go_on(run: Run, files: RunFiles, request: Request) -> str:
-    where = ["--ray", request.ray] if request.ray else ["--device", "all"] * (len(files.runs) > 1)
+    devices = ["--device", "all"] if len(files.runs) > 1 else []
+    where = ["--ray", request.ray] if request.ray else devices
     # A run file does not say where a user's text is, so that needs the whole command again.
     has_text = any(Path(workload).expanduser().is_file() for workload in request.workloads)
     again = _planning_arguments(request) if has_text else []

@@ -81,7 +81,7 @@ class RunFiles(ExitStack):
 def unfinished_beside(path: Path, run: Run) -> list[Path]:
     """Of the runs that began with this one, the unfinished files in its folder.
 
-    The others are found under the names that they were given, so that no copy is added to.
+    A file counts only if it is named after its run id, so that no copy of a run is appended to.
     """
     launch = run.header.started, run.header.plan
     others = [
@@ -93,4 +93,4 @@ def unfinished_beside(path: Path, run: Run) -> list[Path]:
         and other.path
         and other.path.name == other.header.run_id + SUFFIX
     ]
-    return [path] * bool(run.pending) + others
+    return [path, *others] if run.pending else others

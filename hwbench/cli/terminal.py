@@ -70,7 +70,10 @@ def print_runs(runs: Sequence[Run], to_finish: Callable[[Run], str] = command_to
 
 def _print_findings(found: Iterable[Finding]) -> None:
     for finding in found:
-        say(f"- {'Warning: ' * finding.warning}{finding.text}", "yellow" * finding.warning)
+        if finding.warning:
+            say(f"- Warning: {finding.text}", "yellow")
+        else:
+            say(f"- {finding.text}")
     say("")
 
 
@@ -79,7 +82,7 @@ def _print_table(table: Table) -> None:
     say(table.title, "bold")
     shown, dropped = _narrowed(table)
     if any(column.rank == 1 for column in dropped) and CASE in table.columns:
-        # Its main figures get the room of the case, which heads each group on a line of its own.
+        # To make room for the main figures, the case column becomes a heading above each group.
         shown, dropped = _narrowed(table.without(CASE))
         starts = [index for index, row in enumerate(table.rows) if row.starts_group]
         for start, stop in pairwise([*starts, len(table.rows)]):

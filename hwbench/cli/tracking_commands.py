@@ -11,24 +11,24 @@ from pathlib import Path
 
 import typer
 
-from hwbench.analysis.tracking import as_json
-from hwbench.analysis.tracking.acknowledgements import (
-    FILE_NAME,
-    Acknowledgement,
-    read_acknowledgements,
-    write_acknowledgements,
-)
-from hwbench.analysis.tracking.comparison import compare
-from hwbench.analysis.tracking.environments import environment_of
-from hwbench.analysis.tracking.history import History, histories, with_acknowledged
-from hwbench.analysis.tracking.markdown import to_markdown
-from hwbench.analysis.tracking.reports import Report, comparison_report, history_report
-from hwbench.analysis.tracking.series import gather
 from hwbench.cli.terminal import print_grid, remark, say, stdout
 from hwbench.errors import InputError, choose, quote
 from hwbench.store.folders import StoredRuns
 from hwbench.store.runfile import may_be_a_run_since
 from hwbench.store.schema import Run
+from hwbench.tracking import as_json
+from hwbench.tracking.acknowledgements import (
+    FILE_NAME,
+    Acknowledgement,
+    read_acknowledgements,
+    write_acknowledgements,
+)
+from hwbench.tracking.comparison import compare
+from hwbench.tracking.environments import environment_of
+from hwbench.tracking.history import History, histories, with_acknowledged
+from hwbench.tracking.markdown import to_markdown
+from hwbench.tracking.reports import Report, comparison_report, history_report
+from hwbench.tracking.series import gather
 
 _FORMATS = ("table", "markdown", "json")
 _GAP = 2

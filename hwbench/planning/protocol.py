@@ -153,7 +153,7 @@ def registered(name: str, *, prefer_ours: bool) -> Benchmark:
 def _displace(name: str) -> None:
     REGISTRY[DISPLACED + name] = replace(REGISTRY.pop(name), name=DISPLACED + name)
     for ours in [entry for entry in REGISTRY.values() if entry.built_in]:
-        ceilings = [DISPLACED * (ceiling == name) + ceiling for ceiling in ours.ceilings]
+        ceilings = [DISPLACED + name if ceiling == name else ceiling for ceiling in ours.ceilings]
         REGISTRY[ours.name] = replace(ours, ceilings=ceilings)
 
 

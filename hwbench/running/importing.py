@@ -123,7 +123,7 @@ def _record(entry: _Entry) -> Record:
     if not all(0 <= seconds < math.inf for seconds in (stats.median, *stats.data)):
         raise ValueError(f"{quote(name)} has a time that is negative or not finite")
     test, *param = map(_private, _names_in(entry))
-    # Its id names a case from run to run. The values may be objects, spelled by address.
+    # The parameters' id is the same in every run. Their values may be objects with an address.
     axes: Axes = {"param": param[0]} if param else {}
     case = PlannedCase(test, 1, axes, compared=())
 
@@ -170,7 +170,7 @@ def _thinned(seconds: list[float]) -> list[float]:
 
 
 def _names_in(entry: _Entry) -> list[str]:
-    """The test's, and its parameters' id if it has one."""
+    """The test's name, and its parameters' id if it has one."""
     if entry.param is None:
         return [entry.fullname]
     return [entry.fullname.removesuffix(f"[{entry.param}]"), entry.param]
@@ -224,8 +224,9 @@ def _device(document: _Document) -> Device:
     name = " ".join(str(next(filter(None, names), "unknown CPU")).split())
     count = cpu["count"] if type(cpu.get("count")) is int else 0
     own = machine.get("hwbench_device")
+    processor = f"{name}, {counted(count, 'CPU')}" if count > 0 else name
     return Device(
-        device_class=str(own) if own else name + f", {counted(count, 'CPU')}" * (count > 0),
+        device_class=str(own) if own else processor,
         id=anonymous_id(f"{machine.get('node')!r} {name!r}"),
         spec="cpu",
         memory_bytes=0,

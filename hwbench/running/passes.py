@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from hwbench.running.metrics import Samples
 from hwbench.store.schema import CaseKey, Metric, PlannedCase, Record
 
-# Starting one takes as long as a pass of the `nightly` preset, so they share the passes out.
+# Starting a process takes as long as a pass of the `nightly` preset, so each one does several.
 _PROCESSES = 4
 
 

@@ -91,7 +91,8 @@ def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Rec
     def compare(case: PlannedCase, record: Record) -> Record:
         for name, changes in ratios.items():
             other = replace(case, axes=case.axes | changes)
-            # Only the speed-up marks its base, which is why only that is set against itself.
+            # The baseline gets a speed-up of 1 over itself, because tables mark it as `base`.
+            # It gets no other ratio to itself.
             if other.key in times and (name == "speedup" or other != case):
                 found = metrics.ratio_metrics(name, times[case.key], times[other.key])
                 named: Axes = {"baseline": other.variant} if name == "speedup" else {}

@@ -90,7 +90,7 @@ def each_readable_run(files: Iterable[Path]) -> Iterator[Run]:
 
 
 def fullness(run: Run) -> tuple[int, int]:
-    """Of two copies of a run, one may have been resumed."""
+    """Orders the copies of a run: one that was resumed has more cases, and sorts later."""
     return -len(run.pending), len(run.records)
 
 

@@ -20,7 +20,7 @@ class NewestRuns:
         self._devices: dict[Hashable, dict[Hashable, _Holder]] = {}
 
     def watching(self, runs: Iterable[Run]) -> Iterator[Run]:
-        """Hands the runs on, so that one reading of the files serves two purposes."""
+        """Note each run and yield it, so that the caller need not read the files twice."""
         for run in runs:
             holders = self._devices.setdefault(run.header.device.identity, {})
             when = run.header.started, run.header.run_id

@@ -9,7 +9,7 @@ _LONGEST_REASON = 400
 FOLDERS = re.compile(
     r"""(?<![\w.)\]])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\'":]+(?: [^\s/\\'":]+)?[/\\])+"""
 )
-# Those that can name a user. In a test's id, any other slash is as likely in a URL or a tag.
+# The folders that can name a user. Any other slash in a test's id may be part of a URL or a tag.
 PERSONAL_FOLDERS = re.compile(
     r"""(?<![\w.)\]/<])(?:[A-Z]:|~|/(?:root|tmp|var/folders|(?:home|Users)/[^/\s]+))[/\\]+"""
     r"""(?:[^\s/\\'":]+(?: [^\s/\\'":]+)?[/\\]+)*"""

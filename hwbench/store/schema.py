@@ -92,14 +92,13 @@ class Plan:
     former_names: dict[str, str] = field(default_factory=dict)
 
     def series_of(self, benchmark: str, axes: Axes) -> CaseKey:
-        """The same for a case in every run."""
+        """A key that is equal for one case in every run, even after an axis has been added."""
         former = self.former_names
-        telling = self.telling_axes(benchmark, axes).items()
-        named = ((a, former.get(v, v) if isinstance(v, str) else v) for a, v in telling)
+        given = self.non_default_axes(benchmark, axes).items()
+        named = ((a, former.get(v, v) if isinstance(v, str) else v) for a, v in given)
         return former.get(benchmark, benchmark), frozenset(named)
 
-    def telling_axes(self, benchmark: str, axes: Axes) -> Axes:
-        """The axes that are not at their default."""
+    def non_default_axes(self, benchmark: str, axes: Axes) -> Axes:
         defaults = self.axis_defaults.get(benchmark, {})
         return {axis: value for axis, value in axes.items() if value != defaults.get(axis)}
 
@@ -108,7 +107,7 @@ class Plan:
         optional = self.axis_defaults.get(case.benchmark, {})
         return " ".join(
             value if isinstance(value, str) and axis not in optional else f"{axis}={value}"
-            for axis, value in self.telling_axes(case.benchmark, case.axes).items()
+            for axis, value in self.non_default_axes(case.benchmark, case.axes).items()
             if axis not in (*case.compared, *without)
         )
 
@@ -119,7 +118,7 @@ class Commit:
     dirty: bool
 
     def name(self, digits: int | None = 10) -> str:
-        return self.id[:digits] + " (modified)" * self.dirty
+        return f"{self.id[:digits]} (modified)" if self.dirty else self.id[:digits]
 
 
 @dataclass(frozen=True)

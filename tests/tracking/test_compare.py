@@ -7,10 +7,10 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from hwbench.analysis.tracking import rule
-from hwbench.analysis.tracking.comparison import compare
-from hwbench.analysis.tracking.units import normalised
 from hwbench.store.schema import Commit, Metric
+from hwbench.tracking import gate
+from hwbench.tracking.comparison import compare
+from hwbench.tracking.units import normalised
 from tests.output.test_run_files import GOLDEN
 from tests.tracking.made_up import (
     bare,
@@ -76,8 +76,8 @@ def test_a_slowdown_of_everything_is_reported_as_such(compared):
 def test_the_interval_is_welchs_with_bonferronis_correction():
     noise = random.Random(0)
     old, new = ([noise.gauss(0, spread) for _ in range(n)] for spread, n in ((1, 5), (3, 8)))
-    parts = [rule.Variance(stats.sem(side) ** 2, len(side) - 1) for side in (old, new)]
-    found = rule.shift_with_interval(stats.tmean(new) - stats.tmean(old), parts, tests=10)
+    parts = [gate.Variance(stats.sem(side) ** 2, len(side) - 1) for side in (old, new)]
+    found = gate.shift_with_interval(stats.tmean(new) - stats.tmean(old), parts, tests=10)
     wanted = stats.ttest_ind(new, old, equal_var=False).confidence_interval(0.995)
     assert found[1:] == pytest.approx(wanted)
 

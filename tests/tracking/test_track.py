@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from hwbench.analysis.tracking import reading
-from hwbench.analysis.tracking.history import histories
-from hwbench.analysis.tracking.series import gather
 from hwbench.store.fast_codec import decode_plain_line
 from hwbench.store.runfile import read_run
 from hwbench.store.schema import Metric
+from hwbench.tracking import reading
+from hwbench.tracking.history import histories
+from hwbench.tracking.series import gather
 from tests.output.test_run_files import GOLDEN
 from tests.tracking.made_up import (
     bare,

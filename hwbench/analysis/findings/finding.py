@@ -13,6 +13,5 @@ class Finding:
 
     def based_on(self, *results: Result) -> "Finding":
         """A sentence is read without its table, so it must carry the table's doubts."""
-        doubted = any(r.disturbed for r in results)
-        text = self.text + " (!) Other work disturbed this." * doubted
-        return Finding(text, self.warning, tuple(ids_of(results)))
+        doubt = " (!) Other work disturbed this." if any(r.disturbed for r in results) else ""
+        return Finding(self.text + doubt, self.warning, tuple(ids_of(results)))

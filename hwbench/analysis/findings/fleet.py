@@ -19,7 +19,8 @@ def fleet_findings(devices: Sequence[DeviceResults]) -> Iterator[Finding]:
             verdict = f"not compared, as that takes {FEWEST_DEVICES} with a like, undisturbed case"
         else:
             verdict = counted(len(odd), "outlier") if odd else "no outlier"
-            verdict += f" among the {compared} that could be compared" * (compared < count)
+            if compared < count:
+                verdict += f" among the {compared} that could be compared"
         yield Finding(f"{count} × {alike.name}: {verdict}.")
         for device in odd:
             yield _describe(device, [o for o in alike.outliers if o.device is device])
@@ -33,16 +34,13 @@ def _describe(device: DeviceResults, outliers: list[Outlier]) -> Finding:
     held_back = {str(r.values.get("throttle_reasons", "none")) for o in outliers for r in o.results}
     seen = ", ".join(sorted(held_back - {"none"}))
     own = device.hardware
-    return Finding(
-        f"#{own.id[:6]} ({own.spec}) is an outlier: {'; '.join(parts)}."
-        + f" It was held back by: {seen}." * bool(seen),
-        warning=True,
-    )
+    text = f"#{own.id[:6]} ({own.spec}) is an outlier: {'; '.join(parts)}."
+    return Finding(f"{text} It was held back by: {seen}." if seen else text, warning=True)
 
 
 def _difference(outlier: Outlier) -> str:
     if outlier.time_ratio is None:
         return f"{outlier.subject} is wrong, where most others are right"
     cases = len(outlier.results)
-    basis = f" (median of {cases} cases)" * (cases > 1)
+    basis = f" (median of {cases} cases)" if cases > 1 else ""
     return f"{outlier.subject} takes {times(outlier.time_ratio)} the usual time{basis}"

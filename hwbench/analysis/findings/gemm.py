@@ -18,7 +18,7 @@ def describe(device: DeviceResults) -> Iterator[Finding]:
     )
     idle = []
     for (emulated, mode, dtype), results in sorted(by_variant.items()):
-        name = f"{'Emulated ' * emulated}{dtype} {mode}"
+        name = f"Emulated {dtype} {mode}" if emulated else f"{dtype} {mode}"
         changed = [r for r in results if r.values.get("effect") == "changes results"]
         if mode == "strict":
             yield from () if emulated else _strict(dtype, results)

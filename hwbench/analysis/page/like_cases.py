@@ -49,7 +49,9 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
     return [
         {
             "benchmark": example.record.benchmark,
-            "name": case_name(example) + f" [{like.conditions}]" * (namesakes[_name(example)] > 1),
+            "name": f"{case_name(example)} [{like.conditions}]"
+            if namesakes[_name(example)] > 1
+            else case_name(example),
             "precision": example.precision,
             "unit": like.unit,
             "cells": [

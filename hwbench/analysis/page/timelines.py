@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from hwbench.analysis.latest import DeviceResults
-from hwbench.analysis.tracking.history import ChangePoint, History
-from hwbench.analysis.tracking.observations import CEILING_PROBE, RANKS, observe
-from hwbench.analysis.tracking.reports import change_cells, sides_of
-from hwbench.analysis.tracking.series import Floats
 from hwbench.store.codec import spell_float
+from hwbench.tracking.history import ChangePoint, History
+from hwbench.tracking.observations import CEILING_PROBE, RANKS, observe
+from hwbench.tracking.reports import change_cells, sides_of
+from hwbench.tracking.series import Floats
 
 # The series that vary share the page's points, within these limits for one of them.
 _POINTS_ON_A_PAGE, _FEWEST_POINTS, _MOST_POINTS = 120_000, 24, 400
@@ -21,16 +21,16 @@ def timelines(found: Sequence[History], devices: Sequence[DeviceResults]) -> dic
     every = {run.run_id: run for history in found for run in history.runs}
     runs = sorted(every.values(), key=lambda run: (run.started, run.run_id))
     positions = {run.run_id: position for position, run in enumerate(runs)}
-    # One run is no history, and a word that never changed has nothing to plot.
-    told = [h for h in found if len(h.runs) > 1 and (h.points or h.metric not in RANKS)]
-    share = _POINTS_ON_A_PAGE // max(1, sum(map(_varies, told)))
+    # Leave out a series of one run, and a status or other word that never changed.
+    plotted = [h for h in found if len(h.runs) > 1 and (h.points or h.metric not in RANKS)]
+    share = _POINTS_ON_A_PAGE // max(1, sum(map(_varies, plotted)))
     allowed = min(max(share, _FEWEST_POINTS), _MOST_POINTS)
     shown = _shown_results(devices)
     return {
         "runs": [(run.run_id, run.started.isoformat(), run.commit_name) for run in runs],
         "series": [
             _series(h, allowed, positions) | {"results": shown.get((h.runs[-1].run_id, h.case), [])}
-            for h in told
+            for h in plotted
         ],
     }
 

@@ -6,7 +6,7 @@ from hwbench.analysis.latest import DeviceResults, ids_of
 from hwbench.analysis.training import questions
 from hwbench.analysis.training.advice import Advice, Candidate, advise
 from hwbench.analysis.training.evidence import autopsy
-from hwbench.analysis.training.trials import Runs, Task, tasks_of
+from hwbench.analysis.training.trials import Runs, TaskRuns, tasks_of
 from hwbench.grouping import grouped
 
 
@@ -44,7 +44,7 @@ def _candidate(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _causes(task: Task) -> list[dict[str, Any]]:
+def _causes(task: TaskRuns) -> list[dict[str, Any]]:
     rates = [runs for whole in task.configurations for runs in whole.by_lr()]
     return [
         _cause(runs, Runs(died))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hwbench.analysis.training.evidence import Verdict, verdict_on
 from hwbench.analysis.training.speeds import Speed, speed_of
-from hwbench.analysis.training.trials import Runs, Task, configuration_name
+from hwbench.analysis.training.trials import Runs, TaskRuns, configuration_name
 from hwbench.store.incidence import binomial_interval_pct
 
 NO_EFFECT = "the switch has no effect: the loss curves equal strict mode's, bit for bit"
@@ -20,7 +20,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Advice:
-    task: Task
+    task: TaskRuns
     baseline: str
     # The fastest first, and those without a speed last.
     candidates: list[Candidate]
@@ -54,7 +54,7 @@ class Advice:
             return f"Not enough evidence: {self._lack}."
         if best.runs.name == self.baseline:
             return f"Stay with {best.runs.name}: nothing faster is shown to match it."
-        unclear = ", so not clearly faster" * bool(best.speed and best.speed.low <= 1)
+        unclear = ", so not clearly faster" if best.speed and best.speed.low <= 1 else ""
         return f"Use {best.runs.name}: {best.speed} the speed of {self.baseline}{unclear}."
 
     @property
@@ -77,7 +77,7 @@ class Advice:
         return f"for {undecided[0].runs.name}, {undecided[0].verdict.reason}"
 
 
-def advise(task: Task) -> Advice:
+def advise(task: TaskRuns) -> Advice:
     # Speed-ups over different baselines cannot be ranked together.
     bases = [result for result in task.results if result.is_base]
     counts = Counter(result.case.variant for result in bases)
@@ -91,7 +91,7 @@ def advise(task: Task) -> Advice:
     return Advice(task, configuration_name(base) if base else "fp32", candidates)
 
 
-def _verdict(runs: Runs, task: Task) -> Verdict:
+def _verdict(runs: Runs, task: TaskRuns) -> Verdict:
     """A switch that does nothing would be recommended whenever noise favoured it."""
     verdict, gain = verdict_on(runs), speed_of(runs, "mode_speedup")
     if verdict.kind != "matches" or runs.emulated or (gain and gain.low > 1):

@@ -28,7 +28,7 @@ def verdict_on(runs: Runs) -> Verdict:
         return Verdict("undecided", reason)
     if len(rates) < LEAST_RATES:
         return Verdict("undecided", f"it ran at 1 learning rate, and needs {LEAST_RATES}")
-    if not any(map(_control_learns, rates)):
+    if not any(map(_fp32_learns, rates)):
         return Verdict("undecided", "fp32 itself learns nothing at these rates")
     worst = max(1, math.ceil(100 * max(map(abs, runs.numbers("loss_excess_pct"))) - 1e-9)) / 100
     return Verdict("matches", f"no run's loss is more than {worst:.2f}% from fp32's")
@@ -46,7 +46,7 @@ def autopsy(result: Result) -> str:
         text += f", after {origin} had sent the weights astray"
     if math.isnan(seen):
         return f"{text}, though the loss stayed finite"
-    return text + f", and in the loss at step {seen:.0f}" * (seen > step + 1)
+    return f"{text}, and in the loss at step {seen:.0f}" if seen > step + 1 else text
 
 
 def _share(some: Sequence[Result], runs: Runs) -> str:
@@ -62,10 +62,10 @@ def _divergence_reason(runs: Runs) -> str | None:
     if not (diverged := runs.having("diverged")):
         return None
     own = Runs(diverged)
-    loss, control = (significant(own.median(name)) for name in ("final_loss", "control_loss"))
+    loss, fp32_loss = (significant(own.median(name)) for name in ("final_loss", "control_loss"))
     return (
         f"diverged without a NaN in {_share(diverged, runs)}: loss {loss} against fp32's "
-        f"{control}, weights up to {significant(own.median('largest_weight'))}{_mechanism(own)}"
+        f"{fp32_loss}, weights up to {significant(own.median('largest_weight'))}{_mechanism(own)}"
     )
 
 
@@ -109,7 +109,7 @@ def _doubt(runs: Runs) -> str | None:
     return None
 
 
-def _control_learns(runs: Runs) -> bool:
+def _fp32_learns(runs: Runs) -> bool:
     """Without a trivial predictor, the untrained model is the one to beat."""
     beaten = runs.mean("trivial_loss")
     if math.isnan(beaten):

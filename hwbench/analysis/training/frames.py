@@ -17,7 +17,7 @@ def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
             yield {
                 "task": task.name,
                 "lr": runs.lr,
-                "name": runs.name + " (emulated)" * runs.emulated,
+                "name": f"{runs.name} (emulated)" if runs.emulated else runs.name,
                 "precision": runs.first.precision,
                 "seeds": len(runs.results),
                 **{outcome: len(runs.having(outcome)) for outcome in OUTCOMES},

@@ -34,7 +34,7 @@ def _safety(reduced: Candidate, strict: Candidate | None) -> str:
     if strict and strict.verdict.kind == kind == "rejected":
         return "not enough evidence, because it fails in strict mode too."
     answer = {"matches": "safe", "rejected": "not safe", "undecided": "not enough evidence"}[kind]
-    return f"{answer}{' in emulation' * reduced.runs.emulated}: {reason}."
+    return f"{answer} in emulation: {reason}." if reduced.runs.emulated else f"{answer}: {reason}."
 
 
 def _gain(reduced: Candidate) -> str:
@@ -62,7 +62,7 @@ def _survivals(advice: Advice, device: DeviceResults) -> Iterator[tuple[str, str
         if not (steps and gemm > 0):
             continue
         chosen, step = max(steps, key=lambda pair: (pair[0].verdict.kind == "matches", pair[1]))
-        unproven = ", which is not shown to match fp32" * (chosen.verdict.kind != "matches")
+        unproven = "" if chosen.verdict.kind == "matches" else ", which is not shown to match fp32"
         facts = (
             f"its peak GEMM runs at {ratio(gemm)}x the speed of fp32's, and a whole step at "
             f"{ratio(step)}x with {chosen.runs.name}{unproven}"

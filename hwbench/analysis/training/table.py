@@ -8,7 +8,7 @@ from hwbench.analysis import cells
 from hwbench.analysis.columns import CASE, Heading
 from hwbench.analysis.latest import DeviceResults, Result
 from hwbench.analysis.training.evidence import autopsy
-from hwbench.analysis.training.trials import OUTCOMES, Runs, Task, tasks_of
+from hwbench.analysis.training.trials import OUTCOMES, Runs, TaskRuns, tasks_of
 from hwbench.grouping import grouped
 from hwbench.store.incidence import binomial_interval_pct
 
@@ -136,7 +136,7 @@ _COLUMNS = (
 HEADINGS: list[Heading] = [CASE, *_COLUMNS]
 
 
-def by_rate(task: Task) -> Iterator[tuple[str, list[Runs]]]:
+def by_rate(task: TaskRuns) -> Iterator[tuple[str, list[Runs]]]:
     parts = (part for runs in task.configurations for part in runs.by_lr())
     for lr, own in grouped(parts, lambda part: part.lr).items():
         yield f"{task.name} lr={lr:g}", own
@@ -163,7 +163,7 @@ def training_notes(device: DeviceResults) -> Iterator[str]:
             for runs in own:
                 died = grouped(runs.having("non-finite"), lambda r: r.values.get("nan_cause"))
                 for cause, (first, *others) in died.items():
-                    alike = f", and {len(others)} more" * bool(others)
+                    alike = f", and {len(others)} more" if others else ""
                     seed = first.values.get("seed")
                     yield f"{name} {runs.name}, seed {seed}{alike}: {autopsy(first)}"
                     remedies[first.values.get("nan_origin", cause)] = first.values.get("nan_remedy")

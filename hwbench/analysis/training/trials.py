@@ -73,7 +73,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskRuns:
     """Runs that may be compared: of one model, on the same data, by the same update rule."""
 
     name: str
@@ -106,7 +106,7 @@ def _is_whole(result: Result) -> bool:
     return named and has_numbers and len(steps) == len(losses) > 0
 
 
-def tasks_of(device: DeviceResults) -> list[Task]:
+def tasks_of(device: DeviceResults) -> list[TaskRuns]:
     def identity(result: Result) -> tuple[str, object, int]:
         name = _spelt(result, ("workload", "size", "optimizer", "steps"))
         return name, result.values.get("data_digest"), result.record.method_version
@@ -114,7 +114,7 @@ def tasks_of(device: DeviceResults) -> list[Task]:
     tasks = grouped(filter(_is_whole, device.passed("convergence")), identity)
     namesakes = Counter(name for name, *_ in tasks)
     return [
-        Task(
+        TaskRuns(
             f"{name} (data {digest})" if namesakes[name] > 1 else name,
             list(map(Runs, grouped(results, configuration_name).values())),
         )

@@ -9,14 +9,14 @@ from typing import Literal
 
 import numpy as np
 
-from hwbench.analysis.tracking import rule
-from hwbench.analysis.tracking.acknowledgements import Acknowledgement
-from hwbench.analysis.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
-from hwbench.analysis.tracking.environments import Environment
-from hwbench.analysis.tracking.observations import CEILING_PROBE, LOSS, STATUS, is_discrete
-from hwbench.analysis.tracking.series import Floats, Gathering, Series
-from hwbench.analysis.tracking.steps import Step, StepFinder
 from hwbench.grouping import grouped
+from hwbench.tracking import gate
+from hwbench.tracking.acknowledgements import Acknowledgement
+from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
+from hwbench.tracking.environments import Environment
+from hwbench.tracking.observations import CEILING_PROBE, LOSS, STATUS, is_discrete
+from hwbench.tracking.series import Floats, Gathering, Series
+from hwbench.tracking.steps import Step, StepFinder
 
 # A regression is new for this many runs from the one in which it first showed.
 NEW_FOR_RUNS = 7
@@ -184,7 +184,7 @@ def _was_known(series: Series, finder: StepFinder, step: Step) -> bool:
 
 def _control_points(series: Series, finder: StepFinder) -> list[ChangePoint]:
     """Where the control moved, and with it everything: the ratio does not show that."""
-    none, bare = np.zeros_like(series.controls), replace(finder, drift=rule.BARE_DRIFT)
+    none, bare = np.zeros_like(series.controls), replace(finder, drift=gate.BARE_DRIFT)
     return [
         _point(series, step, finder.threshold_pct, None, "control")
         for step in bare.find(series.controls, none, none)
@@ -200,6 +200,7 @@ def _point(
     explains = (
         metric in (STATUS, "nonfinite") and step.worse and step.after.stop == len(series.runs)
     )
+    pace = "in smaller steps" if step.gradual else ""
     change = Change(
         device=series.case.device,
         case=series.newest.label,
@@ -214,7 +215,7 @@ def _point(
         threshold_percent=threshold,
         verdict=verdict_of("worse" if step.worse else "better", metric, result.unit, after),
         regression=standing == "new",
-        note=series.newest.reason if explains else "in smaller steps" * step.gradual,
+        note=series.newest.reason if explains else pace,
     )
     runs = series.runs[step.before.stop - 1], series.runs[step.after.start]
     return ChangePoint(step.after.start, *runs, change, standing)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from hwbench.analysis.tracking.observations import RANKS, STATUS
-from hwbench.analysis.tracking.rule import Direction, Shift
-from hwbench.analysis.tracking.units import depends_on_a_clock
+from hwbench.tracking.gate import Direction, Shift
+from hwbench.tracking.observations import RANKS, STATUS
+from hwbench.tracking.units import depends_on_a_clock
 
 # A larger difference of levels is a step from or to zero, a non-finite value or the other sign.
 _LARGEST_RATIO_LOG = 100

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from hwbench.analysis.tracking.reports import Report, Section
+from hwbench.tracking.reports import Report, Section
 
 # A comment may have 65,536 characters.
 _MOST_CHARACTERS = 60_000
@@ -52,5 +52,5 @@ def _as_text(text: str) -> str:
     if not text or _HARMLESS.fullmatch(text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    gap = " " * (len(fence) > 1 or text.endswith("\\"))
+    gap = " " if len(fence) > 1 or text.endswith("\\") else ""
     return f"{fence}{gap}{text}{gap}{fence}"

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from hwbench.analysis.tracking import rule
-from hwbench.analysis.tracking.rule import Shift, Variance
-from hwbench.analysis.tracking.series import Floats
 from hwbench.errors import InputError
+from hwbench.tracking import gate
+from hwbench.tracking.gate import Shift, Variance
+from hwbench.tracking.series import Floats
 
 # The search is quadratic in a quiet stretch, so a long series is searched in windows.
 _WINDOW, _OVERLAP = 400, 40
@@ -70,14 +70,14 @@ class StepFinder:
                 return Shift(size, size, size), 0.0
             near = levels[before][-_NEIGHBOURS:], levels[after][:_NEIGHBOURS]
             moved = float(np.median(controls[after]) - np.median(controls[before]))
-            mismatch = Variance((rule.CONTROL_MISMATCH * moved) ** 2)
+            mismatch = Variance((gate.CONTROL_MISMATCH * moved) ** 2)
             shifts, noises = [], list(_estimates_of_noise(near, assumed))
             if self.repeats_exactly and all(part.min() == part.max() for part in near):
-                noises = [rule.moderated(assumed, 0.0, 0)]
+                noises = [gate.moderated(assumed, 0.0, 0)]
             for noise in noises:
                 spread = sum(_variance_of(variances[part], noise) for part in (before, after))
                 parts = Variance(spread, noise.freedom), mismatch
-                shifts.append(rule.shift_with_interval(size, parts, self.tests))
+                shifts.append(gate.shift_with_interval(size, parts, self.tests))
             return min(shifts, key=lambda shift: shift.high), moved
 
         steps = []
@@ -118,11 +118,11 @@ def _noise(differences: Floats, assumed: float) -> Variance:
     sizes, count = np.sort(np.abs(differences)), len(differences)
     clipped = max(2, int(_CLIPPED_SHARE * count))
     if count <= clipped + 1:
-        return rule.moderated(assumed, 0.0, 0)
+        return gate.moderated(assumed, 0.0, 0)
     squares = np.minimum(sizes, sizes[-1 - clipped]) ** 2
     # Neighbouring differences share a run, and the clipped ones tell little.
     freedom = (count - clipped) * 2 / 3
-    return rule.moderated(assumed, freedom * float(squares.mean()) / 2 / _VARIANCE_LEFT, freedom)
+    return gate.moderated(assumed, freedom * float(squares.mean()) / 2 / _VARIANCE_LEFT, freedom)
 
 
 def _estimates_of_noise(stretches: Sequence[Floats], assumed: float) -> Iterator[Variance]:

@@ -8,9 +8,6 @@ from functools import cache
 from operator import truediv
 from typing import NamedTuple
 
-from hwbench.analysis.tracking import rule
-from hwbench.analysis.tracking.rule import Variance
-from hwbench.analysis.tracking.units import depends_on_a_clock, normalised
 from hwbench.store.schema import (
     FAILURES,
     AxisValue,
@@ -20,6 +17,9 @@ from hwbench.store.schema import (
     Record,
     Run,
 )
+from hwbench.tracking import gate
+from hwbench.tracking.gate import Variance
+from hwbench.tracking.units import depends_on_a_clock, normalised
 
 TIME, LOSS, STATUS, OUTCOME = "median_ms", "final_loss", "status", "outcome"
 CEILING_PROBE = "ceiling probe"
@@ -112,10 +112,10 @@ class Observed(NamedTuple):
         if metric in (own := self.plan.thresholds.get(self.planned.benchmark, {})):
             return own[metric]
         if is_timed:
-            return rule.TIME_THRESHOLD_PCT
+            return gate.TIME_THRESHOLD_PCT
         if is_discrete(metric):
             return 0.0
-        return rule.LOSS_THRESHOLD_PCT if metric == LOSS else rule.OTHER_THRESHOLD_PCT
+        return gate.LOSS_THRESHOLD_PCT if metric == LOSS else gate.OTHER_THRESHOLD_PCT
 
 
 def is_discrete(metric: str) -> bool:
@@ -185,15 +185,15 @@ def level_of(value: float, higher_is_better: bool = False) -> float:
 
 
 def _observation(name: str, value: float, metric: Metric, record: Record) -> Observation:
-    unit, factor = normalised(metric.unit or "ms" * (name == TIME))
+    unit, factor = normalised(metric.unit or ("ms" if name == TIME else ""))
     value, higher = value * factor, metric.better == "higher"
     log = level_of(value, higher)
     if name == TIME:
-        bare = Level(log, rule.BARE_DRIFT, _time_variance(record))
+        bare = Level(log, gate.BARE_DRIFT, _time_variance(record))
         return Observation(value, unit, False, bare, _controlled(record))
     if name == LOSS:
-        return Observation(value, unit, higher, Level(log, rule.LOSS_DRIFT))
-    return Observation(value, unit, higher, Level(log, rule.BARE_DRIFT * depends_on_a_clock(unit)))
+        return Observation(value, unit, higher, Level(log, gate.LOSS_DRIFT))
+    return Observation(value, unit, higher, Level(log, gate.BARE_DRIFT * depends_on_a_clock(unit)))
 
 
 def _time_variance(record: Record) -> Variance:
@@ -208,7 +208,7 @@ def _controlled(record: Record) -> Controlled | None:
     samples = record.samples
     times, beside = samples.get("time_ms", ()), samples.get("control_ms")
     name = str(record.details.get("control", "control"))
-    # The peak product is torch's own, so it would hide a slower one.
+    # The peak product runs torch's GEMM too, so a ratio to it would hide a slower GEMM.
     if beside is None and "ceiling_gb_per_s" in samples and "ceiling_tflop_per_s" not in samples:
         name, beside = CEILING_PROBE, [rate and 1 / rate for rate in samples["ceiling_gb_per_s"]]
     if not beside or len(beside) != len(times):
@@ -225,7 +225,7 @@ def _controlled(record: Record) -> Controlled | None:
     else:
         log, variance = _log_median(passes[0]), _variance_of_median(passes[0])
     pooled = len(passes) > 1 and name != CEILING_PROBE
-    drift = rule.CONTROLLED_DRIFT if pooled else rule.CEILING_DRIFT
+    drift = gate.CONTROLLED_DRIFT if pooled else gate.CEILING_DRIFT
     ratio = Level(log, drift, _when_disturbed(variance, record))
     return Controlled(name, ratio, _log_median(ordered))
 

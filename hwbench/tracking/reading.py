@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from hwbench.analysis.tracking.series import Gathering, gather
 from hwbench.store.folders import StoredRuns, each_readable_run, run_files_in
 from hwbench.store.newest import NewestRuns, newest_of
 from hwbench.store.schema import Run
+from hwbench.tracking.series import Gathering, gather
 
 # Fewer files would not repay a process's start.
 _FILES_PER_PROCESS, _MOST_PROCESSES = 200, 8

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from hwbench.analysis.tracking.environments import Environment, environment_of
-from hwbench.analysis.tracking.observations import STATUS, CaseId, Observed, observe
 from hwbench.errors import InputError
 from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
+from hwbench.tracking.environments import Environment, environment_of
+from hwbench.tracking.observations import STATUS, CaseId, Observed, observe
 
 Floats = NDArray[np.float64]
 
@@ -70,7 +70,7 @@ class Gathering:
         self._files += other._files
 
     def series(self) -> Iterator[Series]:
-        """It gives its points up as it goes, so that they are never in memory twice."""
+        """This empties the gathering as it goes, so that no series is in memory twice."""
         files, nights = self._files, _nights(self._files)
         for key in list(self._points):
             own = self._points.pop(key)

@@ -1,4 +1,4 @@
-"""The gate's rule, and what it assumes about noise. `scripts/calibrate_gate.py` measures it.
+"""When a change is a regression, and the noise that is assumed. See `scripts/calibrate_gate.py`.
 
 Changes are judged as differences of levels: natural logarithms, in which higher is worse.
 """

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from statistics import median
 
 from hwbench.analysis.cells import significant
-from hwbench.analysis.tracking.changes import Change
-from hwbench.analysis.tracking.comparison import CONTROL_SLOWER, Comparison, Sides
-from hwbench.analysis.tracking.environments import Environment, differences
-from hwbench.analysis.tracking.history import ChangePoint, History
-from hwbench.analysis.tracking.observations import CEILING_PROBE, LOSS, STATUS, TIME
 from hwbench.grouping import grouped
+from hwbench.tracking.changes import Change
+from hwbench.tracking.comparison import CONTROL_SLOWER, Comparison, Sides
+from hwbench.tracking.environments import Environment, differences
+from hwbench.tracking.history import ChangePoint, History
+from hwbench.tracking.observations import CEILING_PROBE, LOSS, STATUS, TIME
 from hwbench.wording import counted, first_few
 
 _QUIET_VERDICTS = ("no slower", "no worse", "not judged")
@@ -69,14 +69,15 @@ def comparison_report(comparison: Comparison) -> Report:
     headline = counted(regressions, "regression") if regressions else "No regression found"
     return Report(
         f"{headline} in {counted(len(changes), 'result')}: {tally or 'nothing was measured'}",
-        [_SAME_CODE] * any(sides.ran_the_same_code for sides in comparison.sides)
-        + _comparison_remarks(changes),
+        _comparison_remarks(comparison),
         [section for section in sections if section.rows],
     )
 
 
-def _comparison_remarks(changes: list[Change]) -> list[str]:
-    remarks = []
+def _comparison_remarks(comparison: Comparison) -> list[str]:
+    changes, remarks = comparison.changes, []
+    if any(sides.ran_the_same_code for sides in comparison.sides):
+        remarks.append(_SAME_CODE)
     controlled = [change for change in changes if change.control_percent is not None]
     if controlled:
         remarks.append(_ABOUT_CONTROLS)
@@ -156,10 +157,12 @@ def history_report(found: Sequence[History]) -> Report:
     )
     headline = counted(regressions, "new regression") if regressions else "No new regression"
     controlled = any(point.change.control for history in found for point in history.points)
-    advice = "To accept one, run hwbench track again with --acknowledge and its id."
+    remarks = [_ABOUT_CONTROLS] if controlled else []
+    if regressions:
+        remarks.append("To accept one, run hwbench track again with --acknowledge and its id.")
     return Report(
         f"{headline} in {len(found)} series of {counted(runs, 'run')}",
-        [_ABOUT_CONTROLS] * controlled + [advice] * bool(regressions),
+        remarks,
         [section for section in sections if section.rows],
     )
 

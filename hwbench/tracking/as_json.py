@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hwbench.analysis.tracking.comparison import Comparison
-from hwbench.analysis.tracking.environments import Environment, differences
-from hwbench.analysis.tracking.history import History
 from hwbench.store.codec import spell_floats
+from hwbench.tracking.comparison import Comparison
+from hwbench.tracking.environments import Environment, differences
+from hwbench.tracking.history import History
 
 
 def comparison_json(comparison: Comparison, gaps: Sequence[str]) -> str:

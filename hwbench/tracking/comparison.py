@@ -7,10 +7,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import NamedTuple
 
-from hwbench.analysis.tracking import rule
-from hwbench.analysis.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
-from hwbench.analysis.tracking.environments import Environment, differences, environment_of
-from hwbench.analysis.tracking.observations import (
+from hwbench.errors import InputError
+from hwbench.grouping import grouped
+from hwbench.store.folders import fullness
+from hwbench.store.schema import Run
+from hwbench.tracking import gate
+from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
+from hwbench.tracking.environments import Environment, differences, environment_of
+from hwbench.tracking.gate import Variance
+from hwbench.tracking.observations import (
     LOSS,
     STATUS,
     TIME,
@@ -20,11 +25,6 @@ from hwbench.analysis.tracking.observations import (
     Observed,
     observe,
 )
-from hwbench.analysis.tracking.rule import Variance
-from hwbench.errors import InputError
-from hwbench.grouping import grouped
-from hwbench.store.folders import fullness
-from hwbench.store.schema import Run
 
 CONTROL_SLOWER = "control slower too"
 NOT_COMPARABLE = "not comparable"
@@ -227,7 +227,7 @@ def _status_change(device: str, base: _Repeats, new: _Repeats) -> Change:
         after=after,
         verdict=verdicts.get((before, after), after),
         regression=worse and gates,
-        note=_joined(reason, "a peer" * (worse and not gates)),
+        note=_joined(reason, "a peer" if worse and not gates else ""),
     )
 
 
@@ -281,7 +281,7 @@ def _difference(
         return _Difference(device, metric, case, before, after, *bare)
     size, variances = _between([own.ratio for own in olds], [own.ratio for own in news])
     moved = fmean(own.control for own in news) - fmean(own.control for own in olds)
-    variances.append(Variance((rule.CONTROL_MISMATCH * moved) ** 2))
+    variances.append(Variance((gate.CONTROL_MISMATCH * moved) ** 2))
     return _Difference(device, metric, case, before, after, size, variances, control, moved)
 
 
@@ -297,7 +297,7 @@ def _between(base: list[Level], new: list[Level]) -> tuple[float, list[Variance]
         for side, mean in zip((base, new), means, strict=True)
         for level in side
     )
-    per_run = rule.moderated(assumed, squares, len(levels) - 2)
+    per_run = gate.moderated(assumed, squares, len(levels) - 2)
     spread = sum(
         max(per_run.value, fmean(level.variance.value for level in side)) / len(side)
         for side in (base, new)
@@ -308,7 +308,7 @@ def _between(base: list[Level], new: list[Level]) -> tuple[float, list[Variance]
 def _judged(found: _Difference, for_times: float | None, tests: int) -> Change:
     case, metric = found.case, found.metric
     result, threshold = case.results[metric], case.threshold_pct(metric, for_times)
-    shift = rule.shift_with_interval(found.size, found.variances, tests)
+    shift = gate.shift_with_interval(found.size, found.variances, tests)
     direction = shift.direction(threshold)
     verdict = verdict_of(direction, metric, result.unit, found.after)
     least_moved = min(found.control_shift, found.control_shift + found.size)
@@ -318,6 +318,7 @@ def _judged(found: _Difference, for_times: float | None, tests: int) -> Change:
         verdict = "not judged"
     percent, interval = in_percent(metric, shift, found.before, result.higher_is_better)
     worse = direction == "worse"
+    note = _joined(case.reason if metric == "nonfinite" else "", "" if case.gates else "a peer")
     return Change(
         device=found.device,
         case=case.label,
@@ -332,7 +333,7 @@ def _judged(found: _Difference, for_times: float | None, tests: int) -> Change:
         threshold_percent=threshold,
         verdict=verdict,
         regression=worse and case.gates,
-        note=_joined(case.reason * (metric == "nonfinite"), "a peer" * (not case.gates)) * worse,
+        note=note if worse else "",
     )
 
 
