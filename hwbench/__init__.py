@@ -1,7 +1,8 @@
 """Benchmarks that check a kernel before they time it. `__all__` is the whole public interface."""
 
+from hwbench.analysis.frame import load
 from hwbench.planning.protocol import Case, Timed, benchmark
-from hwbench.store.frame import load
+from hwbench.store.schema import MetricSpec
 from hwbench.version import __version__
 
-__all__ = ["Case", "Timed", "__version__", "benchmark", "load"]
+__all__ = ["Case", "MetricSpec", "Timed", "__version__", "benchmark", "load"]

@@ -1,1 +1,1 @@
-"""The tables behind the terminal output, the figures and the page."""
+"""Put runs and topics together: the tables, findings, figures, exports and the page."""

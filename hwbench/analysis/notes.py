@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from hwbench.analysis.columns import COLUMNS
-from hwbench.analysis.latest import Result
-from hwbench.analysis.training.trials import configuration_name
+from hwbench.results.result import Result
+from hwbench.topics import common, topic_of
 from hwbench.wording import first_few
 
 _CASES_NAMED_PER_NOTE = 3
@@ -13,28 +12,18 @@ _FLAGS = {
     "host_bound_pct": "device time includes waiting for the host",
     "other_processes": "(!) other processes were using the card",
     "serves_a_display": "the card also serves a display, so keep the screen still during a run",
-    "stalls": "its generated code stalls on this CPU, which inflates the speed-ups marked *",
-    "flushed_to_zero": "denormals were flushed to zero",
 }
 
 
-def notes_on(results: Sequence[Result], *, marks_intervals: bool = True) -> list[str]:
+def notes_on(results: Sequence[Result]) -> list[str]:
     affected: dict[str, list[str]] = {}
     for result in results:
         for remark in remarks_on(result):
-            affected.setdefault(remark, []).append(f"{result.label} {_variant(result)}".strip())
-
-    notes = []
-    written = (column.cell(result) for result in results for column in COLUMNS)
-    if marks_intervals and any(text.startswith("~") for text in written):
-        notes.append("~ marks a figure whose 95% interval spans more than 25%")
-    for remark, cases in affected.items():
-        notes.append(f"{first_few(cases, _CASES_NAMED_PER_NOTE)}: {remark}")
-    return notes
-
-
-def _variant(result: Result) -> str:
-    return configuration_name(result) if result.built_in == "convergence" else result.case.variant
+            variant = topic_of(result.built_in).variant(result)
+            affected.setdefault(remark, []).append(f"{result.label} {variant}".strip())
+    return [
+        f"{first_few(cases, _CASES_NAMED_PER_NOTE)}: {remark}" for remark, cases in affected.items()
+    ]
 
 
 def remarks_on(result: Result) -> Iterator[str]:
@@ -54,7 +43,5 @@ def remarks_on(result: Result) -> Iterator[str]:
         yield "(!) other work took the cores, so do not trust these: run them again"
     if result.number("ceiling_low_pct") > 100:
         yield "faster than the probe, so the true ceiling is higher than measured"
-    if result.number("random_rows_low") > 1 and "row_order" not in values:
-        yield "over 100% of random rows, which sorting the indices allows: sorted rows is the limit"
-    if "plain torch" in str(values.get("backend")):
-        yield "ran in plain torch, not in a fused kernel"
+    yield from topic_of(result.built_in).remarks(result)
+    yield from common.remarks(result)

@@ -6,16 +6,16 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hwbench.analysis.latest import DeviceResults, Result
 from hwbench.grouping import grouped
+from hwbench.results.result import DeviceResults, Result
 from hwbench.store.schema import Run
+from hwbench.topics import common
 
-# Of two that differ, either could be the odd one.
+# If only two cards differ, nothing says which one is the outlier.
 FEWEST_DEVICES = 3
 # How far off is far: as a ratio, and in median deviations of the class. A benchmark is judged by
 # the median of its cases. One case alone is noisier, and among hundreds some are off by chance.
 _FAR_FOR_A_BENCHMARK, _FAR_FOR_A_CASE = (1.1, 6), (1.5, 12)
-_TIMED_ON_THE_HOST = ("launch_latency", "transfer", "offload", "convergence")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _judged(name: str, devices: list[DeviceResults]) -> DeviceClass:
 
 
 def _conditions(result: Result, run: Run) -> Hashable:
-    """What must be equal before a difference can be laid at the card's door."""
+    """What must be equal on two cards before a difference in time is blamed on a card."""
     header = run.header
     return (
         result.record.method_version,
@@ -90,7 +90,7 @@ def _conditions(result: Result, run: Run) -> Hashable:
         result.case.variant,
         frozenset(header.packages.items()),
         header.commit,
-        header.device.details.get("host_cpu") if result.built_in in _TIMED_ON_THE_HOST else None,
+        header.device.details.get("host_cpu") if result.declaration.depends_on_host else None,
     )
 
 
@@ -110,9 +110,7 @@ def _time(result: Result) -> float:
     """NaN where it says more about other work, or about the host, than about the card."""
     if result.disturbed or result.number("host_bound_pct") > 0 or not result.measured:
         return math.nan
-    if (rate := result.number("sustained_tflop_per_s")) > 0:
-        return 1 / rate
-    return result.number("median_ms")
+    return common.relative_time(result)
 
 
 def _standing_out(device: DeviceResults, benchmark: str, gaps: list[_Gap]) -> list[Outlier]:

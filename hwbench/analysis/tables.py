@@ -1,70 +1,50 @@
 """Results as tables of text, for the terminal and the page alike."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from hwbench.analysis import columns
-from hwbench.analysis.columns import Column, Heading
-from hwbench.analysis.latest import DeviceResults, Result
+from hwbench.analysis.columns import columns_for
 from hwbench.analysis.notes import notes_on
-from hwbench.analysis.training.table import HEADINGS, training_notes, training_rows
 from hwbench.grouping import grouped
+from hwbench.results.columns import Row, Table
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.topic import Topic
 from hwbench.store.schema import FAILURES, Run
+from hwbench.topics import topic_of
 
-
-@dataclass(frozen=True)
-class Row:
-    cells: list[str]
-    starts_group: bool
-    # What its figures come from.
-    results: Sequence[Result]
-    failed: bool = False
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: Sequence[Heading]
-    rows: list[Row]
-    notes: list[str]
-    # Its usual name, if it is one of hwbench's own benchmarks.
-    built_in: str | None
-
-    def without(self, column: Heading) -> "Table":
-        kept = [index for index, other in enumerate(self.columns) if other is not column]
-        rows = [replace(row, cells=[row.cells[index] for index in kept]) for row in self.rows]
-        return replace(self, columns=[self.columns[index] for index in kept], rows=rows)
+_ON_VAGUE_FIGURES = "~ marks a figure whose 95% interval spans more than 25%"
 
 
 def device_tables(device: DeviceResults) -> list[Table]:
     """One table per benchmark. A case that was left out gets a note in place of a row."""
-    tables = []
+    return [table for _, table in tables_with_topics(device)]
+
+
+def tables_with_topics(device: DeviceResults) -> Iterator[tuple[Topic, Table]]:
     for benchmark, results in grouped(device.results, lambda r: r.record.benchmark).items():
-        if results[0].built_in == "convergence":
-            tables.append(_training_table(device, results))
-            continue
-        tried = [r for r in results if r.record.status in ("ok", *FAILURES)]
-        every = [*columns.naming_columns(tried), *columns.value_columns(tried)]
-        shown = _in_use(every, tried)
-        rows = [
-            Row(_cells(shown, result, first), first, [result], result.record.status in FAILURES)
-            for result, first in _with_group_starts(tried)
+        topic = topic_of(results[0].built_in)
+        table = topic.table(device, benchmark) if topic.table else _by_case(device, results, topic)
+        is_vague = any(cell.vague for row in table.rows for cell in row.values)
+        notes = [*table.notes, *([_ON_VAGUE_FIGURES] if is_vague else []), *notes_on(results)]
+        empty = [
+            column
+            for index, column in enumerate(table.columns)
+            if not any(row.values[index].text for row in table.rows)
         ]
-        imported = results[0].values["provenance"] == "imported"
-        title = benchmark if imported else f"{benchmark} ({_cache_state(device, benchmark)})"
-        tables.append(Table(title, shown, rows, notes_on(results), results[0].built_in))
-    return tables
+        yield topic, replace(table.without(*empty), notes=notes)
 
 
-def _training_table(device: DeviceResults, results: list[Result]) -> Table:
-    rows = [Row(*row) for row in training_rows(device)]
-    notes = [*training_notes(device), *notes_on(results, marks_intervals=False)]
-    title = f"{results[0].record.benchmark} (seeds taken together)"
-    table = Table(title, HEADINGS, rows, notes, "convergence")
-    for index, heading in enumerate(HEADINGS):
-        if not any(row.cells[index] for row in rows):
-            table = table.without(heading)
-    return table
+def _by_case(device: DeviceResults, results: list[Result], topic: Topic) -> Table:
+    tried = [result for result in results if result.record.status in ("ok", *FAILURES)]
+    columns = columns_for(tried, topic)
+    rows = [
+        Row([c.cell(r) for c in columns], r is group[0], [r], r.record.status in FAILURES)
+        for group in grouped(tried, lambda r: (r.record.method_version, r.group)).values()
+        for r in group
+    ]
+    benchmark, imported = results[0].record.benchmark, results[0].values["provenance"] == "imported"
+    title = benchmark if imported else f"{benchmark} ({_cache_state(device, benchmark)})"
+    return Table(title, columns, rows, [])
 
 
 def run_facts(run: Run, to_finish: Callable[[Run], str]) -> list[str]:
@@ -86,20 +66,6 @@ def run_facts(run: Run, to_finish: Callable[[Run], str]) -> list[str]:
             f"To go on: {to_finish(run)}"
         )
     return facts
-
-
-def _in_use(candidates: Sequence[Column], results: list[Result]) -> list[Column]:
-    return [column for column in candidates if any(map(column.cell, results))]
-
-
-def _with_group_starts(results: list[Result]) -> list[tuple[Result, bool]]:
-    groups = grouped(results, lambda result: (result.record.method_version, result.group))
-    return [(result, result is group[0]) for group in groups.values() for result in group]
-
-
-def _cells(shown: Sequence[Column], result: Result, starts_group: bool) -> list[str]:
-    repeats = () if starts_group else (columns.CASE,)
-    return ["" if column in repeats else column.cell(result) for column in shown]
 
 
 def _cache_state(device: DeviceResults, benchmark: str) -> str:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from hwbench.analysis.latest import DeviceResults, latest_by_device
-from hwbench.analysis.training import questions
-from hwbench.analysis.training.advice import Advice, Candidate, advise
-from hwbench.analysis.training.table import autocast_caveat
-from hwbench.analysis.training.trials import tasks_of
+from hwbench.analysis.latest import latest_by_device
 from hwbench.cli.terminal import say
 from hwbench.device_kinds import kind_of
+from hwbench.results.result import DeviceResults
 from hwbench.store.schema import Run
+from hwbench.topics.training import questions
+from hwbench.topics.training.advice import Advice, Candidate, advise
+from hwbench.topics.training.table import autocast_caveat
+from hwbench.topics.training.trials import tasks_of
 from hwsuites.convergence.recipes import MODES, RECIPES, Configuration
 from hwsuites.convergence.snippet import torch_lines
 

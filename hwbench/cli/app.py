@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from hwbench.analysis.export import EXPORTERS
+from hwbench.analysis.frame import rows_at
 from hwbench.cli.terminal import print_grid, print_runs, remark, say
 from hwbench.errors import InputError, choose
 from hwbench.running.worker import Worker, WorkerError
-from hwbench.store.export import EXPORTERS
 from hwbench.store.files import write_whole
 from hwbench.store.folders import StoredRuns
-from hwbench.store.frame import rows_at
 from hwbench.store.newest import newest_of
 from hwbench.store.runfile import SUFFIX
 
@@ -133,7 +133,7 @@ def list_() -> None:
 @app.command()
 def info() -> None:
     """Describe the devices and the software that a run would use."""
-    from hwbench.analysis.cells import size
+    from hwbench.results.numbers import size
 
     with Worker([]) as worker:
         machine = worker.describe_machine()

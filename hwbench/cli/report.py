@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from hwbench.analysis.figure_data import Frames, figure_frames
-from hwbench.analysis.latest import DeviceResults, latest_by_device
+from hwbench.analysis.latest import latest_by_device
 from hwbench.analysis.page.content import page_content
 from hwbench.errors import InputError, choose
 from hwbench.hardware.catalogue import cards
+from hwbench.results.result import DeviceResults
 from hwbench.store.files import write_whole
 from hwbench.store.folders import StoredRuns
 from hwbench.store.newest import newest_of

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,12 +12,12 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from hwbench.analysis.columns import CASE, Heading
-from hwbench.analysis.findings import findings
-from hwbench.analysis.findings.finding import Finding
-from hwbench.analysis.findings.fleet import fleet_findings
+from hwbench.analysis.findings import findings, fleet_findings
 from hwbench.analysis.latest import latest_by_device
-from hwbench.analysis.tables import Row, Table, device_tables, run_facts
+from hwbench.analysis.tables import device_tables, run_facts
+from hwbench.results.cells import EMPTY
+from hwbench.results.columns import CASE, Heading, Row, Table
+from hwbench.results.finding import Finding
 from hwbench.store.folders import command_to_finish
 from hwbench.store.schema import Run
 
@@ -58,7 +59,7 @@ def print_runs(runs: Sequence[Run], to_finish: Callable[[Run], str] = command_to
             for fact in run_facts(run, to_finish):
                 say(fact)
         for table in device_tables(device):
-            _print_table(table)
+            _print_table(_naming_each_group_once(table))
         if found := findings(device):
             say("")
             say("Findings", "bold")
@@ -75,6 +76,13 @@ def _print_findings(found: Iterable[Finding]) -> None:
         else:
             say(f"- {finding.text}")
     say("")
+
+
+def _naming_each_group_once(table: Table) -> Table:
+    if CASE not in table.columns[:1]:
+        return table
+    rows = [r if r.starts_group else replace(r, values=[EMPTY, *r.values[1:]]) for r in table.rows]
+    return replace(table, rows=rows)
 
 
 def _print_table(table: Table) -> None:

@@ -39,7 +39,15 @@ def make_plan(suite: Suite, selections: Sequence[str] = ()) -> Plan:
         raise InputError(f"these values do not go together: {' '.join(selections)}. Select fewer")
     cases = [case for group in group_cases(unique.values()) for case in group]
     defaults = {grid.benchmark.name: _defaults_in_use(grid.benchmark, cases) for grid in grids}
-    return Plan(suite.name, suite.settings, cases, defaults, suite.models, suite.thresholds)
+    return Plan(
+        suite.name,
+        suite.settings,
+        cases,
+        defaults,
+        suite.models,
+        suite.thresholds,
+        declarations={grid.benchmark.name: grid.benchmark.declaration for grid in grids},
+    )
 
 
 def _defaults_in_use(benchmark: Benchmark, cases: Sequence[PlannedCase]) -> Axes:

@@ -6,8 +6,18 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from hwbench.store.frame import LEADING_COLUMNS
-from hwbench.store.schema import RESERVED_NAMES, Axes, AxisValue, Better, Metric, Provenance
+from hwbench.planning.declarations import completed, to_spec
+from hwbench.store.schema import (
+    LEADING_COLUMNS,
+    Axes,
+    AxisValue,
+    Better,
+    Declaration,
+    Metric,
+    MetricSpec,
+    Provenance,
+)
+from hwbench.topics import is_reserved
 
 T = TypeVar("T")
 
@@ -110,7 +120,7 @@ class Benchmark:
     set_up: Callable[[Case], Timed | Untimed]
     axes: Mapping[str, Sequence[AxisValue]]
     defaults: Mapping[str, AxisValue]
-    metrics: Mapping[str, tuple[str, Better]]
+    specs: Mapping[str, MetricSpec]
     peers: Sequence[str]
     ceilings: Sequence[str]
     memory: Callable[[Case], int]
@@ -131,6 +141,17 @@ class Benchmark:
     parsers: Mapping[str, Callable[[str], AxisValue | None]] = field(default_factory=dict)
     resolved: Callable[[Axes], Axes] = lambda axes: axes
     derived: Callable[[Mapping[str, Metric]], dict[str, Metric]] = lambda metrics: {}
+
+    @property
+    def metrics(self) -> dict[str, tuple[str, Better]]:
+        return {name: (spec.unit, spec.better) for name, spec in self.specs.items()}
+
+    @property
+    def declaration(self) -> Declaration:
+        """What a run stores about this benchmark."""
+        declared = completed(self.built_in, self.specs, self.ratios)
+        on_the_host = self.host_clock or self.host_bound
+        return replace(declared, depends_on_host=True) if on_the_host else declared
 
     @property
     def built_in(self) -> str | None:
@@ -162,7 +183,7 @@ def benchmark(
     axes: Mapping[str, Sequence[AxisValue]],
     name: str | None = None,
     defaults: Mapping[str, AxisValue] | None = None,
-    metrics: Mapping[str, tuple[str, Better]] | None = None,
+    metrics: Mapping[str, MetricSpec | tuple[str, Better]] | None = None,
     peers: Sequence[str] = (),
     ceiling: str | None = None,
     memory: Callable[[Case], int] = lambda case: 0,
@@ -175,8 +196,8 @@ def benchmark(
             and `cuda_graph`, off by default.
         name: what suite files call it; by default the function's name.
         defaults: the value of an axis that a suite leaves out. Without one it takes all values.
-        metrics: for each metric that the check returns, its unit and "lower", "higher" or
-            "neither" for the better direction.
+        metrics: a `MetricSpec` for each metric that the check returns. A pair such as
+            ("ms", "lower") is short for one with only a unit and a better direction.
         peers: values of `impl` that are other people's code, whose failure does not fail a run.
             Speed-ups are relative to the first of them that was timed.
         ceiling: a benchmark whose best GB/s is sampled beside this one's, such as "bandwidth".
@@ -197,14 +218,12 @@ def benchmark(
     for axis, value in all_defaults.items():
         if value not in all_axes.get(axis, ()):
             raise ValueError(f"the default {value!r} is not a value of an axis {axis!r}")
-    for metric, (_, better) in (metrics or {}).items():
-        if better not in ("lower", "higher", "neither"):
-            raise ValueError(f"metric {metric!r} must be better 'lower', 'higher' or 'neither'")
+    specs = {metric: to_spec(metric, given) for metric, given in (metrics or {}).items()}
 
     def register(set_up: SetUp) -> SetUp:
         chosen = name or set_up.__name__
         if chosen in REGISTRY and REGISTRY[chosen].set_up.__module__ != set_up.__module__:
-            if REGISTRY[chosen].built_in in (None, *RESERVED_NAMES):
+            if REGISTRY[chosen].built_in is None or is_reserved(chosen):
                 raise ValueError(f"there already is a benchmark {chosen!r}: pass another name")
             _displace(chosen)
         REGISTRY[chosen] = Benchmark(
@@ -213,7 +232,7 @@ def benchmark(
             set_up=set_up,
             axes=all_axes,
             defaults=all_defaults,
-            metrics=metrics or {},
+            specs=specs,
             peers=peers,
             ceilings=[ceiling] if ceiling else [],
             memory=memory,

@@ -6,7 +6,7 @@ from hwbench.errors import InputError, choose, quote
 from hwbench.planning.protocol import REGISTRY, Benchmark, registered
 from hwbench.store.schema import Thresholds
 
-_EXAMPLE = "as in [thresholds.optimizer] and then median_ms = 8"
+_EXAMPLE = "as in [thresholds.BENCHMARK] and then median_ms = 8"
 
 
 def to_thresholds(tables: Any, *, preset: bool) -> Thresholds:
@@ -31,5 +31,5 @@ def to_thresholds(tables: Any, *, preset: bool) -> Thresholds:
 
 
 def _metrics_with_a_direction(benchmark: Benchmark) -> list[str]:
-    declared = [name for name, (_, better) in benchmark.metrics.items() if better != "neither"]
+    declared = [name for name, spec in benchmark.specs.items() if spec.better != "neither"]
     return ["median_ms", "wall_ms", "peak_extra_bytes", *declared]

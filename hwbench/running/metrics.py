@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Sequence
 
 from hwbench.planning.protocol import Timed
-from hwbench.store.schema import Better, Metric
+from hwbench.results.specs import ENGINE_METRICS
+from hwbench.store.schema import Metric, MetricSpec
 from hwbench.timing.sampling import Reading
 from hwbench.timing.statistics import Estimate, median_with_interval, paired_ratio
 
@@ -12,7 +13,11 @@ Metrics = dict[str, Metric]
 Readings = Sequence[Reading]
 Samples = dict[str, list[float]]
 
-_UNITS = {"gb_per_s": "GB/s", "tflop_per_s": "TFLOP/s"}
+
+def measured(name: str, value: float) -> Metrics:
+    """One of the engine's own metrics, with the unit and the direction that its spec has."""
+    spec = ENGINE_METRICS[name]
+    return {name: Metric(value, spec.unit, spec.better)}
 
 
 def samples_of(readings: Readings) -> Samples:
@@ -38,22 +43,20 @@ def _milliseconds(seconds: float | None) -> float | None:
 def time_metrics(samples: Samples, timed: Timed) -> Metrics:
     time = median_with_interval(samples["time_ms"])
     seconds = time.median / 1e3
-    metrics = _with_interval("median{}_ms", time, "ms", "lower")
-    metrics["rounds"] = Metric(len(samples["time_ms"]), "", "neither")
+    metrics = _with_interval("median{}_ms", time, ENGINE_METRICS["median_ms"])
+    metrics |= measured("rounds", len(samples["time_ms"]))
     for rate, amount in work_of(timed).items():
-        metrics[rate] = Metric(amount / seconds, _UNITS[rate], "higher")
+        metrics |= measured(rate, amount / seconds)
     for name, count in timed.counts.items():
         metrics[name] = Metric(float(count), "", "neither")
         metrics[f"{name}_per_s"] = Metric(count / seconds, "1/s", "higher")
 
-    if "wall_ms" in samples:
-        metrics["wall_ms"] = Metric(statistics.median(samples["wall_ms"]), "ms", "lower")
-    if "sm_clock_mhz" in samples:
-        clock = statistics.median(samples["sm_clock_mhz"])
-        metrics["sm_clock_mhz"] = Metric(clock, "MHz", "neither")
+    for name in ("wall_ms", "sm_clock_mhz"):
+        if name in samples:
+            metrics |= measured(name, statistics.median(samples[name]))
     for flag in ("throttled", "host_bound"):
         if flag in samples:
-            metrics[f"{flag}_pct"] = Metric(100 * statistics.mean(samples[flag]), "%", "lower")
+            metrics |= measured(f"{flag}_pct", 100 * statistics.mean(samples[flag]))
     return metrics
 
 
@@ -61,16 +64,13 @@ def times_per(samples: Samples, work: float) -> Samples:
     return {name: [v / work for v in values] for name, values in samples.items() if "_ms" in name}
 
 
-def ratio_metrics(name: str, own: Samples, baseline: Samples) -> Metrics:
-    """How many times as fast as the baseline; or, under the name "slowdown", as slow."""
-    if name == "slowdown":
-        ratio = paired_ratio(own["time_ms"], baseline["time_ms"])
-        return _with_interval("slowdown{}", ratio, "x", "lower")
-    ratio = paired_ratio(baseline["time_ms"], own["time_ms"])
-    metrics = _with_interval(name + "{}", ratio, "x", "higher")
+def ratio_metrics(name: str, spec: MetricSpec, own: Samples, baseline: Samples) -> Metrics:
+    """How many times as fast as the baseline; or as slow, for a ratio that is better lower."""
+    above, below = (own, baseline) if spec.better == "lower" else (baseline, own)
+    metrics = _with_interval(name + "{}", paired_ratio(above["time_ms"], below["time_ms"]), spec)
     if name == "speedup" and "wall_ms" in own:
         wall = paired_ratio(baseline["wall_ms"], own["wall_ms"]).median
-        metrics["wall_speedup"] = Metric(wall, "x", "higher")
+        metrics |= measured("wall_speedup", wall)
     return metrics
 
 
@@ -85,18 +85,19 @@ def ceiling_metrics(samples: Samples, timed: Timed) -> Metrics:
 
     The call can be no faster than the slower of its bytes and its operations allow.
     """
-    metrics, floors = {}, []
+    metrics: Metrics = {}
+    floors = []
     for rate, amount in work_of(timed).items():
         if ceilings := samples.get(f"ceiling_{rate}"):
-            metrics[f"ceiling_{rate}"] = Metric(statistics.median(ceilings), _UNITS[rate], "higher")
+            metrics |= measured(f"ceiling_{rate}", statistics.median(ceilings))
             floors.append([1e3 * amount / ceiling for ceiling in ceilings])
     if not floors:
         return {}
     percents = [100 * max(in_round) for in_round in zip(*floors, strict=True)]
     share = paired_ratio(percents, samples["time_ms"])
-    return metrics | _with_interval("ceiling{}_pct", share, "%", "higher")
+    return metrics | _with_interval("ceiling{}_pct", share, ENGINE_METRICS["ceiling_pct"])
 
 
-def _with_interval(name: str, estimate: Estimate, unit: str, better: Better) -> Metrics:
+def _with_interval(name: str, estimate: Estimate, spec: MetricSpec) -> Metrics:
     parts = zip(("", "_low", "_high"), estimate, strict=True)
-    return {name.format(part): Metric(value, unit, better) for part, value in parts}
+    return {name.format(part): Metric(value, spec.unit, spec.better) for part, value in parts}

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hwbench.planning.protocol import REGISTRY, Untimed
+from hwbench.results.specs import ENGINE_METRICS
 from hwbench.running import metrics
 from hwbench.running.checking import Checked
 from hwbench.running.tasks import bare_record
@@ -68,7 +69,7 @@ def _vendor_share(
     shares = [(found[rate].value or 0) / float(peak) for rate, peak in peaks.items() if peak]
     if not shares or len(shares) < len(peaks):
         return {}
-    return {"vendor_peak_pct": Metric(100 * max(shares), "%", "higher")}
+    return metrics.measured("vendor_peak_pct", 100 * max(shares))
 
 
 def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Record]:
@@ -86,7 +87,10 @@ def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Rec
         record.key: metrics.times_per(record.samples, 1 if alike else checked.timed.flops or 1)
         for checked, record in zip(group, records, strict=True)
     }
-    stalling = {record.key for record in records if record.details.get("stalls")}
+    declaration = benchmark.declaration
+    # The engine's specs win: a user's own metric "speedup" must not turn the ratio upside down.
+    specs = declaration.metrics | ENGINE_METRICS
+    details = {record.key: record.details for record in records}
 
     def compare(case: PlannedCase, record: Record) -> Record:
         for name, changes in ratios.items():
@@ -94,10 +98,11 @@ def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Rec
             # The baseline gets a speed-up of 1 over itself, because tables mark it as `base`.
             # It gets no other ratio to itself.
             if other.key in times and (name == "speedup" or other != case):
-                found = metrics.ratio_metrics(name, times[case.key], times[other.key])
+                found = metrics.ratio_metrics(name, specs[name], times[case.key], times[other.key])
                 named: Axes = {"baseline": other.variant} if name == "speedup" else {}
-                if name == "speedup" and other != case and other.key in stalling:
-                    named["baseline_stalls"] = True
+                if name == "speedup" and other != case:
+                    flags = filter(details[other.key].get, declaration.baseline_flags)
+                    named |= {f"baseline_{flag}": True for flag in flags}
                 record = replace(
                     record, metrics=record.metrics | found, details=record.details | named
                 )
@@ -108,5 +113,5 @@ def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Rec
 
 def noise_record(record: Record, twin: list[Reading]) -> Record:
     samples = metrics.samples_of(twin)
-    ratio = metrics.ratio_metrics("speedup", samples, record.samples)
+    ratio = metrics.ratio_metrics("speedup", ENGINE_METRICS["speedup"], samples, record.samples)
     return replace(record, kind="noise", metrics=ratio, details={}, samples=samples)

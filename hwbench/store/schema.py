@@ -1,7 +1,7 @@
 """What a run file holds. Stored names are kept for good: add fields with defaults, only."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -16,8 +16,8 @@ CaseKey = tuple[str, frozenset[tuple[str, AxisValue]]]
 # By benchmark and metric, the percentage that a result may get worse by.
 Thresholds = dict[str, dict[str, float]]
 
-# No user's benchmark has ever had these names, so their records are ours even without `built_in`.
-RESERVED_NAMES = ("optimizer", "bandwidth")
+# The first columns of an export. No axis may have one of these names.
+LEADING_COLUMNS = ("run_id", "device", "benchmark", "status", "reason", "provenance")
 FAILURES = ("wrong", "oom", "timeout", "crashed")
 # The one reason for a skip that `--resume` takes up again.
 OUT_OF_BUDGET = "the time budget ran out"
@@ -79,6 +79,49 @@ class PlannedCase:
 
 
 @dataclass(frozen=True)
+class MetricSpec:
+    """What a metric is, and how it is shown and judged. Pass it in `benchmark(metrics=...)`.
+
+    Args:
+        unit: such as "ms", "MB" or "" for none.
+        better: "lower", "higher" or "neither".
+        heading: of its column; by default the metric's name. Exports always use the name.
+        meaning: a sentence that the page shows for the column.
+        format: a Python format such as ".2f", "+.1e" or ".0%"; by default ".4g". Or one of
+            "significant" (three digits), "percent", "times", "bytes", "millions" and "billions".
+        judged: whether `compare` and `track` judge it. By default they do if it has a better
+            direction.
+    """
+
+    unit: str
+    better: Better
+    _: KW_ONLY
+    heading: str = ""
+    meaning: str = ""
+    format: str = ""
+    judged: bool | None = None
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a reader of a run needs to know about one benchmark."""
+
+    metrics: dict[str, MetricSpec] = field(default_factory=dict)
+    _: KW_ONLY
+    # The details that say what a case was measured on. Results that differ in one are not compared.
+    inputs: tuple[str, ...] = ()
+    # The host has a part in its times, so two cards are only compared on like hosts.
+    depends_on_host: bool = False
+    # Its cases mean something else on a CPU than on a GPU, so the two are not compared.
+    differs_on_a_cpu: bool = False
+    # A newer run replaces single cases of a group, and not the whole group.
+    replaced_by_case: bool = False
+    # The details that say that a case is too slow to be a fair baseline. A case with a speed-up
+    # over such a baseline gets the detail `baseline_NAME`.
+    baseline_flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Plan:
     suite: str
     settings: Settings
@@ -90,6 +133,8 @@ class Plan:
     thresholds: Thresholds = field(default_factory=dict)
     # Test ids that imports used to shorten, with the short names by which their series go on.
     former_names: dict[str, str] = field(default_factory=dict)
+    # By benchmark. Older runs have none, and two plans that differ only here measure the same.
+    declarations: dict[str, Declaration] = field(default_factory=dict, compare=False)
 
     def series_of(self, benchmark: str, axes: Axes) -> CaseKey:
         """A key that is equal for one case in every run, even after an axis has been added."""
@@ -183,11 +228,6 @@ class Record:
     def provenance(self) -> str:
         sources = {metric.provenance for metric in self.metrics.values()} - {"measured"}
         return "+".join(sorted(sources)) or "measured"
-
-    @property
-    def usual_name(self) -> str | None:
-        """None for a benchmark that is not hwbench's own."""
-        return self.built_in or (self.benchmark if self.benchmark in RESERVED_NAMES else None)
 
     @property
     def excess_wait_pct(self) -> float:

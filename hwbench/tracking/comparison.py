@@ -16,7 +16,6 @@ from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verd
 from hwbench.tracking.environments import Environment, differences, environment_of
 from hwbench.tracking.gate import Variance
 from hwbench.tracking.observations import (
-    LOSS,
     STATUS,
     TIME,
     CaseId,
@@ -24,6 +23,7 @@ from hwbench.tracking.observations import (
     Observation,
     Observed,
     observe,
+    tolerance_of,
 )
 
 CONTROL_SLOWER = "control slower too"
@@ -197,7 +197,7 @@ def _case_entries(device: str, base: _Repeats, new: _Repeats) -> Iterator[Change
             why = f"was {_kind(earlier)}, and is {_kind(result)}"
             yield _unjudged(device, newest, metric, NOT_COMPARABLE, why)
     for metric in older.results:
-        if metric not in newest.results:
+        if metric not in newest.results and not newest.declines_to_judge(metric):
             gone = _unjudged(device, newest, metric, "missing", "no longer measured")
             yield replace(gone, regression=newest.gates)
 
@@ -262,8 +262,8 @@ def _difference(
     device: str, metric: str, case: Observed, base: list[Observation], new: list[Observation]
 ) -> _Difference:
     values = {result.value for result in base + new}
-    # Training repeats to the last bit, until any change to its arithmetic sends it another way.
-    is_exact = not new[-1].level.drift or (metric == LOSS and len(values) == 1)
+    # A drift that a tolerance assumes only applies once the result has moved at all.
+    is_exact = not new[-1].level.drift or (tolerance_of(metric).drift > 0 and len(values) == 1)
     if is_exact or not all(map(math.isfinite, values)):
         # What repeats exactly, or is not finite, is judged by each side's worst.
         old, now = (max(side, key=lambda result: result.level.log) for side in (base, new))
@@ -318,7 +318,8 @@ def _judged(found: _Difference, for_times: float | None, tests: int) -> Change:
         verdict = "not judged"
     percent, interval = in_percent(metric, shift, found.before, result.higher_is_better)
     worse = direction == "worse"
-    note = _joined(case.reason if metric == "nonfinite" else "", "" if case.gates else "a peer")
+    reason = case.reason if tolerance_of(metric).explained_by else ""
+    note = _joined(reason, "" if case.gates else "a peer")
     return Change(
         device=found.device,
         case=case.label,

@@ -10,18 +10,16 @@ from typing import Literal, NamedTuple
 from scipy.special import stdtrit
 
 TIME_THRESHOLD_PCT = 5.0
-LOSS_THRESHOLD_PCT = 2.0
 OTHER_THRESHOLD_PCT = 10.0
 
 # The chance that any of a family's intervals misses the truth, and so twice that of a false alarm.
-# Results with a control are one family, and the rest another, which cannot blunt the first.
+# Results with a control are one family and the rest another, and each is counted alone.
 _ANY_MISS = 0.05
 
 # Standard deviations between runs of the same code, beyond what a run's own samples show.
 CONTROLLED_DRIFT = 0.005
 CEILING_DRIFT = 0.08
 BARE_DRIFT = 0.1
-LOSS_DRIFT = 0.01
 # No kernel feels the machine exactly as its control does. This share of the control's own change
 # is added as a standard deviation.
 CONTROL_MISMATCH = 0.1

@@ -14,7 +14,7 @@ from hwbench.tracking import gate
 from hwbench.tracking.acknowledgements import Acknowledgement
 from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
 from hwbench.tracking.environments import Environment
-from hwbench.tracking.observations import CEILING_PROBE, LOSS, STATUS, is_discrete
+from hwbench.tracking.observations import CEILING_PROBE, STATUS, is_discrete, tolerance_of
 from hwbench.tracking.series import Floats, Gathering, Series
 from hwbench.tracking.steps import Step, StepFinder
 
@@ -97,7 +97,7 @@ def histories(
     for series in every:
         limit = series.newest.threshold_pct(series.metric, threshold)
         tests = noisy[bool(_control(series))]
-        kind = is_discrete(series.metric), series.metric == LOSS
+        kind = is_discrete(series.metric), tolerance_of(series.metric).drift > 0
         finder = StepFinder(_drift(series), limit, tests, *kind)
         has_forerunner = len(kin[series.case, series.metric]) > 1
         history = _history(series, finder, is_live(series), has_forerunner)
@@ -197,9 +197,8 @@ def _point(
     metric, result = series.metric, series.newest.results[series.metric]
     before, after = (_typical(series.values[part]) for part in (step.before, step.after))
     percent, interval = in_percent(metric, step.shift, before, result.higher_is_better)
-    explains = (
-        metric in (STATUS, "nonfinite") and step.worse and step.after.stop == len(series.runs)
-    )
+    has_reason = metric == STATUS or bool(tolerance_of(metric).explained_by)
+    explains = has_reason and step.worse and step.after.stop == len(series.runs)
     pace = "in smaller steps" if step.gradual else ""
     change = Change(
         device=series.case.device,

@@ -1,47 +1,38 @@
 """What one run says about each of its cases, in the form in which it is judged."""
 
 import math
-import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from operator import truediv
 from typing import NamedTuple
 
+from hwbench.results.specs import ENGINE_METRICS
+from hwbench.results.topic import Tolerance
 from hwbench.store.schema import (
     FAILURES,
     AxisValue,
     Metric,
+    MetricSpec,
     Plan,
     PlannedCase,
     Record,
     Run,
 )
+from hwbench.topics import all_topics, declaration_in, usual_name
 from hwbench.tracking import gate
 from hwbench.tracking.gate import Variance
 from hwbench.tracking.units import depends_on_a_clock, normalised
 
-TIME, LOSS, STATUS, OUTCOME = "median_ms", "final_loss", "status", "outcome"
+TIME, STATUS = "median_ms", "status"
 CEILING_PROBE = "ceiling probe"
+_TOLERANCES = {name: own for topic in all_topics() for name, own in topic.tolerances.items()} | {
+    STATUS: Tolerance(0.0, words=("ok", "missing", "fails"))
+}
+_USUAL_TOLERANCE = Tolerance(gate.OTHER_THRESHOLD_PCT)
 # For the results that are words: their values, from best to worst.
-RANKS = {
-    STATUS: ("ok", "missing", "fails"),
-    OUTCOME: ("matches", "degraded", "diverged", "non-finite"),
-}
-
-_COUNTS = ("nonfinite", "nonfinite_pct", "torch_tolerance_holds")
-_JUDGED_WHEN_OURS = {
-    *(TIME, "wall_ms", "sustained_tflop_per_s", "state_bytes_per_param"),
-    *("rel_error", "max_error_ulp", LOSS, *_COUNTS),
-}
-# What the engine adds to a user's own metrics. It repeats the time, or describes the machine.
-_ADDED = re.compile(
-    r"median_(low|high)_ms|(gb|tflop)_per_s|ceiling_.*|(wall_)?speedup(_low|_high)?"
-    r"|(cpu_wait|throttled|host_bound|vendor_peak)_pct|peak_extra_bytes"
-    r"|temperature_c|other_processes|energy_per_step_j"
-)
-# Details of our own benchmarks that say on what a result was measured.
-_INPUTS = ("data_digest", "distribution", "m", "n", "k", "layout", "library", "autocast")
+RANKS = {name: own.words for name, own in _TOLERANCES.items() if own.words}
+_EXPLANATIONS = [own.explained_by for own in _TOLERANCES.values() if own.explained_by]
 # Beyond the logarithm of any float, so that zero, negative and non-finite values keep their order.
 _SPAN = 750.0
 _DEVIATIONS_IN_AN_INTERVAL = 3.92
@@ -85,7 +76,7 @@ class Observed(NamedTuple):
     plan: Plan
     # Our own case, whose getting worse is a regression. A peer's is only reported.
     gates: bool
-    # Why the status is not "ok", or why its training died.
+    # Why the status is not "ok", or why a result is bad, such as a training run that died.
     reason: str
     # Results are only compared where all of these are equal.
     conditions: tuple[tuple[str, AxisValue | None], ...]
@@ -111,16 +102,22 @@ class Observed(NamedTuple):
             return for_times
         if metric in (own := self.plan.thresholds.get(self.planned.benchmark, {})):
             return own[metric]
-        if is_timed:
-            return gate.TIME_THRESHOLD_PCT
-        if is_discrete(metric):
-            return 0.0
-        return gate.LOSS_THRESHOLD_PCT if metric == LOSS else gate.OTHER_THRESHOLD_PCT
+        return gate.TIME_THRESHOLD_PCT if is_timed else tolerance_of(metric).threshold_pct
+
+    def declines_to_judge(self, metric: str) -> bool:
+        """Whether it is declared as not judged, and so has no result without being missing."""
+        declaration = self.plan.declarations.get(self.planned.benchmark)
+        spec = declaration.metrics.get(metric) if declaration else None
+        return spec is not None and spec.judged is False
+
+
+def tolerance_of(metric: str) -> Tolerance:
+    return _TOLERANCES.get(metric, _USUAL_TOLERANCE)
 
 
 def is_discrete(metric: str) -> bool:
     """Whether any step for the worse counts."""
-    return metric in RANKS or metric in _COUNTS
+    return tolerance_of(metric).threshold_pct == 0
 
 
 def observe(run: Run) -> Iterator[tuple[CaseId, Observed]]:
@@ -144,29 +141,32 @@ def _observed(case: PlannedCase, record: Record | None, plan: Plan) -> Observed:
         reason = f"{record.status}: {record.reason}"
         return Observed(case, plan, not record.peer, reason, (), {STATUS: status})
 
-    built_in = record.usual_name
-    conditions: dict[str, AxisValue | None] = {"method_version": record.method_version}
+    declaration, details = declaration_in(plan, record), record.details
+    inputs = [(name, details[name]) for name in sorted(declaration.inputs) if name in details]
+    conditions = ("method_version", record.method_version), *inputs
     results = {STATUS: ranked(STATUS, "ok")}
-    if built_in:
-        conditions |= {name: record.details[name] for name in _INPUTS if name in record.details}
-        if record.details.get(OUTCOME) in RANKS[OUTCOME]:
-            results[OUTCOME] = ranked(OUTCOME, str(record.details[OUTCOME]))
-    asked = plan.thresholds.get(record.benchmark, ())
+    if usual_name(record):
+        for name, words in RANKS.items():
+            if name != STATUS and details.get(name) in words:
+                results[name] = ranked(name, str(details[name]))
+    has_threshold = plan.thresholds.get(record.benchmark, ())
     for name, metric in record.metrics.items():
-        if built_in or name == TIME:
-            judged = name in _JUDGED_WHEN_OURS or name in asked
-        else:
-            is_own = name in asked or not _is_added(name, record.metrics)
-            judged = is_own and metric.better != "neither"
+        judged = name in has_threshold or _is_judged(name, record.metrics, declaration.metrics)
         if judged and metric.value is not None and name not in RANKS:
             results[name] = _observation(name, metric.value, metric, record)
-    reason = str(record.details.get("nan_cause", ""))
-    return Observed(case, plan, not record.peer, reason, tuple(conditions.items()), results, record)
+    reason = "; ".join(str(details[name]) for name in _EXPLANATIONS if name in details)
+    return Observed(case, plan, not record.peer, reason, conditions, results, record)
 
 
-def _is_added(name: str, metrics: Mapping[str, Metric]) -> bool:
+def _is_judged(name: str, metrics: Mapping[str, Metric], specs: Mapping[str, MetricSpec]) -> bool:
+    """Unless a spec says otherwise, a metric is judged if it has a better direction."""
+    for spec in (specs.get(name), ENGINE_METRICS.get(name)):
+        if spec and spec.judged is not None:
+            return spec.judged
+    # The rate of a count only repeats the time, and a ceiling describes the machine.
     is_rate_of_a_count = name.endswith("_per_s") and name.removesuffix("_per_s") in metrics
-    return is_rate_of_a_count or bool(_ADDED.fullmatch(name))
+    is_added = is_rate_of_a_count or name.startswith("ceiling_")
+    return metrics[name].better != "neither" and not is_added
 
 
 @cache
@@ -191,9 +191,8 @@ def _observation(name: str, value: float, metric: Metric, record: Record) -> Obs
     if name == TIME:
         bare = Level(log, gate.BARE_DRIFT, _time_variance(record))
         return Observation(value, unit, False, bare, _controlled(record))
-    if name == LOSS:
-        return Observation(value, unit, higher, Level(log, gate.LOSS_DRIFT))
-    return Observation(value, unit, higher, Level(log, gate.BARE_DRIFT * depends_on_a_clock(unit)))
+    usual = gate.BARE_DRIFT if depends_on_a_clock(unit) else 0.0
+    return Observation(value, unit, higher, Level(log, tolerance_of(name).drift or usual))
 
 
 def _time_variance(record: Record) -> Variance:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from hwbench.analysis.cells import significant
 from hwbench.grouping import grouped
+from hwbench.results.numbers import significant
 from hwbench.tracking.changes import Change
 from hwbench.tracking.comparison import CONTROL_SLOWER, Comparison, Sides
 from hwbench.tracking.environments import Environment, differences
 from hwbench.tracking.history import ChangePoint, History
-from hwbench.tracking.observations import CEILING_PROBE, LOSS, STATUS, TIME
+from hwbench.tracking.observations import CEILING_PROBE, STATUS, TIME, tolerance_of
 from hwbench.wording import counted, first_few
 
 _QUIET_VERDICTS = ("no slower", "no worse", "not judged")
@@ -56,7 +56,9 @@ def comparison_report(comparison: Comparison) -> Report:
         own = [change for change in changes if change.device == sides.device]
         notable = [change for change in own if change.verdict not in _QUIET_VERDICTS]
         notable.sort(key=lambda change: not change.regression)
-        quiet = [c for c in own if c.verdict in _QUIET_VERDICTS and c.metric in (TIME, LOSS)]
+        # A result that is expected to repeat exactly is only listed when it has changed.
+        varying = [c for c in own if c.metric == TIME or tolerance_of(c.metric).drift]
+        quiet = [change for change in varying if change.verdict in _QUIET_VERDICTS]
         headers = ("verdict", *_CHANGE_HEADERS, "note")
         sections += [
             Section("Changes", sides.device, headers, list(map(_compared_row, notable))),

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from hwbench.analysis import outliers
-from hwbench.analysis.findings.fleet import fleet_findings
+from hwbench.analysis.findings import fleet_findings
 from hwbench.analysis.latest import latest_by_device
 from hwbench.planning.protocol import REGISTRY
 from hwbench.store.schema import Commit, Device, Header, Plan, PlannedCase, Run, Settings
+from hwbench.topics import topics_declaration
 from tests.synthetic import made_up, write_run
 
 PROBES = ("copy", "triad", "inplace", "inplace-prefetch", "read")
@@ -56,10 +56,10 @@ def test_show_names_the_slow_card_within_its_own_class(cli, tmp_path):
     shown = cli("show", tmp_path)
     assert shown.returncode == 0
     assert shown.stdout.partition("\nFleet\n")[2].strip().splitlines() == [
+        "- 2 × H100, 350 W: not compared, as that takes 3 with a like, undisturbed case.",
         "- 4 × H100, 700 W: 1 outlier.",
         "- Warning: #hot (cuda:2) is an outlier: bandwidth takes 1.30x the usual time "
         "(median of 5 cases). It was held back by: hardware thermal limit.",
-        "- 2 × H100, 350 W: not compared, as that takes 3 with a like, undisturbed case.",
     ]
     assert "Fleet" not in cli("show", tmp_path / "hot.jsonl").stdout
 
@@ -109,7 +109,11 @@ def test_launches_are_compared_only_between_like_hosts():
 def test_the_host_counts_for_every_benchmark_that_depends_on_it():
     ours = [entry for entry in REGISTRY.values() if entry.built_in]
     on_the_host = {entry.built_in for entry in ours if entry.host_clock or entry.host_bound}
-    assert on_the_host == set(outliers._TIMED_ON_THE_HOST)
+    assert {"launch_latency", "transfer", "offload", "convergence"} <= on_the_host
+    # An older run stores no declaration, so the topic has to say it too.
+    assert on_the_host == {
+        e.built_in for e in ours if topics_declaration(e.built_in).depends_on_host
+    }
 
 
 def test_one_slow_case_a_fading_card_and_a_wrong_result_are_each_named():

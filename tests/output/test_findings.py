@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from hwbench.analysis.cache_steps import find_steps
 from hwbench.analysis.figure_data import figure_frames
 from hwbench.analysis.latest import latest_by_device
 from hwbench.cli import terminal
 from hwbench.hardware.catalogue import vendor_details
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
+from hwbench.topics.memory.cache_steps import find_steps
 from hwsuites.hardware.benchmarks import WORKING_SETS
 from tests.output.test_tables_and_plots import HOSTILE, plots
 from tests.page.content import content_of

@@ -122,7 +122,13 @@ def test_columns_sort_by_their_numbers_and_say_which_way_is_better(cli, tmp_path
     pairs = zip(table["columns"], table["rows"][0]["keys"], strict=True)
     columns = {column["header"]: (key, column["better"]) for column, key in pairs}
     assert [columns[name] for name in ("ms", "extra", "error", "speed-up", "case")] == [
-        *((1234, "lower"), (2e6, "lower"), (3e-7, "lower"), (0.065, "higher"), (None, "neither"))
+        *(
+            (1234, "lower"),
+            (2e6, "lower"),
+            (3e-7, "lower"),
+            (0.0648298, "higher"),
+            (None, "neither"),
+        )
     ]
 
 

@@ -10,7 +10,7 @@ import hwbench
 from hwbench.analysis.figure_data import figure_frames
 from hwbench.analysis.latest import latest_by_device
 from hwbench.store.folders import read_runs
-from hwbench.store.incidence import binomial_interval_pct
+from hwbench.topics.training.incidence import binomial_interval_pct
 from hwdash.training_figures import loss_curves
 from tests.synthetic import made_up, write_run
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from hwbench.analysis import cells
 from hwbench.analysis.findings import findings
-from hwbench.analysis.findings.finding import Finding
-from hwbench.analysis.latest import DeviceResults, Result, ids_of
-from hwbench.grouping import grouped
+from hwbench.results.finding import Finding
+from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.store.schema import FAILURES
+from hwbench.topics import all_topics
 from hwbench.wording import counted
 
 _TROUBLES: dict[str, Callable[[Result], object]] = {
@@ -25,43 +24,8 @@ def card_of(device: DeviceResults) -> dict[str, Any]:
     passed = Counter(r.record.provenance for r in device.results if r.record.status == "ok")
     return {
         "passed": passed.most_common(),
-        "steps": _fastest_steps(device),
+        **{key: part(device) for topic in all_topics() for key, part in topic.card.items()},
         "warnings": [asdict(warning) for warning in _warnings(device)],
-    }
-
-
-def _fastest_steps(device: DeviceResults) -> dict[str, Any] | None:
-    """On the largest model, for each precision. Speed alone cannot choose between precisions."""
-    steps = [
-        result
-        for result in device.passed("optimizer")
-        if result.measured and result.number("median_ms") > 0
-        if result.values.get("cache", "cold") == "cold"
-        if result.state_dtype == result.values.get("dtype")
-    ]
-    models = grouped(steps, lambda r: (str(r.values.get("optimizer")), str(r.values.get("shapes"))))
-    if not models:
-        return None
-
-    def preference(model: tuple[str, str]) -> tuple[bool, bool, float]:
-        params = models[model][0].number("params")
-        return model[0] == "adamw", not model[1].startswith("flat-"), params if params > 0 else 0
-
-    optimizer, shapes = chosen = max(models, key=preference)
-    by_dtype = grouped(models[chosen], lambda result: result.state_dtype)
-    fastest = [min(own, key=lambda r: r.number("median_ms")) for own in by_dtype.values()]
-    return {"optimizer": optimizer, "shapes": shapes, "rows": list(map(_step, fastest))}
-
-
-def _step(result: Result) -> dict[str, Any]:
-    # Other work slows some kernels far more than others, and a card has no room to say so.
-    has_rival = result.number("speedup") > 0 and not (result.is_base or result.disturbed)
-    return {
-        "dtype": result.state_dtype,
-        "impl": result.case.variant,
-        "ms": result.number("median_ms"),
-        "gain": f"{cells.speedup(result)} {result.values.get('baseline')}" if has_rival else "",
-        "results": [result.id],
     }
 
 

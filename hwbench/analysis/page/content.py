@@ -1,26 +1,23 @@
 """Put the page's content together."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
-from hwbench.analysis.ceilings import published_ceilings
-from hwbench.analysis.findings import costs, gemm, memory, precisions, training, vendor
-from hwbench.analysis.latest import DeviceResults, short_hash
+from hwbench.analysis.findings import findings
 from hwbench.analysis.page.cards import card_of
 from hwbench.analysis.page.details import result_details, run_details
 from hwbench.analysis.page.like_cases import like_cases
 from hwbench.analysis.page.sortable import sortable_tables
-from hwbench.analysis.page.verdicts import task_verdicts
+from hwbench.results.result import DeviceResults, short_hash
+from hwbench.topics import all_topics
+from hwbench.topics.ceilings import published_ceilings
 
-_TOPICS = {
-    "hardware": (memory, precisions, costs, vendor),
-    "gemm": (gemm,),
-    "convergence": (training,),
-}
+_SIZE_AND_POWER_LIMIT = re.compile(r", \d+ GiB, \d+ SMs(, \d+ W)?")
 
 
 def page_content(
@@ -31,7 +28,7 @@ def page_content(
 ) -> dict[str, Any]:
     """Strict JSON can hold it. A figure's `results` are keys of the page's `results`."""
     return {
-        "devices": [_device(device) for device in devices],
+        "devices": list(map(_device, devices, _short_names(devices))),
         "vendors": [_vendor(card) for card in catalogue],
         "frames": {name: _records(frame) for name, frame in frames.items()},
         "cases": like_cases(devices),
@@ -41,18 +38,24 @@ def page_content(
     }
 
 
-def _device(device: DeviceResults) -> dict[str, Any]:
+def _short_names(devices: Sequence[DeviceResults]) -> list[str]:
+    """Without a card's size and power limit, unless those tell two cards apart."""
+    names = [_SIZE_AND_POWER_LIMIT.sub("", device.name, count=1) for device in devices]
+    pairs = zip(names, devices, strict=True)
+    return [name if names.count(name) == 1 else device.name for name, device in pairs]
+
+
+def _device(device: DeviceResults, short_name: str) -> dict[str, Any]:
+    views = dict.fromkeys(topic.view for topic in all_topics() if topic.findings)
     return {
         "id": short_hash(device.hardware.identity),
         "name": device.name,
+        "short_name": short_name,
         "class": device.hardware.device_class,
         "runs": [run.header.run_id for run in device.runs],
         "card": card_of(device),
-        "findings": {
-            view: [asdict(finding) for topic in topics for finding in topic.describe(device)]
-            for view, topics in _TOPICS.items()
-        },
-        "tasks": task_verdicts(device),
+        "findings": {view: list(map(asdict, findings(device, view))) for view in views},
+        **{key: part(device) for topic in all_topics() for key, part in topic.page.items()},
         "tables": sortable_tables(device),
     }
 

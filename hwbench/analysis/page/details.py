@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hwbench.analysis.latest import DeviceResults, Result
 from hwbench.analysis.notes import remarks_on
 from hwbench.analysis.page.commands import repeating_command
 from hwbench.analysis.tables import run_facts
+from hwbench.results.result import DeviceResults, Result
 from hwbench.store.codec import spell_floats
 from hwbench.store.folders import command_to_finish
 from hwbench.store.schema import Run
+from hwbench.topics import common
 
 
 def result_details(device: DeviceResults) -> Iterator[tuple[Result, dict[str, Any]]]:
@@ -19,14 +20,14 @@ def result_details(device: DeviceResults) -> Iterator[tuple[Result, dict[str, An
     for result in device.results:
         record, run_id = result.record, result.values["run_id"]
         row = {
-            "title": " ".join(filter(None, (record.benchmark, case_name(result)))),
+            "title": " ".join(filter(None, (record.benchmark, common.case_name(result)))),
             "benchmark": record.benchmark,
             "device": device.name,
             "run": run_id,
             "status": record.status,
             "reason": record.reason,
             "provenance": result.values["provenance"],
-            "precision": result.precision,
+            "precision": common.precision(result),
             "doubt": _doubt(result),
             "remarks": list(remarks_on(result)),
             "command": repeating_command(headers[run_id], result.case),
@@ -65,12 +66,6 @@ def run_details(run: Run) -> dict[str, Any]:
 def _command_in_its_folder(run: Run) -> str:
     """A page gets published, so it names no folder."""
     return command_to_finish(replace(run, path=run.path and Path(run.path.name)))
-
-
-def case_name(result: Result) -> str:
-    """With the dtype of the state, which decides how many bytes a step moves."""
-    state = result.state_dtype and f"({result.state_dtype} state)"
-    return " ".join(filter(None, (result.label, state, result.case.variant)))
 
 
 def _doubt(result: Result) -> str:

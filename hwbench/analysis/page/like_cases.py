@@ -5,31 +5,11 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from hwbench.analysis.cells import launch_microseconds
-from hwbench.analysis.latest import DeviceResults, Result
-from hwbench.analysis.page.details import case_name
 from hwbench.grouping import grouped
-
-# Some benchmarks size their work to the device, so times cannot be compared, and rates can.
-# The first that a case has counts: its metric, its unit of work, and how many of that it means.
-_RATES = (
-    ("params_per_s", "param", 1.0),
-    ("lookups_per_s", "index", 1.0),
-    ("samples_per_s", "sample", 1.0),
-    ("elements_per_s", "value", 1.0),
-    ("sustained_tflop_per_s", "FLOP", 1e12),
-    ("tflop_per_s", "FLOP", 1e12),
-    ("gb_per_s", "B", 1e9),
-)
-# Its result is a ratio within one device, on work that it does not declare.
-_WITHOUT_A_RATE = ("denormals",)
-# These count threads on a CPU, and on a GPU blocks of threads, or all of the card.
-_UNLIKE_ON_A_CPU = ("working_set", "bandwidth_scaling")
-
-
-class _Rate(NamedTuple):
-    per_second: float
-    unit: str
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.topic import Rate
+from hwbench.topics import common, topic_of
+from hwbench.topics.common import case_name
 
 
 class _Likeness(NamedTuple):
@@ -52,7 +32,7 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
             "name": f"{case_name(example)} [{like.conditions}]"
             if namesakes[_name(example)] > 1
             else case_name(example),
-            "precision": example.precision,
+            "precision": common.precision(example),
             "unit": like.unit,
             "cells": [
                 _cell(own.get(like) or failed.get(like.case))
@@ -73,7 +53,7 @@ def _likeness(result: Result, device: DeviceResults) -> _Likeness:
     conditions = [f"method {result.record.method_version}"]
     if digest := result.values.get("data_digest"):
         conditions.append(f"data {digest}")
-    if result.built_in in _UNLIKE_ON_A_CPU:
+    if result.declaration.differs_on_a_cpu:
         conditions.append("CPU" if device.is_cpu else "GPU")
     if not result.measured:
         conditions.append(result.record.provenance)
@@ -88,25 +68,15 @@ def _lack(result: Result) -> str:
     """Why a case that was tried has nothing to compare, if so."""
     if result.record.status != "ok":
         return result.record.status
-    # A device that ignores a precision's switch would show fp32's rate under tf32's name.
-    is_a_switch = result.built_in == "peak_gemm" or result.precision == "tf32"
-    return "no effect" if is_a_switch and result.has_no_effect else ""
+    return "no effect" if common.ignores_its_precision(result) else ""
 
 
-def _rate(result: Result) -> _Rate:
-    """NaN for a case that has no speed."""
-    if (
-        _lack(result)
-        or "emulated" in result.record.provenance
-        or result.built_in in _WITHOUT_A_RATE
-    ):
-        return _Rate(math.nan, "")
-    if result.built_in == "launch_latency":
-        return _Rate(1e6 / (launch_microseconds(result) or math.nan), "launch")
-    for metric, unit, factor in _RATES:
-        if metric in result.record.metrics:
-            return _Rate(result.number(metric) * factor, unit)
-    return _Rate(1e3 / (result.number("median_ms") or math.nan), "call")
+def _rate(result: Result) -> Rate:
+    """Some benchmarks size their work to the device, so devices are compared by rate, not time."""
+    if _lack(result) or "emulated" in result.record.provenance:
+        return Rate(math.nan, "")
+    calls = Rate(1e3 / (result.number("median_ms") or math.nan), "call")
+    return topic_of(result.built_in).rate(result) or common.declared_rate(result) or calls
 
 
 def _cell(result: Result | None) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hwbench.analysis.latest import DeviceResults
+from hwbench.results.result import DeviceResults
 from hwbench.store.codec import spell_float
 from hwbench.tracking.history import ChangePoint, History
 from hwbench.tracking.observations import CEILING_PROBE, RANKS, observe

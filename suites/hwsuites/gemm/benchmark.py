@@ -3,6 +3,7 @@
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
+from hwbench.topics.gemm import METRICS
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 from hwsuites.gemm.shapes import SHAPES, parse_shape, shape_named
 
@@ -58,12 +59,7 @@ def _call_seconds(case: Case) -> float:
         "dtype": list(ITEMSIZES),
         "mode": list(_MODES),
     },
-    metrics={
-        "rel_error": ("", "lower"),
-        "max_error_ulp": ("ulp", "lower"),
-        "torch_tolerance_holds": ("", "higher"),
-        "nonfinite_pct": ("%", "lower"),
-    },
+    metrics=METRICS,
     memory=_memory,
 )
 def gemm(case: Case) -> Timed | Untimed:

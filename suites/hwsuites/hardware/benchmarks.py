@@ -2,6 +2,8 @@
 
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
+from hwbench.topics.memory import WORKING_SET_METRICS
+from hwbench.topics.precisions import PEAK_METRICS, SUSTAINED_METRICS
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 
 PRECISIONS = ["fp64", "fp32", "tf32", "fp16", "bf16", "fp16-accumulation"]
@@ -29,7 +31,7 @@ def bandwidth(case: Case) -> Timed:
 
 
 @refined(compared=("size",), cache=["warm"])
-@benchmark(axes={"size": list(WORKING_SETS)}, metrics={"working_set_bytes": ("B", "neither")})
+@benchmark(axes={"size": list(WORKING_SETS)}, metrics=WORKING_SET_METRICS)
 def working_set(case: Case) -> Timed:
     """Reading one buffer over and over, by its size: the caches show as steps."""
     from hwsuites.hardware.reading import reread
@@ -47,10 +49,7 @@ def bandwidth_scaling(case: Case) -> Timed:
 
 
 @refined(compared=("precision",), ratios={"speedup": {"precision": "fp32"}}, cache=["warm"])
-@benchmark(
-    axes={"precision": PRECISIONS},
-    metrics={"rel_error": ("", "lower"), "max_error_ulp": ("ulp", "lower")},
-)
+@benchmark(axes={"precision": PRECISIONS}, metrics=PEAK_METRICS)
 def peak_gemm(case: Case) -> Timed:
     """The fastest matrix product in each precision, over layouts and sizes."""
     from hwsuites.hardware.peak import peak_product
@@ -65,11 +64,7 @@ def peak_gemm(case: Case) -> Timed:
 @benchmark(
     axes={"seconds": [3, 15, 60, 240], "precision": PRECISIONS},
     defaults={"seconds": 15},
-    metrics={
-        "burst_tflop_per_s": ("TFLOP/s", "higher"),
-        "sustained_tflop_per_s": ("TFLOP/s", "higher"),
-        **{f"sustained{part}_pct": ("%", "higher") for part in ("", "_low", "_high")},
-    },
+    metrics=SUSTAINED_METRICS,
 )
 def sustained(case: Case) -> Untimed:
     """The peak product's rate in short bursts, and under unbroken load."""

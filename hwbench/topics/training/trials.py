@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hwbench.analysis.latest import DeviceResults, Result
 from hwbench.grouping import grouped
+from hwbench.results.result import DeviceResults, Result
 
 OUTCOMES = ("matches", "degraded", "diverged", "non-finite")
 _AXES = ("optimizer", "recipe", "impl", "mode", "seed")

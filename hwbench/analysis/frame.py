@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hwbench.store.folders import StoredRuns, StrPath, fullness
-from hwbench.store.incidence import incidences
-from hwbench.store.schema import Record, Run
+from hwbench.store.schema import LEADING_COLUMNS, Record, Run
+from hwbench.topics import all_topics
 
 if TYPE_CHECKING:
     import pandas as pd
 
-LEADING_COLUMNS = ("run_id", "device", "benchmark", "status", "reason", "provenance")
-# The other columns, in their order.
+# The columns that follow the leading ones, in their order.
 _KINDS = ("axes", "metrics", "details")
 
 # Column names, and rows that lack a key where nothing was measured.
@@ -58,13 +57,16 @@ def rows_at(paths: Iterable[StrPath]) -> Rows:
 
 
 def _part_of(run: Run) -> _Part:
-    records, over_seeds = run.in_plan_order(), incidences(run.records.values())
+    records = run.in_plan_order()
     names = {
         kind: list(dict.fromkeys(name for record in records for name in getattr(record, kind)))
         for kind in _KINDS
     }
-    rows = [to_row(run, record) | over_seeds.get(record.key, {}) for record in records]
-    return _Part((run.header.started, run.header.run_id), fullness(run), names, rows)
+    rows = {record.key: to_row(run, record) for record in records}
+    for topic in all_topics():
+        for key, columns in topic.exported(records).items():
+            rows[key] |= columns
+    return _Part((run.header.started, run.header.run_id), fullness(run), names, [*rows.values()])
 
 
 def to_row(run: Run, record: Record) -> dict[str, Any]:

@@ -1,11 +1,17 @@
-"""Findings on memory and caches."""
+"""Memory and caches: bandwidth, by the size of the working set and by the number of workers."""
 
+import math
 from collections.abc import Iterator
 
-from hwbench.analysis.cache_steps import find_steps, reported_caches, undisturbed_curve
-from hwbench.analysis.cells import binary_size, percent, rate_with_spread, significant
-from hwbench.analysis.findings.finding import Finding
-from hwbench.analysis.latest import DeviceResults, Result
+from hwbench.results.cells import rate_with_spread
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import binary_size, percent, significant
+from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.topic import FrameRow, Topic
+from hwbench.store.schema import Declaration, MetricSpec
+from hwbench.topics.memory.cache_steps import find_steps, reported_caches, undisturbed_curve
+
+WORKING_SET_METRICS = {"working_set_bytes": MetricSpec("B", "neither")}
 
 # A step shows only with a plateau on each side, and only if the sizes are close together.
 _MARGIN, _FEWEST_SIZES = 3, 8
@@ -17,7 +23,7 @@ def best_bandwidth(device: DeviceResults) -> Result | None:
     return max(timed, key=lambda result: result.number("gb_per_s"), default=None)
 
 
-def describe(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Finding]:
     if best := best_bandwidth(device):
         rate = rate_with_spread(best, "gb_per_s", "GB/s")
         yield Finding(f"Memory delivers {rate} ({best.case.variant}).").based_on(best)
@@ -52,3 +58,34 @@ def _caches(device: DeviceResults) -> Iterator[Finding]:
             f"No step shows near the reported {level} of {binary_size(size)}. "
             "Other tenants may be sharing it, or the next level may be nearly as fast."
         )
+
+
+def _working_sets(device: DeviceResults) -> Iterator[FrameRow]:
+    """`kind` is "median" or "fast" for a curve, "step" for a measured step, or a cache's level."""
+    curve, results = undisturbed_curve(device), device.passed("working_set")
+    points = [("median", r.number("working_set_bytes"), r.number("gb_per_s")) for r in results]
+    points += [("fast", size, rate) for size, rate in curve]
+    points += [
+        ("step", s.size, 2 / (1 / s.rate_before + 1 / s.rate_after)) for s in find_steps(curve)
+    ]
+    points += [(level, size, math.nan) for level, size in reported_caches(device).items()]
+    disturbed = any(result.disturbed for result in results)
+    for kind, size, rate in points if curve else ():
+        own = ids_of(r for r in results if r.number("working_set_bytes") == size)
+        point = {"kind": kind, "bytes": size, "gb_per_s": rate}
+        yield point | {"disturbed": disturbed, "results": own or ids_of(results)}
+
+
+TOPIC = Topic(
+    benchmarks={
+        "bandwidth": Declaration(),
+        # These two count threads on a CPU, and on a GPU blocks of threads or the whole card.
+        "working_set": Declaration(WORKING_SET_METRICS, differs_on_a_cpu=True),
+        "bandwidth_scaling": Declaration(differs_on_a_cpu=True),
+    },
+    reserved=["bandwidth"],
+    order=10,
+    hidden=["working_set_bytes"],
+    findings=_findings,
+    frames={"working_sets": _working_sets},
+)

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from hwbench.analysis.latest import DeviceResults, Result
+from hwbench.results.result import DeviceResults, Result
 
 # From one size to the next, a smaller fall is a plateau; over a whole step, it is noise.
 _FALLING, _SMALLEST_STEP = 1.05, 1.18

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from hwbench.analysis.latest import DeviceResults, ids_of
-from hwbench.analysis.training.trials import OUTCOMES, Runs, tasks_of
+from hwbench.results.result import DeviceResults, ids_of
+from hwbench.topics import common
+from hwbench.topics.training.trials import OUTCOMES, Runs, tasks_of
 
 
 def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
@@ -18,7 +19,7 @@ def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
                 "task": task.name,
                 "lr": runs.lr,
                 "name": f"{runs.name} (emulated)" if runs.emulated else runs.name,
-                "precision": runs.first.precision,
+                "precision": common.precision(runs.first),
                 "seeds": len(runs.results),
                 **{outcome: len(runs.having(outcome)) for outcome in OUTCOMES},
                 **{name: runs.mean(name) for name in ("final_loss", "trivial_loss")},

@@ -1,17 +1,49 @@
-"""Findings on what each GEMM switch buys and costs."""
+"""Matrix products: their errors, and what each GEMM switch buys and costs."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from hwbench.analysis.cells import percent, ratio
-from hwbench.analysis.findings.finding import Finding
-from hwbench.analysis.latest import DeviceResults, Result
 from hwbench.grouping import grouped
+from hwbench.results import cells
+from hwbench.results.cells import Cell
+from hwbench.results.columns import Column, metric_column
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import percent, ratio
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.topic import FrameRow, Tolerance, Topic, frame_row
+from hwbench.store.schema import Declaration, MetricSpec
+from hwbench.topics import common
 from hwbench.wording import counted
+
+METRICS = common.ERRORS | {
+    "torch_tolerance_holds": MetricSpec(
+        "",
+        "higher",
+        heading="torch tol.",
+        meaning="Whether torch.testing.assert_close accepts the result, at its default tolerance.",
+        judged=True,
+    ),
+    "nonfinite_pct": MetricSpec(
+        "%",
+        "lower",
+        heading="non-finite",
+        meaning="Results that are NaN or infinite, on large inputs whose exact results are all 0.",
+        format="percent",
+        judged=True,
+    ),
+}
+OVER_STRICT = with_interval(
+    "mode_speedup{}",
+    unjudged(
+        "x", "higher", "vs strict", "The speed-up over strict mode in the same dtype.", "times"
+    ),
+)
 
 _NOTABLE_SPEED = 1.05
 
 
-def describe(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Finding]:
     by_variant = grouped(
         device.passed("gemm"),
         lambda r: (not r.measured, str(r.values["mode"]), str(r.values["dtype"])),
@@ -88,3 +120,60 @@ def _span(ratios: Iterable[float]) -> str:
     if not known:
         return ""
     return "–".join(dict.fromkeys((ratio(min(known)), ratio(max(known))))) + "x"
+
+
+def _tolerance_holds(result: Result) -> Cell:
+    return cells.metric(
+        result, "torch_tolerance_holds", lambda holds: "holds" if holds else "fails"
+    )
+
+
+def _sums(result: Result) -> Cell:
+    values = result.values
+    parts = [str(values["accumulator"])] if "accumulator" in values else []
+    if values.get("rounded_partials"):
+        parts.append(f"{values.get('splits', 'some')} rounded")
+    if inputs := values.get("rounded_inputs"):
+        parts.append(f"{inputs} inputs")
+    return Cell(", ".join(parts))
+
+
+def _errors(device: DeviceResults) -> Iterator[FrameRow]:
+    for result in device.passed("gemm"):
+        row = frame_row(result, ("dtype", "mode", "effect"), ("rel_error", "tflop_per_s"))
+        if row["rel_error"] > 0 and (row["tflop_per_s"] > 0 or not result.measured):
+            named = {"case": result.label, "precision": common.precision(result)}
+            yield row | named | {"emulated": not result.measured}
+
+
+TOPIC = Topic(
+    benchmarks={
+        "gemm": Declaration(
+            METRICS | OVER_STRICT, inputs=("distribution", "m", "n", "k", "library")
+        )
+    },
+    view="gemm",
+    order=40,
+    columns=[
+        metric_column(OVER_STRICT, "mode_speedup{}", rank=2, after="wall speed-up"),
+        # The error is a product's main figure, so a narrow terminal keeps it.
+        metric_column(METRICS, "rel_error", rank=1, after="extra"),
+        replace(
+            metric_column(METRICS, "torch_tolerance_holds", rank=5, cell=_tolerance_holds),
+            better="neither",
+        ),
+        metric_column(METRICS, "nonfinite_pct", rank=3),
+        Column(
+            "sums",
+            "What crafted inputs showed: the accumulator, about how many partial sums were rounded "
+            "to 16 bits, and what the inputs were rounded to.",
+            _sums,
+            rank=3,
+            numeric=False,
+        ),
+        common.SWITCH,
+    ],
+    findings=_findings,
+    frames={"gemm": _errors},
+    tolerances={"nonfinite_pct": Tolerance(0.0), "torch_tolerance_holds": Tolerance(0.0)},
+)

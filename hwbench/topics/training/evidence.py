@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from hwbench.analysis.cells import significant
-from hwbench.analysis.latest import Result
-from hwbench.analysis.training.trials import Runs
+from hwbench.results.numbers import significant
+from hwbench.results.result import Result
+from hwbench.topics.training.trials import Runs
 from hwbench.wording import counted
 
 LEAST_SEEDS, LEAST_RATES = 3, 2

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from hwbench.analysis.latest import DeviceResults, ids_of
-from hwbench.analysis.training import questions
-from hwbench.analysis.training.advice import Advice, Candidate, advise
-from hwbench.analysis.training.evidence import autopsy
-from hwbench.analysis.training.trials import Runs, TaskRuns, tasks_of
 from hwbench.grouping import grouped
+from hwbench.results.result import DeviceResults, ids_of
+from hwbench.topics import common
+from hwbench.topics.training import questions
+from hwbench.topics.training.advice import Advice, Candidate, advise
+from hwbench.topics.training.evidence import autopsy
+from hwbench.topics.training.trials import Runs, TaskRuns, tasks_of
 
 
 def task_verdicts(device: DeviceResults) -> list[dict[str, Any]]:
@@ -36,7 +37,7 @@ def _task(advice: Advice, device: DeviceResults) -> dict[str, Any]:
 def _candidate(candidate: Candidate) -> dict[str, Any]:
     return {
         "name": candidate.runs.name,
-        "precision": candidate.runs.first.precision,
+        "precision": common.precision(candidate.runs.first),
         "verdict": candidate.verdict.kind,
         "reason": candidate.verdict.reason,
         "speed": candidate.speed and [x if x > 0 else None for x in candidate.speed],
@@ -56,7 +57,7 @@ def _causes(task: TaskRuns) -> list[dict[str, Any]]:
 def _cause(runs: Runs, died: Runs) -> dict[str, Any]:
     return {
         "name": runs.name,
-        "precision": runs.first.precision,
+        "precision": common.precision(runs.first),
         "lr": f"{runs.lr:g}",
         "seeds": len(runs.results),
         "autopsy": autopsy(died.first),

@@ -1,11 +1,13 @@
-"""Findings on a card against its published peaks."""
+"""A card against the peaks that its vendor publishes."""
 
 from collections.abc import Iterator
 
-from hwbench.analysis.cells import percent
-from hwbench.analysis.findings.finding import Finding
-from hwbench.analysis.findings.memory import best_bandwidth
-from hwbench.analysis.latest import DeviceResults, Result
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import percent
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.topic import Topic
+from hwbench.topics import common
+from hwbench.topics.memory import best_bandwidth
 
 # Rules of thumb. Healthy cards stream at 80 to 90% of their peak, and multiply at 60 to 95%.
 _LOWEST_BANDWIDTH_PCT, _LOWEST_GEMM_PCT = 65, 50
@@ -13,9 +15,9 @@ _LOWEST_BANDWIDTH_PCT, _LOWEST_GEMM_PCT = 65, 50
 _SLOT_POWER_W, _LOWEST_SLOT_POWERED_GEMM_PCT = 75, 30
 
 
-def describe(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Finding]:
     bandwidth, card = best_bandwidth(device), device.details.get("vendor_card")
-    peaks = [r for r in device.passed("peak_gemm") if not r.has_no_effect]
+    peaks = [r for r in device.passed("peak_gemm") if not common.has_no_effect(r)]
     if not card:
         if not device.is_cpu and (bandwidth or peaks):
             yield Finding("This card is not in the catalogue, so it has no vendor peak to meet.")
@@ -48,3 +50,6 @@ def _suspects(device: DeviceResults, result: Result) -> str:
     if result.values.get("other_processes"):
         found.append("other processes on the card")
     return f"Seen: {'; '.join(found)}." if found else "Check its clocks, cooling and power limit."
+
+
+TOPIC = Topic(order=50, findings=_findings)

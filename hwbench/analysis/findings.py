@@ -1,14 +1,25 @@
-"""Findings on several devices of one class."""
+"""What results mean, in words: for one device, and for several of one class."""
 
 from collections.abc import Iterator, Sequence
 
-from hwbench.analysis.cells import times
-from hwbench.analysis.findings.finding import Finding
-from hwbench.analysis.latest import DeviceResults
 from hwbench.analysis.outliers import FEWEST_DEVICES, Outlier, device_classes
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import times
+from hwbench.results.result import DeviceResults
+from hwbench.topics import all_topics
 from hwbench.wording import counted
 
 _NAMED_PER_DEVICE = 4
+
+
+def findings(device: DeviceResults, view: str | None = None) -> list[Finding]:
+    """Those of every topic, or of the topics in one view of the page."""
+    return [
+        finding
+        for topic in all_topics()
+        if topic.findings and view in (None, topic.view)
+        for finding in topic.findings(device)
+    ]
 
 
 def fleet_findings(devices: Sequence[DeviceResults]) -> Iterator[Finding]:

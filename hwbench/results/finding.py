@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hwbench.analysis.latest import Result, ids_of
+from hwbench.results.result import Result, ids_of
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import statistics
 from typing import NamedTuple
 
-from hwbench.analysis.cells import ratio
-from hwbench.analysis.training.trials import Runs
+from hwbench.results.numbers import ratio
+from hwbench.topics.training.trials import Runs
 
 
 class Speed(NamedTuple):

@@ -5,8 +5,8 @@ import io
 import json
 from typing import Any
 
+from hwbench.analysis.frame import Rows
 from hwbench.store.codec import spell_floats
-from hwbench.store.frame import Rows
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

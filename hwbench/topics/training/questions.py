@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from hwbench.analysis.cells import ratio
-from hwbench.analysis.latest import DeviceResults
-from hwbench.analysis.training.advice import NO_EFFECT, Advice, Candidate
-from hwbench.analysis.training.speeds import speed_of
-from hwbench.analysis.training.trials import configuration_name
+from hwbench.results.numbers import ratio
+from hwbench.results.result import DeviceResults
+from hwbench.topics.training.advice import NO_EFFECT, Advice, Candidate
+from hwbench.topics.training.speeds import speed_of
+from hwbench.topics.training.trials import configuration_name
 
 REDUCTION = "Is reduced-precision reduction safe here, and what does it gain?"
 SURVIVAL = "How much of fp16's GEMM speed-up survives in a whole training step?"

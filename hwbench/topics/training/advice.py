@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from hwbench.analysis.training.evidence import Verdict, verdict_on
-from hwbench.analysis.training.speeds import Speed, speed_of
-from hwbench.analysis.training.trials import Runs, TaskRuns, configuration_name
-from hwbench.store.incidence import binomial_interval_pct
+from hwbench.topics.training.evidence import Verdict, verdict_on
+from hwbench.topics.training.incidence import binomial_interval_pct
+from hwbench.topics.training.speeds import Speed, speed_of
+from hwbench.topics.training.trials import Runs, TaskRuns, configuration_name
 
 NO_EFFECT = "the switch has no effect: the loss curves equal strict mode's, bit for bit"
 

@@ -1,1 +1,0 @@
-"""What training runs show, once their seeds are taken together."""

@@ -1,0 +1,79 @@
+"""One case as it was measured, and all the results that are shown for a device."""
+
+import hashlib
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from hwbench.store.schema import Declaration, Device, PlannedCase, Record, Run
+
+
+@dataclass(frozen=True)
+class Result:
+    case: PlannedCase
+    record: Record
+    # The case as a row of the export: axes, metrics and details by name.
+    values: dict[str, Any]
+    # Equal for cases that are sampled together, in any run.
+    group: Hashable
+    label: str
+    # The usual name of its benchmark, or None if that is a user's.
+    built_in: str | None
+    declaration: Declaration
+
+    @cached_property
+    def id(self) -> str:
+        """The same on every page that shows this run, so that a link to it lasts."""
+        return short_hash(self.values["run_id"], self.record.benchmark, self.record.axes)
+
+    def number(self, name: str) -> float:
+        """NaN for one that is missing or not finite, so that every comparison with it is false."""
+        value = self.values.get(name)
+        return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.values["provenance"] == "measured")
+
+    @property
+    def is_base(self) -> bool:
+        return bool(self.values.get("baseline") == self.case.variant)
+
+    @property
+    def disturbed(self) -> bool:
+        return self.record.disturbed
+
+
+@dataclass(frozen=True)
+class DeviceResults:
+    name: str
+    # The newest run, and the older ones that still supply a group; oldest first.
+    runs: list[Run]
+    results: list[Result]
+
+    @property
+    def hardware(self) -> Device:
+        """As the newest run describes it."""
+        return self.runs[-1].header.device
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.hardware.details
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.hardware.spec == "cpu"
+
+    def passed(self, benchmark: str) -> list[Result]:
+        wanted = benchmark, "ok"
+        return [r for r in self.results if (r.built_in, r.record.status) == wanted]
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+
+
+def ids_of(results: Iterable[Result]) -> list[str]:
+    return [result.id for result in results]

@@ -1,0 +1,86 @@
+"""Row-wise Adagrad: its speed against FBGEMM and against touching the same rows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from hwbench.results import cells
+from hwbench.results.columns import Column, metric_column
+from hwbench.results.numbers import percent
+from hwbench.results.result import Result
+from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.topic import Topic
+from hwbench.store.schema import Declaration
+from hwbench.topics import common
+
+METRICS = common.REL_ERROR | common.STATE_SIZE
+_FROM_TIMING = {
+    **with_interval(
+        "loop_speedup{}",
+        unjudged(
+            "x",
+            "higher",
+            "vs loop",
+            "The speed-up over FBGEMM's plain loop, which has no generated code and one thread.",
+            "times",
+        ),
+    ),
+    **with_interval(
+        "prefetch_speedup{}",
+        unjudged(
+            "x", "higher", "vs default", "The speed-up over the default prefetch distance.", "times"
+        ),
+    ),
+    **with_interval(
+        "random_rows{}",
+        unjudged(
+            "x",
+            "higher",
+            "random rows",
+            "Share of the speed of touching the same rows in the order given, with no arithmetic.",
+        ),
+    ),
+    **with_interval(
+        "sorted_rows{}",
+        unjudged(
+            "x",
+            "higher",
+            "sorted rows",
+            "The same share, where the probe is handed its rows already sorted.",
+        ),
+    ),
+    "lookups_per_s": unjudged(
+        "1/s", "higher", "Mindex/s", "Millions of indices applied per second.", "millions"
+    ),
+}
+
+
+def _share_column(name: str, rank: int) -> Column:
+    cell = partial(cells.estimate, name=name, format=lambda share: percent(100 * share))
+    return metric_column(_FROM_TIMING, name, rank=rank, after="ceiling", cell=cell)
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    if result.values.get("stalls"):
+        yield "its generated code stalls on this CPU, which inflates the speed-ups marked *"
+    if result.number("random_rows_low") > 1 and "row_order" not in result.values:
+        yield "over 100% of random rows, which sorting the indices allows: sorted rows is the limit"
+
+
+TOPIC = Topic(
+    benchmarks={
+        "rowwise_adagrad": Declaration(
+            METRICS | _FROM_TIMING, inputs=("distribution",), baseline_flags=("stalls",)
+        )
+    },
+    view="optimizers",
+    columns=[
+        metric_column(_FROM_TIMING, "loop_speedup{}", rank=2, after="wall speed-up"),
+        metric_column(_FROM_TIMING, "prefetch_speedup{}", rank=1, after="wall speed-up"),
+        _share_column("random_rows{}", rank=1),
+        _share_column("sorted_rows{}", rank=2),
+        metric_column(
+            _FROM_TIMING, "lookups_per_s", rank=7, after="ceiling", covers="lookups(_per_s)?"
+        ),
+    ],
+    remarks=_remarks,
+)

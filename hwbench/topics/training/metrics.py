@@ -1,0 +1,69 @@
+"""The metrics of a training run. A heading's column takes the run's seeds together."""
+
+from hwbench.results.specs import unjudged
+from hwbench.store.schema import MetricSpec
+
+RUN_METRICS = {
+    "final_loss": MetricSpec(
+        "",
+        "lower",
+        heading="loss",
+        meaning="The final held-out loss: the mean of the runs that have one.",
+        judged=True,
+    ),
+    "control_loss": MetricSpec("", "neither"),
+    "trivial_loss": MetricSpec("", "neither"),
+    "target_loss": MetricSpec("", "neither"),
+    "loss_excess_pct": unjudged(
+        "%", "lower", "vs fp32", "How far the loss is above its paired fp32 run's."
+    ),
+    "margin_pct": MetricSpec("%", "neither"),
+    "steps_to_target": unjudged(
+        "steps",
+        "lower",
+        "steps to target",
+        "Until the held-out loss has made 90% of fp32's fall.",
+        ".0f",
+    ),
+    "steps_planned": MetricSpec("steps", "neither"),
+    "skipped_steps": unjudged(
+        "steps", "lower", "skipped", "Steps that the loss scaler skipped.", "g"
+    ),
+    "lost_updates_pct": unjudged(
+        "%",
+        "lower",
+        "lost",
+        "Updates that left their weight as it was. Stochastic rounding loses none on average.",
+        "percent",
+    ),
+    "underflowed_pct": unjudged("%", "lower"),
+    "largest_weight": MetricSpec("", "neither"),
+    "nonfinite": MetricSpec(
+        "",
+        "lower",
+        heading="NaN",
+        meaning="Runs in which the loss, a weight or the optimizer's state stopped being finite.",
+        judged=True,
+    ),
+    "nan_step": MetricSpec("steps", "neither"),
+    "loss_nan_step": MetricSpec("steps", "neither"),
+    "forward_pct": MetricSpec("%", "neither"),
+    "backward_pct": MetricSpec("%", "neither"),
+    "optimizer_pct": MetricSpec("%", "neither"),
+    "resident_bytes": unjudged("B", "lower"),
+}
+FROM_TIMING = {
+    "samples_per_s": unjudged(
+        "1/s", "higher", "samples/s", "Examples trained on per second.", "significant"
+    ),
+    "seconds_to_target": unjudged(
+        "s", "lower", "s to target", "Those steps times the time of a step.", "significant"
+    ),
+    "peak_memory_bytes": unjudged(
+        "B",
+        "lower",
+        "memory",
+        "Weights and optimizer state, plus the peak that a step allocates.",
+        "bytes",
+    ),
+}
