@@ -31,6 +31,13 @@ def spell_floats(value: Any) -> Any:
 _converter = make_converter()
 _converter.register_unstructure_hook(float, spell_float)
 _converter.register_unstructure_hook(AxisValue, spell_floats)
+# Most of a long history is samples and metrics. These hooks spare a dispatch for each number.
+_converter.register_structure_hook_func(
+    lambda kind: kind == list[float], lambda values, _: list(map(float, values))
+)
+_converter.register_structure_hook_func(
+    lambda kind: kind == float | None, lambda value, _: None if value is None else float(value)
+)
 
 
 def encode(item: Header | Record) -> str:

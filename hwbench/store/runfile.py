@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,16 +14,12 @@ from cattrs import BaseValidationError, transform_error
 
 from hwbench.errors import InputError
 from hwbench.store.codec import T, decode, encode
-from hwbench.store.fast_codec import decode_plain_line
 from hwbench.store.files import append_durably, naming, refuse_git_leftovers, write_whole
 from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
 
 SUFFIX = ".jsonl"
 MAX_RUN_FILE_MIB = 256
 _START_WITHIN_BYTES = 1000
-
-# Decodes the lines that it is sure of, and returns None for the others.
-Shortcut = Callable[[bytes], Header | Record | None]
 
 
 def create_run_file(folder: Path, header: Header, records: Iterable[Record] = ()) -> Path:
@@ -66,34 +62,28 @@ def mend_last_line(path: Path) -> None:
             file.write(b"\n")
 
 
-def read_run(path: Path, shortcut: Shortcut = decode_plain_line) -> Run:
+def read_run(path: Path) -> Run:
     if not path.is_file():
         raise InputError(f"{path}: no such run file. `hwbench run` prints the path of each one")
     if path.stat().st_size > MAX_RUN_FILE_MIB << 20:
         raise InputError(f"{path}: over the limit of {MAX_RUN_FILE_MIB} MiB for a run file")
     content = path.read_bytes()
     try:
-        return _parse_run(path, content, shortcut)
+        return _parse_run(path, content)
     except InputError:
         refuse_git_leftovers(content, path)
         raise
 
 
-def _parse_run(path: Path, content: bytes, shortcut: Shortcut) -> Run:
+def _parse_run(path: Path, content: bytes) -> Run:
     numbered = enumerate(content.splitlines(), 1)
     lines = [(number, line) for number, line in numbered if line.strip()]
 
     if not lines:
         raise InputError(f"{path}: not a run file, as it is empty. Restore or remove it")
-    number, line = lines[0]
-    header = shortcut(line)
-    run = Run(header if isinstance(header, Header) else _read_header(path, number, line))
-    run.path = path
+    run = Run(_read_header(path, *lines[0]), path=path)
 
     for number, line in lines[1:]:
-        if isinstance(record := shortcut(line), Record):
-            run.add(record)
-            continue
         fields, where = _parse(line), f"{path}, line {number}"
         if fields is None:
             if number != lines[-1][0]:

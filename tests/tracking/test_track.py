@@ -6,13 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from hwbench.store.fast_codec import decode_plain_line
-from hwbench.store.runfile import read_run
 from hwbench.store.schema import Metric
 from hwbench.tracking import reading
 from hwbench.tracking.history import histories
 from hwbench.tracking.series import gather
-from tests.output.test_run_files import GOLDEN
 from tests.tracking.made_up import (
     bare,
     failed,
@@ -223,13 +220,6 @@ def test_bad_files_are_named_and_the_others_still_load(cli, history):
     assert (finished.returncode, "1 new regression" in finished.stdout) == (1, True)
     for message in ("torn.jsonl", "cut short", "foreign.jsonl", "Upgrade hwbench", "not a time"):
         assert message in finished.stderr
-
-
-def test_the_fast_decoder_agrees_with_the_plain_one(tmp_path):
-    diverged = write(tmp_path, night(0, timed(), trained(math.nan), thresholds={"a": {"b": 1}}))
-    for path in (GOLDEN, diverged):
-        assert repr(read_run(path, decode_plain_line)) == repr(read_run(path, lambda line: None))
-    assert all(map(decode_plain_line, GOLDEN.read_bytes().splitlines()[:2]))
 
 
 def test_an_empty_history_is_bad_input(cli, tmp_path):
