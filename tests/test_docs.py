@@ -37,7 +37,7 @@ def test_the_benchmark(monkeypatch, impl):
     monkeypatch.setattr(protocol, "REGISTRY", {})
     exec(example("running.md", "python"), {})
     timed = protocol.REGISTRY["softplus"].set_up(Case({"size": 64, "impl": impl}, "cpu"))
-    timed.check()
+    assert timed.check().keys() == protocol.REGISTRY["softplus"].specs.keys()
     assert timed.bytes_moved == 512
 
 

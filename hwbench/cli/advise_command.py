@@ -30,8 +30,7 @@ def _print_task(advice: Advice, device: DeviceResults) -> None:
     say(advice.task.name, "bold underline")
     say(advice.headline, "bold")
     if best := advice.best:
-        margins = (f"{r.mean('margin_pct'):.2g}% at lr {r.lr:g}" for r in best.runs.by_lr())
-        say(f"It matches within the margin, {' and '.join(margins)}: {best.verdict.reason}.")
+        say(advice.evidence)
         say(advice.nan_bound)
         if advice.ties:
             say(f"As fast within noise: {', '.join(tie.runs.name for tie in advice.ties)}.")

@@ -132,6 +132,23 @@ def test_columns_sort_by_their_numbers_and_say_which_way_is_better(cli, tmp_path
     ]
 
 
+def test_a_sort_key_is_the_number_and_not_its_text(cli, tmp_path):
+    shares = {"a": 0.2, "b": 0.7, "c": math.nan}
+    write_run(tmp_path, [with_metrics(step_record(n), ceiling_pct=v) for n, v in shares.items()])
+    (table,) = content_of(cli, tmp_path)["devices"][0]["tables"]
+    index = [column["header"] for column in table["columns"]].index("ceiling")
+    assert [row["cells"][index] for row in table["rows"][:2]] == ["<1%", "<1%"]
+    assert [row["keys"][index] for row in table["rows"]] == [0.2, 0.7, None]
+
+
+def test_a_short_name_keeps_what_tells_two_cards_apart(cli, tmp_path):
+    twins = [f"H100, 80 GiB, 132 SMs, {watts} W" for watts in (350, 700)]
+    for name in ("A10, 24 GiB, 72 SMs, 150 W", "EPYC, 2 threads", *twins):
+        write_night(tmp_path, name, [step_record()])
+    names = [device["short_name"] for device in content_of(cli, tmp_path)["devices"]]
+    assert names == ["A10", "EPYC, 2 threads", *twins]
+
+
 @pytest.mark.parametrize(
     "preset", [name for name in list_presets(hwsuites.PRESETS) if name != "full"]
 )

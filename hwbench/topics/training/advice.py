@@ -31,7 +31,7 @@ class Advice:
 
     @property
     def faster(self) -> list[Candidate]:
-        """Than the best; or, without one, every candidate that is not an emulation."""
+        """Those faster than the best one. Without a best one, all that are not emulations."""
         if self.best:
             return self.candidates[: self.candidates.index(self.best)]
         return [candidate for candidate in self.candidates if not candidate.runs.emulated]
@@ -56,6 +56,12 @@ class Advice:
             return f"Stay with {best.runs.name}: nothing faster is shown to match it."
         unclear = ", so not clearly faster" if best.speed and best.speed.low <= 1 else ""
         return f"Use {best.runs.name}: {best.speed} the speed of {self.baseline}{unclear}."
+
+    @property
+    def evidence(self) -> str:
+        assert self.best
+        margins = (f"{r.mean('margin_pct'):.2g}% at lr {r.lr:g}" for r in self.best.runs.by_lr())
+        return f"It matches within the margin, {' and '.join(margins)}: {self.best.verdict.reason}."
 
     @property
     def nan_bound(self) -> str:
