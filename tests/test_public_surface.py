@@ -21,7 +21,7 @@ def arguments(function):
 
 
 def test_names():
-    assert hwbench.__all__ == ["Case", "Timed", "__version__", "benchmark", "load"]
+    assert hwbench.__all__ == ["Case", "MetricSpec", "Timed", "__version__", "benchmark", "load"]
     classes = {rule.class_name for rule in RULES.values()}
     assert set(hwoptim.__all__) == classes | {"rowwise_adagrad_"}
     assert classes >= {"AdamW", "Lion", "RowwiseAdagrad"}
@@ -50,6 +50,7 @@ def test_arguments():
         "*axes *name *defaults *metrics *peers *ceiling *memory *method_version"
     )
     assert arguments(hwbench.Timed) == "*run *check *before *bytes_moved *flops *counts *details"
+    assert arguments(hwbench.MetricSpec) == "unit better *heading *meaning *format *judged"
     assert arguments(hwbench.Case) == "axes device seed"
     assert arguments(hwbench.Case.shared) == "self key build"
     assert arguments(emulation.emulate) == "mode *splits"

@@ -84,7 +84,7 @@ def _speedups(data: pd.DataFrame) -> Figure:
             color=[colour_of(dtype) for dtype in rows["dtype"]],
             **speedup_whiskers(rows),
         )
-        names = [f" {name}" * (len(baselines) > 1) for name in rows["baseline"]]
+        names = [f" {name}" if len(baselines) > 1 else "" for name in rows["baseline"]]
         labels = [f"{x:.2f}×{name}" for x, name in zip(rows["speedup"], names, strict=True)]
         panel.bar_label(bars, labels, padding=4)
         panel.axvline(1, zorder=0.6, **GUIDE)

@@ -28,4 +28,4 @@ class Paging(NamedTuple):
             pages[-1].append(block)
             room -= rows
         for number, blocks in enumerate(pages, 1):
-            yield name + f"-{number}" * (number > 1), draw(pd.concat(blocks).sort_index())
+            yield (f"{name}-{number}" if number > 1 else name), draw(pd.concat(blocks).sort_index())

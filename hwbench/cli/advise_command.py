@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from hwbench.analysis.latest import latest_by_device
 from hwbench.cli.terminal import say
-from hwbench.device_kinds import kind_of
 from hwbench.results.result import DeviceResults
 from hwbench.store.schema import Run
 from hwbench.topics.training import questions
 from hwbench.topics.training.advice import Advice, Candidate, advise
 from hwbench.topics.training.table import autocast_caveat
 from hwbench.topics.training.trials import tasks_of
+from hwoptim.rules import RULES
 from hwsuites.convergence.recipes import MODES, RECIPES, Configuration
 from hwsuites.convergence.snippet import torch_lines
 
@@ -47,10 +47,11 @@ def _print_task(advice: Advice, device: DeviceResults) -> None:
 def _print_lines(best: Candidate, device: DeviceResults) -> None:
     configuration = Configuration.of(best.runs.first.record.axes)
     say("")
-    if configuration.recipe not in RECIPES or configuration.mode not in MODES:
+    known = configuration.recipe in RECIPES and configuration.mode in MODES
+    if not (known and configuration.optimizer in RULES):
         say("Upgrade hwbench to see the lines that apply it.")
         return
-    for line in torch_lines(configuration, kind_of(device.hardware)):
+    for line in torch_lines(configuration, device.kind):
         say(f"    {line}", "cyan")
 
 

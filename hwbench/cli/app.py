@@ -17,6 +17,7 @@ from hwbench.store.files import write_whole
 from hwbench.store.folders import StoredRuns
 from hwbench.store.newest import newest_of
 from hwbench.store.runfile import SUFFIX
+from hwoptim.rules import ELEMENTWISE
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -69,7 +70,8 @@ def run(
         list[str] | None,
         typer.Option(
             metavar="[RULE=]MODULE:CLASS",
-            help="Also check and time your optimizer. RULE is adamw or lion. Can be repeated.",
+            help="Also check and time your optimizer. Can be repeated. RULE is one of: "
+            f"{', '.join(ELEMENTWISE)}.",
         ),
     ] = None,
     model: Annotated[

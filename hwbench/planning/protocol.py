@@ -143,10 +143,6 @@ class Benchmark:
     derived: Callable[[Mapping[str, Metric]], dict[str, Metric]] = lambda metrics: {}
 
     @property
-    def metrics(self) -> dict[str, tuple[str, Better]]:
-        return {name: (spec.unit, spec.better) for name, spec in self.specs.items()}
-
-    @property
     def declaration(self) -> Declaration:
         """What a run stores about this benchmark."""
         declared = completed(self.built_in, self.specs, self.ratios)

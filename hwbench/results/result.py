@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from hwbench.device_kinds import DeviceKind, kind_of
 from hwbench.store.schema import Declaration, Device, PlannedCase, Record, Run
 
 
@@ -63,8 +64,8 @@ class DeviceResults:
         return self.hardware.details
 
     @property
-    def is_cpu(self) -> bool:
-        return self.hardware.spec == "cpu"
+    def kind(self) -> DeviceKind:
+        return kind_of(self.hardware)
 
     def passed(self, benchmark: str) -> list[Result]:
         wanted = benchmark, "ok"

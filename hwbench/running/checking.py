@@ -71,10 +71,12 @@ def check_case(
         # A GPU reports a fault late, when another case would get the blame.
         accelerator.synchronize()
 
-    if undeclared := sorted(values.keys() - benchmark.metrics.keys()):
+    if undeclared := sorted(values.keys() - benchmark.specs.keys()):
         raise ValueError(f"declare {undeclared} in benchmark(metrics=...)")
     own = {
-        name: Metric(float(value), *benchmark.metrics[name], provenance)
+        name: Metric(
+            float(value), benchmark.specs[name].unit, benchmark.specs[name].better, provenance
+        )
         for name, value in values.items()
     }
     return Checked(culprit, planned, work, switches, own | metrics, {**work.details, **details})

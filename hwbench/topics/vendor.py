@@ -19,7 +19,7 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
     bandwidth, card = best_bandwidth(device), device.details.get("vendor_card")
     peaks = [r for r in device.passed("peak_gemm") if not common.has_no_effect(r)]
     if not card:
-        if not device.is_cpu and (bandwidth or peaks):
+        if not device.kind.is_host and (bandwidth or peaks):
             yield Finding("This card is not in the catalogue, so it has no vendor peak to meet.")
         return
     slot_powered = device.details.get("vendor_tdp_w", 0) <= _SLOT_POWER_W

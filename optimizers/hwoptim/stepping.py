@@ -29,7 +29,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
         return loss
 
     @staticmethod
-    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
         """torch wraps `step` in this, to run its hooks and to name it for a profiler.
 
         Naming it costs as much as all the rest of a small step, so that is left out while there
@@ -46,7 +46,7 @@ class SteppingOptimizer(torch.optim.Optimizer):
                 or _global_optimizer_post_hooks
                 or torch.compiler.is_compiling()
                 or torch.autograd.profiler._is_profiler_enabled
-                or torch.autograd._profiler_enabled()
+                or torch._C._autograd._profiler_enabled()
             )
             return (observed if is_observed else step)(self, *args, **kwargs)
 

@@ -44,7 +44,8 @@ def import_named(name: str) -> Any:
     finally:
         # Last, it still serves the module's later imports, and hides nothing from ours.
         sys.path.remove(here)
-        sys.path += [here] * (here not in sys.path)
+        if here not in sys.path:
+            sys.path.append(here)
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:

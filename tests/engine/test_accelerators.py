@@ -21,11 +21,6 @@ MAY_ASK = (
 )
 # Kernels and probes that are written for one back end.
 ONE_BACK_END = ("_cpu.py", "_cuda.py")
-NOT_CONVERTED = (
-    "hwbench/analysis/",
-    "hwbench/cli/",
-    "suites/hwsuites/hardware/benchmarks.py",
-)
 KIND_NAMES = {name for kind in KINDS for name in (kind.torch_type, kind.telling_detail) if name}
 ONE_KINDS_CODE = {
     *(f"torch.{kind.torch_type}" for kind in KINDS),
@@ -67,7 +62,7 @@ def test_only_the_device_classes_ask_which_kind_a_device_is():
     asking = [
         f"{name}:{line}"
         for path in files
-        if not (name := path.relative_to(CHECKOUT).as_posix()).startswith(MAY_ASK + NOT_CONVERTED)
+        if not (name := path.relative_to(CHECKOUT).as_posix()).startswith(MAY_ASK)
         if not name.endswith(ONE_BACK_END)
         for line in lines_that_ask(path.read_text(encoding="utf-8"))
     ]

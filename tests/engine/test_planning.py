@@ -1,5 +1,6 @@
 """Suite files, presets and selections, right and wrong."""
 
+import hashlib
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,9 @@ import hwsuites
 from hwbench import benchmark
 from hwbench.errors import InputError
 from hwbench.planning import protocol
-from hwbench.planning.cases import make_plan
+from hwbench.planning.cases import expand, make_plan
 from hwbench.planning.discovery import load_benchmarks
-from hwbench.planning.suite_file import list_presets, read_suite
+from hwbench.planning.suite_file import grid_of, list_presets, read_suite
 from hwbench.running.devices import parse_device, pick_devices
 from hwbench.running.headers import Launch, new_header, require_same_machine, require_same_plan
 from hwbench.running.worker import Worker
@@ -236,3 +237,31 @@ with contextlib.suppress(SystemExit):
 print(sorted({"torch", "numba", "pandas", "matplotlib"} & set(sys.modules)))
 """
     assert output_of(code, *arguments).endswith("[]")
+
+
+# The number of cases, and their digest, that suite file version 1 gives with every axis left out.
+WITH_AXES_OMITTED = {
+    "bandwidth": (5, "346587b1"),
+    "working_set": (38, "ef28b837"),
+    "bandwidth_scaling": (9, "67045337"),
+    "peak_gemm": (6, "384ed7f2"),
+    "sustained": (6, "ecf182e2"),
+    "launch_latency": (4, "ffb72ce2"),
+    "transfer": (12, "263b71fa"),
+    "conversion": (4, "c5b4ee02"),
+    "denormals": (16, "8f03817a"),
+    "optimizer": (1020, "69161775"),
+    "rowwise_adagrad": (95, "f4dd5389"),
+    "gemm": (2006, "302c9d1f"),
+    "offload": (48, "8db7c161"),
+    "convergence": (870, "eb1d3246"),
+    "bias_correction": (72, "c5b2291c"),
+}
+
+
+@pytest.mark.parametrize("name", WITH_AXES_OMITTED)
+def test_a_new_value_does_not_join_an_axis_that_a_stored_suite_file_leaves_out(name):
+    """If this fails, keep the new value out with `refined(if_omitted=...)`."""
+    cases = [case.axes for case in expand(grid_of(protocol.REGISTRY[name], {}))]
+    digest = hashlib.sha256(repr(cases).encode()).hexdigest()[:8]
+    assert (len(cases), digest) == WITH_AXES_OMITTED[name]

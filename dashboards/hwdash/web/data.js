@@ -6,12 +6,11 @@ export const page = JSON.parse(required("#data").textContent);
 export const results = new Map(Object.entries(page.results));
 export const runs = new Map(Object.entries(page.runs));
 
-// A card's size and power limit are left out of labels, unless they tell two cards apart.
-const shortNames = page.devices.map((d) => d.name.replace(/, \d+ GiB, \d+ SMs(, \d+ W)?/, ""));
-export const devices = page.devices.map((device, position) => {
-  const isTelling = shortNames.filter((name) => name === shortNames[position]).length === 1;
-  return { ...device, position, label: isTelling ? shortNames[position] : device.name };
-});
+export const devices = page.devices.map((device, position) => ({
+  ...device,
+  position,
+  label: device.short_name,
+}));
 
 export function rowsOf(frame, device) {
   return (page.frames[frame] ?? []).filter((row) => row.position === device.position);

@@ -54,7 +54,7 @@ def _likeness(result: Result, device: DeviceResults) -> _Likeness:
     if digest := result.values.get("data_digest"):
         conditions.append(f"data {digest}")
     if result.declaration.differs_on_a_cpu:
-        conditions.append("CPU" if device.is_cpu else "GPU")
+        conditions.append(device.kind.noun)
     if not result.measured:
         conditions.append(result.record.provenance)
     return _Likeness(_case(result), _rate(result).unit, ", ".join(conditions))

@@ -30,7 +30,7 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
     yield from _caches(device)
     for result in device.passed("bandwidth_scaling"):
         if result.case.variant == "all" and result.number("speedup") > 0:
-            worker = "thread" if device.is_cpu else "thread block"
+            worker = device.kind.worker_noun
             share = percent(100 / result.number("speedup"))
             yield Finding(f"One {worker} reads at {share} of the rate of all.").based_on(result)
 

@@ -156,7 +156,7 @@ def _notes(device: DeviceResults) -> Iterator[str]:
 
 
 def autocast_caveat(result: Result, device: DeviceResults) -> str | None:
-    if not (device.is_cpu and "autocast" in str(result.values.get("recipe"))):
+    if not (device.kind.is_host and "autocast" in str(result.values.get("recipe"))):
         return None
     if "autocast" not in result.values:
         return (

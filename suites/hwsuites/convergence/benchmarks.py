@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes, Metric
+from hwbench.topics.bias_correction import METRICS as CORRECTION_METRICS
+from hwbench.topics.training.metrics import RUN_METRICS
 from hwoptim.rules import RULES
 from hwsuites import ITEMSIZES
 from hwsuites.convergence.axes import LR_SHARES, PARSERS, is_a_run, size_of, with_numeric_lr
@@ -83,27 +85,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
         "eps": [USUAL_EPS],
     },
     defaults={"size": "small", "steps": "usual", "mode": "strict", "eps": USUAL_EPS},
-    metrics={
-        "final_loss": ("", "lower"),
-        "control_loss": ("", "neither"),
-        "trivial_loss": ("", "neither"),
-        "target_loss": ("", "neither"),
-        "loss_excess_pct": ("%", "lower"),
-        "margin_pct": ("%", "neither"),
-        "steps_to_target": ("steps", "lower"),
-        "steps_planned": ("steps", "neither"),
-        "skipped_steps": ("steps", "lower"),
-        "lost_updates_pct": ("%", "lower"),
-        "underflowed_pct": ("%", "lower"),
-        "largest_weight": ("", "neither"),
-        "nonfinite": ("", "lower"),
-        "nan_step": ("steps", "neither"),
-        "loss_nan_step": ("steps", "neither"),
-        "forward_pct": ("%", "neither"),
-        "backward_pct": ("%", "neither"),
-        "optimizer_pct": ("%", "neither"),
-        "resident_bytes": ("B", "lower"),
-    },
+    metrics=RUN_METRICS,
     peers=list(TORCH_FLAGS),
     memory=_memory,
 )
@@ -133,12 +115,7 @@ def convergence(case: Case) -> Timed | Untimed:
         "correction": ["float", "float-correction-only", "double-nudged"],
     },
     defaults={"size": "small", "steps": "usual"},
-    metrics={
-        "step_change": ("", "lower"),
-        "weight_change": ("", "lower"),
-        "loss_change": ("", "neither"),
-        "final_loss": ("", "lower"),
-    },
+    metrics=CORRECTION_METRICS,
     memory=_memory,
 )
 def bias_correction(case: Case) -> Untimed:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from hwbench.accelerators import accelerator_of
 from hwbench.accelerators.base import Accelerator
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
@@ -10,10 +12,14 @@ from hwsuites.convergence import outcome
 from hwsuites.convergence.forensics.causes import REMEDIES
 from hwsuites.convergence.forensics.replay import diagnose
 from hwsuites.convergence.history import History, train
-from hwsuites.convergence.recipes import Configuration
+from hwsuites.convergence.recipes import TORCH_FLAGS, Configuration
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.timed_step import TimedStep
 from hwsuites.convergence.trainer import Trainer, products_for, set_switches
+from hwsuites.floats import DTYPES
+
+# More than fit in any vector register.
+_TRIAL_WEIGHTS = 100
 
 
 class Verdict(NamedTuple):
@@ -31,6 +37,8 @@ def task_of(case: Case) -> Task:
 def training_run(case: Case) -> Timed | Untimed:
     configuration = Configuration.of(case.axes)
     _require_support(configuration, accelerator_of(case.device))
+    if configuration.impl in TORCH_FLAGS:
+        _require_torch_to_step(configuration, case.device)
     task = task_of(case)
 
     def trained(wanted: Configuration) -> tuple[Trainer, History]:
@@ -73,6 +81,19 @@ def _require_support(configuration: Configuration, device: Accelerator) -> None:
         device.is_host or device.kind.has_reduction_switches
     ):
         raise NotImplementedError("nothing shows that this mode takes effect in training here")
+
+
+def _require_torch_to_step(configuration: Configuration, device: str) -> None:
+    """A kernel that skips weights would pass for a precision that cannot learn.
+
+    torch 2.13's fused SGD does that to 16-bit weights on a CPU (pytorch/pytorch#191763).
+    """
+    weight = torch.zeros(_TRIAL_WEIGHTS, dtype=DTYPES[configuration.parts.weights], device=device)
+    weight.grad = torch.ones_like(weight)
+    make = getattr(torch.optim, configuration.rule.class_name)
+    make([weight], **configuration.options | {"lr": 1.0}).step()
+    if not weight.all():
+        raise NotImplementedError("a fault in this torch's step leaves such weights unchanged")
 
 
 def _judge(task: Task, configuration: Configuration, run: History, baseline: History) -> Verdict:

@@ -3,6 +3,7 @@
 from hwbench.planning.protocol import Case, Control, Timed, benchmark
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
+from hwbench.topics.embedding import METRICS
 from hwsuites import ITEMSIZES
 from hwsuites.embedding.implementations import (
     MORE_TABLES,
@@ -66,7 +67,7 @@ def _control(case: Case) -> Control:
         "decay": "off",
         "prefetch": "default",
     },
-    metrics={"rel_error": ("", "lower"), "state_bytes_per_param": ("B", "lower")},
+    metrics=METRICS,
     peers=PEERS,
     memory=_memory,
 )

@@ -98,9 +98,10 @@ def launch_latency(case: Case) -> Timed:
 )
 def transfer(case: Case) -> Timed:
     """One copy between the host and a GPU."""
+    from hwbench.accelerators import accelerator_of
     from hwsuites.hardware.transfers import copy_across
 
-    if case.device == "cpu":
+    if accelerator_of(case.device).is_host:
         raise NotImplementedError("a CPU has no device memory to copy to")
     return copy_across(case, TRANSFER_SIZES[case["size"]])
 

@@ -2,6 +2,7 @@
 
 from hwbench.planning.protocol import Case, Timed, benchmark
 from hwbench.planning.refinements import refined
+from hwbench.topics.optimizers import OFFLOAD_METRICS
 from hwoptim.rules import ELEMENTWISE
 from hwsuites.optimizer.shapes import sizes_of
 
@@ -21,7 +22,7 @@ _DEVICE_BYTES_PER_PARAM = 2 + 2 + 12
         "dtype": ["fp16", "bf16"],
         "impl": ["pipelined", "step-then-copy", "on-device"],
     },
-    metrics={"rel_error": ("", "lower")},
+    metrics=OFFLOAD_METRICS,
     memory=lambda case: _DEVICE_BYTES_PER_PARAM * sum(sizes_of(case["shapes"])),
 )
 def offload(case: Case) -> Timed:

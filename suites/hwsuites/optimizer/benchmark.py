@@ -3,6 +3,7 @@
 from hwbench.planning.protocol import Case, Control, Timed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
+from hwbench.topics.optimizers import STEP_METRICS
 from hwoptim.formats import FORMATS
 from hwoptim.rules import ELEMENTWISE
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
@@ -76,11 +77,7 @@ def _control(case: Case) -> Control:
         "impl": list(IMPLEMENTATIONS),
     },
     defaults={"state_dtype": "param"},
-    metrics={
-        "state_bytes_per_param": ("B", "lower"),
-        "rel_error": ("", "lower"),
-        "max_error_ulp": ("ulp", "lower"),
-    },
+    metrics=STEP_METRICS,
     peers=[name for name, impl in IMPLEMENTATIONS.items() if impl.peer],
     ceiling="bandwidth",
     memory=_memory,
