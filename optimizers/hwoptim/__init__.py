@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import hwoptim.forks  # noqa: F401
 from hwoptim.rules import RULES as _RULES
 
-__all__ = ["Adam", "AdamW", "Lion", "RowwiseAdagrad", "rowwise_adagrad_"]
+__all__ = ["SGD", "Adam", "AdamW", "Lion", "RowwiseAdagrad", "rowwise_adagrad_"]
 
 _MODULES = {rule.class_name: rule.defined_at.partition(":")[0] for rule in _RULES.values()}
 _MODULES["rowwise_adagrad_"] = "hwoptim.rowwise.function"
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hwoptim.lion import Lion
     from hwoptim.rowwise.function import rowwise_adagrad_
     from hwoptim.rowwise.optimizer import RowwiseAdagrad
+    from hwoptim.sgd import SGD
 else:
 
     def __getattr__(name: str) -> object:

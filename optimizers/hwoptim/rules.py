@@ -68,6 +68,15 @@ RULES = {
             in_torch=True,
         ),
         Rule(
+            "sgd",
+            "hwoptim.sgd:SGD",
+            (Slot("momentum_buffer", "first moment", only_with="momentum"),),
+            ("lr", "momentum", "dampening", "weight_decay", "nesterov"),
+            in_torch=True,
+            counts_steps=False,
+            takes_sparse=True,
+        ),
+        Rule(
             "rowwise-adagrad",
             "hwoptim.rowwise.optimizer:RowwiseAdagrad",
             (Slot("sum", "second moment"),),

@@ -54,6 +54,17 @@ SETTINGS = {
             flops_per_param=14,
         ),
     ),
+    "sgd": RuleSettings(
+        training={"momentum": 0.9, "weight_decay": 1e-4},
+        # Nothing scales its steps up to the size of the rate.
+        lr_factor=30,
+        stepping=Stepping(
+            timed={"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4},
+            sensitive={"lr": 0.1, "momentum": 0.6, "dampening": 0.3, "weight_decay": 2.0},
+            # 2 each for decay, the momentum and the update.
+            flops_per_param=6,
+        ),
+    ),
     "rowwise-adagrad": RuleSettings(training={}),
 }
 STEPPING = {name: own.stepping for name, own in SETTINGS.items() if own.stepping}

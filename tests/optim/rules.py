@@ -16,6 +16,7 @@ CHANGES = {
         {"amsgrad": True, "mode": "huggingface", "correct_bias": False},
     ],
     "adam": [{"amsgrad": True}, {"decoupled_weight_decay": True}, {"weight_decay": 0}],
+    "sgd": [{"momentum": 0}, {"nesterov": True, "dampening": 0}, {"weight_decay": 0}],
 }
 
 
