@@ -47,6 +47,14 @@ def pip_install(*arguments: str, silent: bool = False) -> bool:
     return subprocess.run(command, stdout=stream, stderr=stream, check=False).returncode == 0
 
 
+def uv_install(*arguments: str) -> bool:
+    """Several times as fast as pip. It ignores pip's settings, and so is used only on request."""
+    if not os.environ.get("HWBENCH_USE_UV") or not pip_install("uv", silent=True):
+        return False
+    command = [PYTHON, "-m", "uv", "pip", "install", "--quiet", "--python", PYTHON, *arguments]
+    return subprocess.call(command, stdout=sys.stderr) == 0
+
+
 def has_an_amd_gpu() -> bool:
     """A laptop's built-in graphics have the driver's device too, but not ROCm's tools."""
     tools = shutil.which("rocminfo") or shutil.which("amd-smi") or Path("/opt/rocm").exists()
@@ -69,11 +77,15 @@ def torch_build(gpus: str, *, amd: bool = False) -> str | None:
     return None if sys.platform == "linux" else "cu130"
 
 
+def link_to_outer_torch() -> Path:
+    site = output(PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
+    return Path(site) / "outer-torch.pth"
+
+
 def provide_torch() -> None:
     for found in metadata.distributions(name="torch"):
         if numbers(found.version) >= OLDEST_TORCH:
-            site = output(PYTHON, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
-            (Path(site) / "outer-torch.pth").write_text(f"{found.locate_file('')}\n")
+            link_to_outer_torch().write_text(f"{found.locate_file('')}\n")
             return
 
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
@@ -101,7 +113,10 @@ def set_up(extra: str) -> None:
         sys.exit("Could not make a virtual environment. On Debian or Ubuntu, install python3-venv")
     if not output(PYTHON, "-c", "import importlib.metadata as m; print(m.version('torch'))"):
         provide_torch()
-    if not pip_install("--editable", f"{CHECKOUT}[{extra}]" if extra else str(CHECKOUT)):
+    editable = "--editable", f"{CHECKOUT}[{extra}]" if extra else str(CHECKOUT)
+    # uv does not see a torch that is borrowed from outside, and would fetch another.
+    borrows_torch = link_to_outer_torch().exists()
+    if (borrows_torch or not uv_install(*editable)) and not pip_install(*editable):
         sys.exit("Could not install hwbench: see pip's message above")
     done.touch()
 

@@ -16,6 +16,7 @@ from hwbench.cli import report, run_command
 from hwbench.planning.cases import make_plan
 from hwbench.planning.estimates import seconds_needed
 from hwbench.planning.protocol import USER_MODELS
+from hwbench.running.environment import describe_machine
 from hwbench.running.worker import Worker
 from hwbench.store.schema import Device, Settings
 from hwsuites.convergence.workloads.text import python_text
@@ -94,7 +95,24 @@ def readers_folder(tmp_path, monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("command", printed_commands())
+def is_a_run(command):
+    return command.startswith("hwbench run") and not any(part in command for part in RUN_ELSEWHERE)
+
+
+@pytest.mark.parametrize("command", [*filter(is_a_run, printed_commands())])
+@pytest.mark.usefixtures("readers_folder")
+def test_a_run_is_planned(command, cli, monkeypatch):
+    monkeypatch.setattr(run_command, "make_plan", one_quick_case)
+    monkeypatch.setattr(Worker, "describe_machine", lambda _: describe_machine())
+    finished = cli(*shlex.split(command)[1:], "--dry-run")
+    assert finished.returncode == 0, finished.stderr
+    assert "1 case on" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param(c, marks=[pytest.mark.slow] * is_a_run(c)) for c in printed_commands()],
+)
 def test_a_command(command, cli, monkeypatch, request, tmp_path):
     if part := next((part for part in RUN_ELSEWHERE if part in command), None):
         assert part in (CHECKOUT / "tests" / RUN_ELSEWHERE[part]).read_text(encoding="utf-8")

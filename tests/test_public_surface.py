@@ -24,7 +24,7 @@ def test_names():
     assert hwbench.__all__ == ["Case", "MetricSpec", "Timed", "__version__", "benchmark", "load"]
     classes = {rule.class_name for rule in RULES.values()}
     assert set(hwoptim.__all__) == classes | {"rowwise_adagrad_"}
-    assert classes >= {"AdamW", "Lion", "RowwiseAdagrad"}
+    assert classes >= {"AdamW", "Lion", "RowwiseAdagrad", "Adam", "SGD"}
     assert emulation.__all__ == ["emulate"]
     assert convergence.__all__ == ["Workload"]
 
@@ -38,6 +38,15 @@ def test_arguments():
     assert arguments(hwoptim.Lion) == (
         "params lr betas weight_decay *maximize *capturable *fused *state_dtype *weight_update "
         "*seed *max_grad_norm *offload"
+    )
+    own_options = "*state_dtype *weight_update *seed *max_grad_norm *offload"
+    assert arguments(hwoptim.Adam) == (
+        "params lr betas eps weight_decay amsgrad *foreach *maximize *capturable *differentiable "
+        f"*fused *decoupled_weight_decay {own_options}"
+    )
+    assert arguments(hwoptim.SGD) == (
+        "params lr momentum dampening weight_decay nesterov *maximize *foreach *differentiable "
+        f"*fused *capturable {own_options}"
     )
     assert (
         arguments(hwoptim.RowwiseAdagrad) == "params lr eps weight_decay *prefetch *check_indices"

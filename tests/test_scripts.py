@@ -25,6 +25,7 @@ def test_the_calibration_counts_alarms_and_catches(tmp_path):
 
 
 @pytest.mark.parametrize(("action", "folder"), [("run", "unchanged"), ("run-slowed", "slowed")])
+@pytest.mark.slow
 def test_the_calibration_slows_the_kernels_only_when_asked(tmp_path, monkeypatch, action, folder):
     def plan_only(command, env):
         assert command[-1] == str(tmp_path / folder)
@@ -41,6 +42,7 @@ def test_the_calibration_slows_the_kernels_only_when_asked(tmp_path, monkeypatch
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="needs no GPU")
+@pytest.mark.slow
 def test_the_gpu_check_goes_on_past_failures_and_logs_them(tmp_path):
     command = [CHECKOUT / "scripts" / "gpu_check.sh", "out", "hardware", "gemm"]
     variables = environment(PYTHON=sys.executable, TEST_S="0")
@@ -48,6 +50,7 @@ def test_the_gpu_check_goes_on_past_failures_and_logs_them(tmp_path):
     assert (tmp_path / "out" / "log.txt").read_text().count("there is no device cuda here") == 2
 
 
+@pytest.mark.slow
 def test_the_kernels_benchmarks_write_what_import_reads(cli, tmp_path):
     options = "--benchmark-only", "--benchmark-json", tmp_path / "out.json"
     one_kernel = "-k", "test_lion_step and many-small and fp32"

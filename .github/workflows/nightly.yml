@@ -12,6 +12,19 @@ permissions:
 concurrency: nightly
 
 jobs:
+  slow-tests:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Run the tests that .ci/run leaves out
+        run: python3 scripts/bootstrap.py pytest -n auto -m slow
+
   measure:
     strategy:
       fail-fast: false

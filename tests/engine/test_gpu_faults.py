@@ -168,7 +168,7 @@ def compiled_step(dtype):
         ((7, 5), None, compiled_step("bf16"), "capability 8.0 for bf16"),
         ((7, 5), None, training("bf16-autocast"), "no bf16"),
         ((7, 0), None, training("fp32", "tf32"), "no TF32"),
-        ((9, 4), "7.2", training("fp16", "reduced"), "on ROCm"),
+        ((9, 4), "7.2", training("fp16", "reduced"), "nothing shows that this mode takes effect"),
     ],
 )
 def test_what_a_card_cannot_do_is_unsupported(card, capability, hip, set_up, reason):

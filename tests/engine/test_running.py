@@ -70,6 +70,7 @@ class Project:
         return hwbench.load(self.run_file).set_index("impl")[column].to_dict()
 
 
+@pytest.mark.slow
 def test_each_failure_costs_one_case(project):
     wanted = {
         "good": "ok",
@@ -125,6 +126,7 @@ def test_a_peers_failure_is_only_reported_and_cases_keep_their_own_switches(proj
     assert (project.folder / "hwbench-runs" / ".gitignore").read_text() == "*\n"
 
 
+@pytest.mark.slow
 def test_a_benchmark_that_keeps_a_lock_leaves_no_warning(project):
     finished = project.run(project.suite(["locks"]))
     assert finished.returncode == 0, finished.stderr
@@ -132,7 +134,7 @@ def test_a_benchmark_that_keeps_a_lock_leaves_no_warning(project):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
-@pytest.mark.parametrize("ending", ["kill -9", "Ctrl-C"])
+@pytest.mark.parametrize("ending", ["kill -9", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
 def test_an_interrupted_run_opens_and_resumes(project, ending):
     process = project.start_and_wait_for_records(project.suite(["good", "peer"], n=[*range(1, 9)]))
     with pytest.raises(InputError, match="still being run"), sole_writer(project.run_file):
@@ -159,6 +161,7 @@ def test_an_interrupted_run_opens_and_resumes(project, ending):
     assert list(hwbench.load(project.run_file)["status"]) == ["ok"] * 16
 
 
+@pytest.mark.slow
 def test_resuming_in_mid_group_and_mid_line_keeps_ratios_paired(project):
     suite = project.suite(["peer", "good"])
     assert project.run(suite).returncode == 0
@@ -175,6 +178,7 @@ def test_resuming_in_mid_group_and_mid_line_keeps_ratios_paired(project):
     assert project.run_file.read_text().count('"kind":"case"') == 2
 
 
+@pytest.mark.slow
 def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
     finished = project.run(
         project.suite(["leaks-and-hangs"], n=[1, 2], timeout_s=300), "--budget", 12
@@ -190,6 +194,7 @@ def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
 @pytest.mark.parametrize(
     ("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)]
 )
+@pytest.mark.slow
 def test_nothing_is_left_running(project, ending, status):
     process = project.start(project.suite(["holds-the-gil"], timeout_s=2 if status == 1 else 300))
     pids = next(line for line in process.stderr if line.startswith("pids")).split()[1:]

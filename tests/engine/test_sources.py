@@ -147,6 +147,7 @@ def test_resuming_refuses_other_code_but_not_a_run_that_recorded_none(project, m
     assert resume(replace(header, code={}))
 
 
+@pytest.mark.slow
 def test_the_command_warns_and_stores_no_path(project, tmp_path):
     project.commit(2)
     suite = tmp_path / "suite.toml"

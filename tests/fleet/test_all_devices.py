@@ -21,6 +21,7 @@ NAMES = ("bandwidth", "launch_latency", "transfer", "offload")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
+@pytest.mark.slow
 def test_the_cards_work_at_once_and_one_command_resumes_them_all(site):
     two_cards = {"STAND_IN_HOST": "oak", "CUDA_VISIBLE_DEVICES": "0,1"}
     (site.folder / "hold-oak").touch()

@@ -18,6 +18,7 @@ def cluster(site):
     made.close()
 
 
+@pytest.mark.slow
 def test_a_lost_node_costs_only_its_unfinished_cases_and_they_are_finished_later(site, cluster):
     cluster.add("alder")
     cluster.add("birch", gpus=2)

@@ -314,6 +314,7 @@ def test_a_device_without_kernels_goes_to_plain_torch():
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements(where):
     free = psutil.virtual_memory().available if where == "cpu" else torch.cuda.mem_get_info()[0]
     if free < 16e9:

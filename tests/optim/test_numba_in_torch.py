@@ -40,6 +40,7 @@ def own_copy(tmp_path):
     return shutil.copytree(CHECKOUT / "optimizers/hwoptim", tmp_path / "hwoptim", ignore=ignored)
 
 
+@pytest.mark.slow
 def test_a_second_process_hits_the_cache_and_an_edit_to_a_helper_does_not(own_copy):
     def run():
         env = environment(own_copy.parent, NUMBA_CACHE_DIR=str(own_copy.parent / "cache"))
@@ -52,6 +53,7 @@ def test_a_second_process_hits_the_cache_and_an_edit_to_a_helper_does_not(own_co
     assert run() == "1.0 [0, 0, 0]"
 
 
+@pytest.mark.slow
 def test_steps_with_no_writable_cache_directory(own_copy):
     # Files in the place of the directories stop root too, which permissions would not.
     blocker = own_copy / "cpu" / "__pycache__"
@@ -68,6 +70,7 @@ def test_the_first_step_leaves_torch_on_one_thread():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_forked_child_can_step():
     code = f"""import os, signal, torch; torch.set_num_threads(2){FIRST_STEP}
 if os.fork() == 0:
@@ -80,6 +83,7 @@ print(os.wait()[1])
     assert output_of(code).splitlines() == ["0.5 0.5", "0"]
 
 
+@pytest.mark.slow
 def test_fp16_on_a_cpu_without_conversion_instructions_goes_to_plain_torch(tmp_path):
     if (
         "+f16c"

@@ -360,6 +360,7 @@ def test_an_element_wise_checkpoint_and_a_bad_group_are_refused():
         RowwiseAdagrad([{"params": params, "weight_decay": -1}])
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_compile_to_128_bit_accesses_and_exact_arithmetic(tmp_path):
     pytest.importorskip("triton")
     env = environment(TRITON_CACHE_DIR=str(tmp_path))

@@ -167,6 +167,7 @@ def test_any_text_stays_text(cli, tmp_path, text):
 @pytest.mark.parametrize(
     "command", [("show", "runs"), ("advise", "runs"), ("compare", "runs", "runs")]
 )
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_history(cli, tmp_path, command):
     heavy = replace(timed(), curves={"padding": [0.5] * 20_000})
 

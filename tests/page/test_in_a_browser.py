@@ -65,6 +65,7 @@ def titles_cut_off(tab):
     )
 
 
+@pytest.mark.slow
 def test_recorded_runs_and_the_first_format_show_and_say_what_they_lack(visit):
     tab = visit(CHECKOUT / "results", GOLDEN, **PHONE)
     assert "Fastest step".upper() in tab.text()

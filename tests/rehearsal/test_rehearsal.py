@@ -82,6 +82,7 @@ def test_the_gpu_check_runs_the_tests_and_then_every_benchmark(machine, tmp_path
     assert set(in_graphs["benchmark"]) == {"optimizer", "rowwise_adagrad", "gemm"}
 
 
+@pytest.mark.slow
 def test_a_gpu_test_fails_if_its_kernel_falls_back_and_the_check_goes_on(machine, tmp_path):
     broken = {"PRETEND_BROKEN_KERNEL": "1", "TOTAL_S": "0"}
     tests = "test_one_group_on_the_cpu_and_the_gpu"
@@ -90,6 +91,7 @@ def test_a_gpu_test_fails_if_its_kernel_falls_back_and_the_check_goes_on(machine
     assert re.search(f"{WARNING}.*does not compile.*1 failed.*no time left", finished.stdout, re.S)
 
 
+@pytest.mark.slow
 def test_rocm_is_named_and_its_missing_switches_are_unsupported(machine, tmp_path):
     (tmp_path / "suite.toml").write_text(ONE_CASE)
     command = "-m", "hwbench", "run", tmp_path / "suite.toml", "--out", tmp_path
@@ -114,6 +116,7 @@ def test_a_card_that_runs_no_kernel_is_refused_before_anything_is_stored(machine
     assert not [*tmp_path.iterdir()]
 
 
+@pytest.mark.slow
 def test_the_tuning_script_checks_and_ranks_each_kernels_sizes(machine):
     script = CHECKOUT / "scripts" / "tune_kernels.py"
     finished = run(machine.python, script, "--budget", "0", env=machine.environment("h100"))

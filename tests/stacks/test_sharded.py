@@ -9,6 +9,7 @@ from tests.processes import environment, python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_on_two_gloo_ranks(tmp_path):
     env = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 

@@ -52,6 +52,7 @@ def write_header(path, **shapes):
     return str(path)
 
 
+@pytest.mark.slow
 def test_a_class_in_the_current_folder_is_timed_on_a_checkpoint_and_resumed(tmp_path):
     (tmp_path / "suite.toml").write_text(SUITE)
     (tmp_path / "mine.py").write_text("import torch\nclass Mine(torch.optim.AdamW): pass\n")
@@ -76,7 +77,13 @@ def test_a_class_in_the_current_folder_is_timed_on_a_checkpoint_and_resumed(tmp_
 
 @pytest.mark.parametrize(
     ("argument", "rule"),
-    [(f"{OWN}:PlainLion", "lion"), (f"{OWN}:unnamed", "adamw"), (f"LION={OWN}:secretive", "lion")],
+    [
+        (f"{OWN}:PlainLion", "lion"),
+        (f"{OWN}:unnamed", "adamw"),
+        (f"LION={OWN}:secretive", "lion"),
+        ("torch.optim:SGD", "sgd"),
+        ("torch.optim:Adam", "adam"),
+    ],
 )
 def test_a_class_joins_every_group_of_its_rule(argument, rule):
     cases, name = plan_of([argument]).cases, argument.rpartition("=")[2]
@@ -156,9 +163,9 @@ def test_checkpoints_give_their_float_tensors_and_differ_in_name(tmp_path):
         ("--optimizer", "exits:Mine", "importing exits raised SystemExit"),
         ("--optimizer", "torch.optim:Adamw", "has no 'Adamw'"),
         ("--optimizer", "torch.nn:Linear", "no optimizer"),
-        ("--optimizer", "torch.optim:SGD", "Write adamw=torch.optim:SGD or lion="),
+        ("--optimizer", "torch.optim:ASGD", "Write adamw=torch.optim:ASGD or lion="),
         ("--optimizer", "adamw=torch.optim:SGD", "unexpected keyword argument 'betas'"),
-        ("--optimizer", "adam=torch.optim:AdamW", "did you mean 'adamw'"),
+        ("--optimizer", "adamv=torch.optim:AdamW", "did you mean 'adam"),
         ("--model", "absent.safetensors", "no such file"),
         ("--model", "short.safetensors", "cut short"),
         ("--model", "pointer.safetensors", "git lfs pull"),
@@ -174,7 +181,7 @@ def test_a_mistake_gets_one_message(cli, tmp_path, option, argument, message):
     (tmp_path / "short.safetensors").write_bytes(b"\xff" * 20)
     (tmp_path / "pointer.safetensors").write_text("version 1, of a pointer")
     write_header(tmp_path / "negative.safetensors", F32=[-1])
-    finished = cli("run", "optimizers", option, argument)
+    finished = cli("run", "optimizers", "--dry-run", option, argument)
     (said,) = finished.stderr.splitlines()
     assert (finished.returncode, finished.stdout) == (2, "")
     assert said.startswith(f"error: {option} {argument}: ")

@@ -182,6 +182,7 @@ def run_suite(folder, text, device):
     return finished.stdout, hwbench.load(folder / "hwbench-runs")
 
 
+@pytest.mark.slow
 def test_a_slice_runs_from_the_command_to_its_plots(any_device, tmp_path):
     shown, cases = run_suite(tmp_path, SLICE, any_device)
     assert set(cases["status"]) == {"ok"}

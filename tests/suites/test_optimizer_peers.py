@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import hwoptim
 from hwbench.analysis.figure_data import figure_frames
 from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import UnavailableError
@@ -21,7 +20,7 @@ from hwsuites.optimizer.predictions import Expected, Inputs, predictor
 from hwsuites.optimizer.step import optimizer_step
 from hwsuites.rule_settings import STEPPING
 from tests.suites import stand_ins
-from tests.suites.test_optimizer_suite import FAULTS, case_of, sparing, with_options
+from tests.suites.test_optimizer_suite import case_of, plant, with_options
 from tests.synthetic import made_up, write_run
 
 
@@ -47,25 +46,8 @@ def test_our_steps_pass_and_count_their_bytes(any_device, optimizer, impl, dtype
 
 
 def check_faulty_lion(monkeypatch, fault, impl="hwoptim"):
-    class Faulty(hwoptim.Lion):
-        def step(self, closure=None):
-            fault(self, super().step)
-
-    monkeypatch.setattr(hwoptim, "Lion", Faulty)
+    plant(monkeypatch, "Lion", fault)
     optimizer_step(case_of(dtype="bf16", impl=impl, optimizer="lion")).check()
-
-
-LION_FAULTS = {
-    **{name: FAULTS[name] for name in ("no decay", "ascends", "skips the tail", "steps twice")},
-    "one beta": with_options(betas=(0.5, 0.5)),
-    "forgets the moment": sparing(lambda _, state: state["exp_avg"], slice(None)),
-}
-
-
-@pytest.mark.parametrize("fault", LION_FAULTS.values(), ids=LION_FAULTS)
-def test_a_wrong_lion_fails_in_bf16(monkeypatch, fault):
-    with pytest.raises(AssertionError):
-        check_faulty_lion(monkeypatch, fault)
 
 
 @pytest.mark.parametrize("update", ["stochastic", "kahan", "master"])
@@ -141,12 +123,21 @@ def test_a_step_that_was_not_compiled_is_not_timed_as_compiled(monkeypatch, opti
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "impl"), [("adamw", "optimi"), ("lion", "optimi"), ("lion", "lion-pytorch")]
+    ("optimizer", "impl"),
+    [
+        ("adamw", "optimi"),
+        ("lion", "optimi"),
+        ("lion", "lion-pytorch"),
+        # DeepSpeed compiles its C++ when it is first used.
+        *(pytest.param(name, "deepspeed", marks=pytest.mark.slow) for name in ("adamw", "lion")),
+    ],
 )
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_installed_peers_follow_their_rules(any_device, optimizer, impl, dtype):
     if not find_spec(impl.replace("-", "_")):
         pytest.skip(f"needs {impl}")
+    if impl == "deepspeed" and any_device != "cpu":
+        pytest.skip("only its steps for the CPU are peers")
     timed = optimizer_step(case_of("flat-4k", dtype, impl, any_device, optimizer=optimizer))
     timed.check()
     assert impl in timed.details["backend"]

@@ -5,9 +5,11 @@ import torch
 
 import hwoptim
 from hwbench import Case
+from hwoptim.rules import ELEMENTWISE
 from hwsuites.floats import DTYPES
 from hwsuites.optimizer.shapes import SHAPES, sizes_of
 from hwsuites.optimizer.step import optimizer_step
+from hwsuites.rule_settings import timed_slots
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 IMPLS = ["hwoptim", "torch-fused", "torch-foreach", "torch-forloop"]
@@ -86,6 +88,10 @@ def sparing(pick, part):
     return step
 
 
+def forgetting(key):
+    return sparing(lambda _, state: state[key], slice(None))
+
+
 def scribbling(optimizer, real_step):
     real_step()
     optimizer.param_groups[0]["params"][0].grad.mul_(2)
@@ -101,22 +107,83 @@ FAULTS = {
     "NaN": with_options(lr=float("nan")),
     "skips the tail": sparing(lambda param, _: param, slice(-1, None)),
     "skips a far chunk": sparing(lambda param, _: param, slice(50 * 8192, 51 * 8192)),
-    "forgets a moment": sparing(lambda _, state: state["exp_avg_sq"], slice(None)),
-    "forgets the count": sparing(lambda _, state: state["step"], slice(None)),
+    "forgets a moment": forgetting("exp_avg_sq"),
+    "forgets the count": forgetting("step"),
     "writes the gradient": scribbling,
 }
+
+
+def plant(monkeypatch, class_name, fault):
+    class Faulty(getattr(hwoptim, class_name)):
+        def step(self, closure=None):
+            fault(self, super().step)
+
+    monkeypatch.setattr(hwoptim, class_name, Faulty)
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_wrong_kernels_fail_in_every_precision(monkeypatch, fault, dtype):
-    class Faulty(hwoptim.AdamW):
-        def step(self, closure=None):
-            fault(self, super().step)
-
-    monkeypatch.setattr(hwoptim, "AdamW", Faulty)
+    plant(monkeypatch, "AdamW", fault)
     with pytest.raises(AssertionError):
         optimizer_step(case_of("flat-1m", dtype)).check()
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_each_rule_passes_and_counts_its_bytes(any_device, name, dtype):
+    for impl in ["hwoptim", "torch-foreach"][: 1 + ELEMENTWISE[name].in_torch]:
+        timed = optimizer_step(case_of("flat-4k", dtype, impl, any_device, optimizer=name))
+        state = len(timed_slots(name)) * DTYPES[dtype].itemsize
+        assert timed.check()["state_bytes_per_param"] == pytest.approx(state, rel=1e-2)
+        assert timed.bytes_moved == (3 * DTYPES[dtype].itemsize + 2 * state) * 4096
+
+
+COMMON_FAULTS = ("does nothing", "steps twice", "no decay", "ascends", "skips the tail")
+OWN_FAULTS = {
+    "adam": {"decouples": with_options(decoupled_weight_decay=True), "no eps": FAULTS["no eps"]},
+    "lion": {"one beta": with_options(betas=(0.5, 0.5))},
+    "sgd": {"no dampening": with_options(dampening=0), "Nesterov": with_options(nesterov=True)},
+}
+
+
+def faults_of(name):
+    forgotten = {f"forgets {key}": forgetting(key) for key in timed_slots(name)}
+    return {key: FAULTS[key] for key in COMMON_FAULTS} | forgotten | OWN_FAULTS.get(name, {})
+
+
+@pytest.mark.parametrize(("name", "fault"), [(n, f) for n in ELEMENTWISE for f in faults_of(n)])
+def test_a_wrong_step_of_each_rule_fails_in_bf16(monkeypatch, name, fault):
+    plant(monkeypatch, ELEMENTWISE[name].class_name, faults_of(name)[fault])
+    with pytest.raises(AssertionError):
+        optimizer_step(case_of(dtype="bf16", optimizer=name)).check()
+
+
+def test_every_implementation_meets_the_same_idle_tensors_and_only_the_rest_count():
+    def idle_sets(impl):
+        case = case_of("half-of-many", impl=impl)
+        timed, model = optimizer_step(case), case.shared("model", None)
+        timed.check()
+        assert timed.counts["params"] == timed.bytes_moved / 28 == 500 * 1024
+        for _ in range(3):
+            timed.before()
+            yield frozenset(i for i, param in enumerate(model.params) if param.grad is None)
+
+    ours = list(idle_sets("hwoptim"))
+    assert ours == list(idle_sets("torch-fused"))
+    assert [len(idle) for idle in set(ours)] == [500] * 3
+
+
+def test_a_step_that_decays_an_idle_tensor_fails(monkeypatch):
+    def decaying_all(optimizer, real_step):
+        real_step()
+        for param in optimizer.param_groups[0]["params"]:
+            if param.grad is None:
+                param.detach().mul_(0.999)
+
+    plant(monkeypatch, "AdamW", decaying_all)
+    with pytest.raises(AssertionError, match="had no gradient"):
+        optimizer_step(case_of("half-of-many")).check()
 
 
 @pytest.mark.parametrize("impl", ["hwoptim", "torch-forloop"])

@@ -100,6 +100,7 @@ def later(run, days, error_factor):
     )
 
 
+@pytest.mark.slow
 def test_a_regression_fails_the_job_until_it_is_acknowledged(repository):
     clone = repository.clone()
     assert repository.play("measure", clone) == [0]
@@ -151,6 +152,7 @@ def test_a_remote_out_of_reach_is_not_taken_for_an_empty_history(repository):
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on the PATH")
-def test_actionlint_accepts_the_workflow():
-    finished = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True)
+def test_actionlint_accepts_the_workflows():
+    workflows = WORKFLOW.parent.glob("*.yml")
+    finished = subprocess.run(["actionlint", *workflows], capture_output=True, text=True)
     assert (finished.returncode, finished.stdout) == (0, "")

@@ -62,6 +62,7 @@ def test_a_seed_decides_the_curve(name):
 
 
 @pytest.mark.parametrize("name", ["gru", "transformer", "skip-gram"])
+@pytest.mark.slow
 def test_a_large_workload_takes_a_step(name, any_device):
     workload = replace(load_workload(name, "large"), batch_size=2)
     trainer = Trainer(Task(workload, any_device, 0), usual(name, "large"))
@@ -220,6 +221,16 @@ def test_correction_in_double_is_torchs_adam():
 )
 def test_a_step_moves_by_half_the_error_of_the_second_correction(beta2, correction, error_of_c2):
     assert step_change(beta2, correction, 10) == pytest.approx(error_of_c2 / 2, rel=0.1)
+
+
+def test_a_step_of_torchs_that_skips_weights_is_not_blamed_on_the_precision(monkeypatch):
+    def step_the_tail(optimizer):
+        optimizer.param_groups[0]["params"][0][-3:] -= 1
+
+    monkeypatch.setattr(torch.optim.SGD, "step", step_the_tail)
+    axes = asdict(configuration("bf16", "torch-fused", optimizer="sgd"))
+    with pytest.raises(NotImplementedError, match="leaves such weights unchanged"):
+        training_run(Case(axes, "cpu"))
 
 
 def test_a_card_without_tf32_does_not_train_under_its_name(monkeypatch):

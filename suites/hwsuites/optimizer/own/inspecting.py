@@ -31,7 +31,10 @@ def rule_of(name: str, stated: str | None) -> str:
 
 
 def _guess(name: str, signature: inspect.Signature) -> str:
-    attribute = name.partition(":")[2].casefold()
+    module, _, attribute = name.casefold().partition(":")
+    # Elsewhere an "Adam" often decouples its decay, and so is an AdamW.
+    if module in ("torch.optim", "hwoptim") and attribute in STEPPING:
+        return attribute
     if ("lion" in attribute) != ("adam" in attribute):
         return "lion" if "lion" in attribute else "adamw"
     if "eps" in signature.parameters:
