@@ -10,11 +10,19 @@ BACKENDS = ["numba", "portable", "triton", "plain", pytest.param("cuda", marks=p
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The portable back end only finds tensors and threads otherwise, which the layouts test."""
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        if chosen.get("backend") == "portable" and item.path.name != "test_layouts.py":
+        if is_slow(chosen.get("backend"), item.path.stem):
             item.add_marker(pytest.mark.slow)
+
+
+def is_slow(backend, module):
+    if backend == "portable":
+        # It only finds tensors and threads otherwise, which the layouts test.
+        return module != "test_layouts"
+    # These take the interpreter long, and the contract tests cross the same kernels.
+    long_ones = ("test_arithmetic", "test_layouts", "test_written_weights")
+    return backend == "triton" and module in long_ones
 
 
 @pytest.fixture(params=BACKENDS)
