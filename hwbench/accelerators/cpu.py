@@ -82,6 +82,9 @@ class Cpu(Accelerator):
     def peak_extra_bytes(self, run: Callable[[], object]) -> int:
         """It counts NumPy's and Python's allocations as well as torch's."""
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            # A process's first named range allocates, and some code names one only for a profiler.
+            with torch.autograd.profiler.record_function("warm-up"):
+                pass
             tracemalloc.start()
             try:
                 run()

@@ -64,9 +64,11 @@ def test_steps_with_no_writable_cache_directory(own_copy):
     assert not list(own_copy.parent.rglob("*.nbi"))
 
 
-def test_the_first_step_leaves_torch_on_one_thread():
-    code = f"import torch; torch.set_num_threads(1){FIRST_STEP}print(torch.get_num_threads())"
-    assert output_of(code) == "1"
+def test_the_first_step_leaves_torch_on_one_thread_and_the_next_allocates_little():
+    code = f"""import torch; torch.set_num_threads(1){FIRST_STEP}
+from hwbench.accelerators import accelerator_of
+print(torch.get_num_threads(), accelerator_of("cpu").peak_extra_bytes(optimizer.step) < 20_000)"""
+    assert output_of(code) == "1 True"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
