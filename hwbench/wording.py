@@ -10,3 +10,12 @@ def counted(count: int, noun: str) -> str:
 def first_few(names: Sequence[str], most: int) -> str:
     listed = ", ".join(names[:most])
     return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def span_of(counts: Sequence[float]) -> str:
+    """Such as "3" or "3–12"."""
+    return "–".join(dict.fromkeys(f"{end(counts):,.0f}" for end in (min, max) if counts)) or "?"

@@ -1,5 +1,7 @@
 """One HTML file that needs nothing beside it."""
 
+import base64
+import gzip
 import json
 from collections.abc import Iterator, Mapping
 from importlib.resources import files
@@ -39,12 +41,16 @@ def render_page(content: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(read("page.html")).render(
         names=[device["name"] for device in content["devices"]],
-        # Users' text must not be able to end the element that holds it.
-        data=data.replace("<", "\\u003c"),
+        data=_packed(data),
         style=read("page.css"),
-        plotly=get_plotlyjs(),
+        plotly=_packed(get_plotlyjs()),
         import_map=json.dumps({"imports": dict(sorted(_modules(web, "hwdash")))}, indent=0),
     )
+
+
+def _packed(text: str) -> str:
+    """A third of the size, in letters that cannot end the element that holds them."""
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
 def _modules(folder: Traversable, prefix: str) -> Iterator[tuple[str, str]]:

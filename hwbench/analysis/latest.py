@@ -1,31 +1,49 @@
 """Each device's newest results."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from itertools import pairwise
 
+from hwbench.analysis.device_names import names_of
 from hwbench.analysis.frame import to_row
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults, Result
 from hwbench.store.schema import OUT_OF_BUDGET, PlannedCase, Record, Run
 from hwbench.topics import common, declaration_in, usual_name
 
+# So many hosts of one class, each first used this long after the last, are a CI job's.
+_FEWEST_CHANGING_HOSTS, _BETWEEN_HOSTS = 3, timedelta(hours=12)
 
-def latest_by_device(runs: Sequence[Run]) -> list[DeviceResults]:
-    """`runs` is oldest first. A group comes whole from one run, so its times and ratios agree.
+
+def latest_by_device(runs: Sequence[Run], *, merging_hosts: bool = False) -> list[DeviceResults]:
+    """`runs` is oldest first. `merging_hosts` makes one device of a CI job's changing hosts.
 
     The devices are in order of name, so that another run changes neither that order nor the
     colours that follow from it.
     """
-    by_device = grouped(runs, lambda run: run.header.device.identity)
-    alike = Counter(device_class for device_class, _ in by_device)
-    devices = [
-        _latest(f"{name} #{identity[:6]}" if alike[name] > 1 else name, own)
-        for (name, identity), own in by_device.items()
-    ]
-    return sorted(devices, key=lambda device: device.name)
+    histories = []
+    for own in grouped(runs, lambda run: run.header.device.device_class).values():
+        hosts = list(grouped(own, lambda run: run.header.device.id).values())
+        histories += [own] if merging_hosts and _took_turns(hosts) else hosts
+    names = names_of([history[-1].header.device for history in histories])
+    return sorted(map(_latest, names, histories), key=lambda device: device.name)
+
+
+def _took_turns(hosts: list[list[Run]]) -> bool:
+    try:
+        spans = [[datetime.fromisoformat(run.header.started) for run in own] for own in hosts]
+        gaps = [later[0] - earlier[-1] for earlier, later in pairwise(spans)]
+    except (TypeError, ValueError):
+        return False
+    return len(hosts) >= _FEWEST_CHANGING_HOSTS and min(gaps) >= _BETWEEN_HOSTS
 
 
 def _latest(name: str, runs: list[Run]) -> DeviceResults:
+    """A group comes from one run, so that its times and ratios agree.
+
+    The cases that only an earlier run has tried stay after it, marked as superseded.
+    """
     groups: dict[object, list[Result]] = {}
     for run in runs:
         newer: dict[object, list[Result]] = {}
@@ -39,10 +57,22 @@ def _latest(name: str, runs: list[Run]) -> DeviceResults:
                 newer.setdefault((result.group, alone), []).append(result)
         for key, group in newer.items():
             if key not in groups or any(result.record.status != "skipped" for result in group):
-                groups[key] = group
+                groups[key] = _replacing(groups.get(key, []), group)
     results = [result for group in groups.values() for result in group]
     used = {result.values["run_id"] for result in results} | {runs[-1].header.run_id}
-    return DeviceResults(name, [run for run in runs if run.header.run_id in used], results)
+    hosts = len({run.header.device.id for run in runs})
+    return DeviceResults(name, [run for run in runs if run.header.run_id in used], results, hosts)
+
+
+def _replacing(earlier: list[Result], newer: list[Result]) -> list[Result]:
+    tried = {r.case.variant for r in newer if r.record.status != "skipped"}
+    kept = {
+        r.case.variant: replace(r, superseded=True)
+        for r in earlier
+        if r.record.status == "ok" and r.case.variant not in tried
+        if r.record.method_version == newer[0].record.method_version
+    }
+    return [*(r for r in newer if r.case.variant not in kept), *kept.values()]
 
 
 def _result(run: Run, record: Record, planned: PlannedCase | None) -> Result:
@@ -52,4 +82,6 @@ def _result(run: Run, record: Record, planned: PlannedCase | None) -> Result:
     group = benchmark, frozenset(pair for pair in axes if pair[0] not in case.compared)
     label = plan.label(case, without=common.AXES_WITH_A_COLUMN)
     row, declaration = to_row(run, record), declaration_in(plan, record)
-    return Result(case, record, row, group, label, usual_name(record), declaration)
+    return Result(
+        case, record, row, group, label, usual_name(record), declaration, run.header.started[:10]
+    )

@@ -42,6 +42,10 @@ def remarks_on(result: Result) -> Iterator[str]:
     if record.excess_wait_pct > 0:
         yield "(!) other work took the cores, so do not trust these: run them again"
     if result.number("ceiling_low_pct") > 100:
-        yield "faster than the probe, so the true ceiling is higher than measured"
+        yield "over 100%: it beat the probe that sets the ceiling, so the true one is higher"
+    elif result.number("ceiling_pct") >= 100.5:
+        yield "over 100% by noise: it is level with the probe that sets the ceiling"
+    if result.superseded:
+        yield f"from an earlier run ({result.day}), so compare its ratios and not its times"
     yield from topic_of(result.built_in).remarks(result)
     yield from common.remarks(result)

@@ -1,22 +1,24 @@
 """Results as tables of text, for the terminal and the page alike."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from hwbench.analysis.columns import columns_for
-from hwbench.analysis.notes import notes_on
 from hwbench.grouping import grouped
-from hwbench.results.columns import Row, Table
+from hwbench.results.cells import Cell
+from hwbench.results.columns import Heading, Row, Table
+from hwbench.results.finding import Finding
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.topic import Topic
 from hwbench.store.schema import FAILURES, Run
 from hwbench.topics import topic_of
 
+_DAY = Heading("date", "The day on which its run began, in UTC.", rank=4, numeric=False)
 _ON_VAGUE_FIGURES = "~ marks a figure whose 95% interval spans more than 25%"
 
 
 def device_tables(device: DeviceResults) -> list[Table]:
-    """One table per benchmark. A case that was left out gets a note in place of a row."""
+    """One table per benchmark. A case that was left out has no row."""
     return [table for _, table in tables_with_topics(device)]
 
 
@@ -24,14 +26,28 @@ def tables_with_topics(device: DeviceResults) -> Iterator[tuple[Topic, Table]]:
     for benchmark, results in grouped(device.results, lambda r: r.record.benchmark).items():
         topic = topic_of(results[0].built_in)
         table = topic.table(device, benchmark) if topic.table else _by_case(device, results, topic)
+        table = _dated(table, device.runs[-1].header.started[:10])
         is_vague = any(cell.vague for row in table.rows for cell in row.values)
-        notes = [*table.notes, *([_ON_VAGUE_FIGURES] if is_vague else []), *notes_on(results)]
+        notes = [*table.notes, *([Finding(_ON_VAGUE_FIGURES)] if is_vague else [])]
         empty = [
             column
             for index, column in enumerate(table.columns)
             if not any(row.values[index].text for row in table.rows)
         ]
-        yield topic, replace(table.without(*empty), notes=notes)
+        yield topic, replace(table.without(*empty), notes=notes, results=results)
+
+
+def _dated(table: Table, newest_day: str) -> Table:
+    """A figure from before the device's newest run must not pass for a current one."""
+    days = [max(result.day for result in row.results) for row in table.rows]
+    if set(days) <= {newest_day}:
+        return table
+    if len(set(days)) == 1:
+        return replace(table, notes=[Finding(f"Measured on {days[0]}."), *table.notes])
+    pairs = zip(table.rows, days, strict=True)
+    rows = [replace(row, values=[*row.values, Cell(day)]) for row, day in pairs]
+    note = Finding(f"Measured from {min(days)} to {max(days)}.")
+    return replace(table, columns=[*table.columns, _DAY], rows=rows, notes=[note, *table.notes])
 
 
 def _by_case(device: DeviceResults, results: list[Result], topic: Topic) -> Table:
@@ -47,7 +63,7 @@ def _by_case(device: DeviceResults, results: list[Result], topic: Topic) -> Tabl
     return Table(title, columns, rows, [])
 
 
-def run_facts(run: Run, to_finish: Callable[[Run], str]) -> list[str]:
+def run_facts(run: Run) -> list[str]:
     header = run.header
     facts = [f"Run {header.run_id}: {' '.join(header.command)}"]
     software = [f"{name} {version}" for name, version in header.packages.items()]
@@ -61,10 +77,7 @@ def run_facts(run: Run, to_finish: Callable[[Run], str]) -> list[str]:
                 "Noise floor: one case against itself read {:.2f}x ({:.2f}–{:.2f})".format(*found)
             )
     if run.pending:
-        facts.append(
-            f"{len(run.pending)} of {len(header.plan.cases)} cases have not run. "
-            f"To go on: {to_finish(run)}"
-        )
+        facts.append(f"{len(run.pending)} of {len(header.plan.cases)} cases have not run.")
     return facts
 
 

@@ -10,12 +10,10 @@ import typer
 
 from hwbench.analysis.export import EXPORTERS
 from hwbench.analysis.frame import rows_at
-from hwbench.cli.terminal import print_grid, print_runs, remark, say
+from hwbench.cli.terminal import print_grid, remark, say
 from hwbench.errors import InputError, choose
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.files import write_whole
-from hwbench.store.folders import StoredRuns
-from hwbench.store.newest import newest_of
 from hwbench.store.runfile import SUFFIX
 from hwoptim.rules import ELEMENTWISE
 
@@ -34,6 +32,9 @@ Threshold = Annotated[
     typer.Option(
         metavar="PCT", help="The slowdown that is allowed.", show_default="the suite's, or 5"
     ),
+]
+Details = Annotated[
+    bool, typer.Option("--details", help="Go on, after the answer, with all that lies behind it.")
 ]
 ReportFormat = Annotated[
     str, typer.Option(metavar="table|markdown|json", help="The output format.")
@@ -94,12 +95,14 @@ def run(
             metavar="ADDRESS", help="Run on every device of this Ray cluster: HOST:PORT or auto."
         ),
     ] = None,
+    details: Details = False,
 ) -> None:
-    """Check and time a suite, then print a table and write plots and a page."""
+    """Measure this device, say what to train with and what to avoid, and write a page."""
     from hwbench.cli.run_command import Request, execute
 
     own = optimizer or [], model or [], workload or []
-    if execute(Request(suite, device, select or [], out, budget, resume, dry_run, *own, ray=ray)):
+    request = Request(suite, device, select or [], out, budget, resume, dry_run, *own, ray, details)
+    if execute(request):
         raise typer.Exit(FAILED)
 
 
@@ -149,19 +152,33 @@ def info() -> None:
 
 
 @app.command()
-def show(path: RunPath) -> None:
-    """Print each device's newest results."""
-    print_runs(newest_of(StoredRuns([path])))
+def show(
+    path: RunPath,
+    select: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="AXIS=V1,V2",
+            help="Print the tables of these cases; device=PART_OF_A_NAME picks a device. "
+            "Can be repeated.",
+        ),
+    ] = None,
+    details: Details = False,
+) -> None:
+    """Print the answer from each device's newest results."""
+    from hwbench.cli.show_command import show_runs
+
+    show_runs(path, select or [], details=details)
 
 
 @app.command()
 def advise(
     paths: Annotated[list[Path], typer.Argument(help="Run files, or folders of them.")],
+    details: Details = False,
 ) -> None:
-    """Name the fastest way to train that matches fp32, for each device and workload."""
-    from hwbench.cli.advise_command import print_advice
+    """Name the fastest way to train that matches fp32. --details judges every recipe."""
+    from hwbench.cli.show_command import advise_on
 
-    print_advice(newest_of(StoredRuns(paths)))
+    advise_on(paths, details=details)
 
 
 @app.command()

@@ -1,15 +1,21 @@
 """A progress bar on a terminal, and a line per group in a log. Both count over all devices."""
 
+from collections import Counter
+
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from hwbench.cli.terminal import literal, remark, stderr
-from hwbench.store.schema import FAILURES, PlannedCase, Record, Run
+from hwbench.store.schema import FAILURES, CaseKey, PlannedCase, Record, Run
 
 
 class RunProgress:
     def __init__(self) -> None:
         self._places: dict[str, str] = {}
-        self._done = self._total = 0
+        self._stored = self._total = 0
+        # A case is stored only after its last pass. Until then each pass counts for a part of it.
+        self._parts: dict[tuple[str, CaseKey], float] = {}
+        self._visits = Counter[tuple[str, str]]()
+        self._current: dict[str, list[PlannedCase]] = {}
         self._bar = Progress(
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
@@ -23,10 +29,14 @@ class RunProgress:
         )
         self._task = self._bar.add_task("", start=False)
 
+    @property
+    def _done(self) -> int:
+        return self._stored + int(sum(self._parts.values()))
+
     def add(self, run: Run, place: str) -> None:
         self._places[run.header.run_id] = place
         self._total += len(run.header.plan.cases)
-        self._done += len(run.header.plan.cases) - len(run.pending)
+        self._stored += len(run.header.plan.cases) - len(run.pending)
         self._bar.update(self._task, total=self._total, completed=self._done)
         self._bar.start_task(self._task)
         self._bar.start()
@@ -36,8 +46,12 @@ class RunProgress:
             self._bar.stop()
 
     def group_started(self, run: Run, group: list[PlannedCase]) -> None:
-        first = group[0]
+        first, run_id, passes = group[0], run.header.run_id, run.header.plan.settings.passes
+        self._current[run_id] = group
+        self._visits[run_id, first.group] += 1
         name = f"{self._prefix(run)}{first.benchmark} {run.header.plan.label(first)}".strip()
+        if passes > 1:
+            name += f" (pass {self._visits[run_id, first.group]} of {passes})"
         if not stderr.is_terminal:
             remark(f"[{self._done}/{self._total}] {name}")
         self._bar.update(self._task, description=literal(name).plain, refresh=True)
@@ -47,7 +61,16 @@ class RunProgress:
 
     def stored(self, run: Run, records: list[Record]) -> None:
         cases = [record for record in records if record.kind == "case"]
-        self._done += len(cases)
+        self._stored += len(cases)
+        run_id, passes = run.header.run_id, run.header.plan.settings.passes
+        for case in self._current.get(run_id, []):
+            self._parts[run_id, case.key] = (
+                min(passes - 1, self._visits[run_id, case.group]) / passes
+            )
+            if case.key in run.records:
+                del self._parts[run_id, case.key]
+        for record in cases:
+            self._parts.pop((run_id, record.key), None)
         self._bar.update(self._task, completed=self._done, refresh=True)
         for record in cases:
             if record.status in FAILURES:

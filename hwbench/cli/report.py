@@ -11,7 +11,9 @@ from typing import Any
 
 from hwbench.analysis.figure_data import Frames, figure_frames
 from hwbench.analysis.latest import latest_by_device
-from hwbench.analysis.page.content import page_content
+from hwbench.analysis.page.content import Knowledge, page_content
+from hwbench.cli.code import code_of
+from hwbench.cli.repeating import repeating_command
 from hwbench.errors import InputError, choose
 from hwbench.hardware.catalogue import cards
 from hwbench.results.result import DeviceResults
@@ -55,7 +57,8 @@ def write_dashboard(paths: Sequence[Path], page: Path) -> None:
     folders = dict.fromkeys(path if path.is_dir() else path.parent for path in paths)
     acknowledged = [entry for folder in folders for entry in read_acknowledgements(folder)]
     gathered, newest = read_history(paths)
-    found, devices = histories(gathered, acknowledged=acknowledged), latest_by_device(newest)
+    found = histories(gathered, acknowledged=acknowledged)
+    devices = latest_by_device(newest, merging_hosts=True)
     _write_page(devices, figure_frames(devices), timelines(found, devices), page)
 
 
@@ -75,7 +78,7 @@ def write_plots(paths: Sequence[Path], folder: Path, format: str) -> list[Path]:
 
 def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Path]]:
     """Write the plots, and the page without a history, beside a run file. Say what is where."""
-    devices, page = latest_by_device(runs), run_file.with_suffix(".html")
+    devices, page = latest_by_device(runs, merging_hosts=True), run_file.with_suffix(".html")
     frames = figure_frames(devices)
     with _or_elsewhere("plot", run_file.parent, "plots"):
         plots = _write_plots(frames, run_file.parent, f"{run_file.stem}-", "png", _SCREEN_DPI)
@@ -95,7 +98,7 @@ def _or_elsewhere(command: str, folder: Path, out: str) -> Iterator[None]:
 
 
 def _newest_results(paths: Sequence[Path]) -> list[DeviceResults]:
-    return latest_by_device(newest_of(StoredRuns(paths)))
+    return latest_by_device(newest_of(StoredRuns(paths)), merging_hosts=True)
 
 
 def _write_page(
@@ -104,7 +107,8 @@ def _write_page(
     with _drawing("the page"):
         from hwdash.page import render_page
 
-    content = page_content(devices, frames, list(map(asdict, cards())), history)
+    knowledge = Knowledge(code_of, repeating_command)
+    content = page_content(devices, frames, list(map(asdict, cards())), history, knowledge)
     write_whole(page, render_page(content).encode(errors="replace"))
 
 

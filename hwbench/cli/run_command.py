@@ -12,13 +12,15 @@ from pathlib import Path
 import typer
 
 import hwsuites
+from hwbench.analysis.latest import latest_by_device
+from hwbench.cli.answer import print_answer
+from hwbench.cli.details import print_details
+from hwbench.cli.dry_run import print_cases
 from hwbench.cli.run_files import RunFiles, unfinished_beside
-from hwbench.cli.terminal import print_grid, print_runs, remark, say
+from hwbench.cli.terminal import remark, say
 from hwbench.errors import InputError
-from hwbench.planning.cases import group_cases, make_plan
+from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks
-from hwbench.planning.estimates import memory_needed, memory_shortfall, seconds_needed
-from hwbench.planning.protocol import USER_MODELS
 from hwbench.planning.suite_file import find_suite, list_presets, read_suite
 from hwbench.running.cluster.address import parse_address
 from hwbench.running.cluster.connection import require_ray
@@ -31,12 +33,11 @@ from hwbench.running.worker import Worker
 from hwbench.store.folders import each_readable_run, run_files_in
 from hwbench.store.newest import newest_of
 from hwbench.store.runfile import read_run
-from hwbench.store.schema import Device, Plan, PlannedCase, Run
-from hwbench.wording import counted
+from hwbench.store.schema import Plan, Run
 from hwsuites.convergence.arguments import require_workloads, with_workloads
 from hwsuites.optimizer.own.arguments import require_optimizers, with_models, with_optimizers
 
-DEFAULT_SUITE = "quick"
+DEFAULT_SUITE, _WIDER_SUITE = "quick", "survey"
 DEFAULT_OUT = Path("hwbench-runs")
 # A shell adds the signal's number to this.
 _KILLED_BY_A_SIGNAL = 128
@@ -55,6 +56,7 @@ class Request:
     models: Sequence[str] = ()
     workloads: Sequence[str] = ()
     ray: str | None = None
+    details: bool = False
 
 
 def execute(request: Request) -> bool:
@@ -87,7 +89,7 @@ def execute(request: Request) -> bool:
 
     runs = {files.paths[run_id]: files.runs[run_id] for run_id in sorted(files.begun)}
     if runs:
-        _report(runs, lambda run: _command_to_go_on(run, files, request))
+        _report(runs, lambda run: _command_to_go_on(run, files, request), details=request.details)
     if files.had_setback and (advice := _how_to_go_on(files, request)):
         remark(f"Finished cases are stored. {advice}")
     return files.had_setback or any(run.failed for run in runs.values())
@@ -136,7 +138,7 @@ def _follow(events: Generator[Event, None, None], files: RunFiles, request: Requ
         run = unplaced.pop(event.header.run_id, Run(event.header))
         placed += 1
         if request.dry_run:
-            _print_cases(run.header.plan, run.pending, event.device, request.budget)
+            print_cases(run, event.device, event.left_out, request.budget)
         else:
             files.take(event)
 
@@ -178,7 +180,23 @@ def _planning_arguments(request: Request, path: Callable[[str], str] = str) -> l
 
 
 def _plan(request: Request) -> Plan:
-    path = find_suite(request.suite or DEFAULT_SUITE, list_presets(hwsuites.PRESETS))
+    name = request.suite or DEFAULT_SUITE
+    try:
+        return _plan_of(name, request)
+    except InputError as error:
+        if name.casefold() != DEFAULT_SUITE or not (request.select or request.optimizers):
+            raise
+        # Scripts and published pages select cases from the default suite that only this one has.
+        try:
+            plan = _plan_of(_WIDER_SUITE, request)
+        except InputError:
+            raise error from None
+        remark(f"{DEFAULT_SUITE} has no such case, so this runs {_WIDER_SUITE}")
+        return plan
+
+
+def _plan_of(name: str, request: Request) -> Plan:
+    path = find_suite(name, list_presets(hwsuites.PRESETS))
     suite = read_suite(path, preset=path.parent == hwsuites.PRESETS)
     # Not the worker that measures: whatever a user's model does to its process must end with it.
     with Worker([]) as inspector:
@@ -207,40 +225,26 @@ def _output_folder(out: Path | None) -> Path:
     return out or DEFAULT_OUT
 
 
-def _report(runs: dict[Path, Run], to_finish: Callable[[Run], str]) -> None:
+def _report(runs: dict[Path, Run], to_finish: Callable[[Run], str], *, details: bool) -> None:
     """The results come first, so that nothing that goes wrong in drawing can cost them."""
-    print_runs(list(runs.values()), to_finish)
-    for path in runs:
-        say(f"Run file: {path}")
+    devices, last = latest_by_device(list(runs.values())), [*runs][-1]
+    shown = last if len(runs) == 1 else last.parent
+    # Of many files, the folder is named alone.
+    files = [f"Run file: {path}" for path in runs] if details or len(runs) <= 2 else []
+    files = files or [f"Run files: {len(runs)} in {last.parent}"]
+    page = f"Page: {last.with_suffix('.html').resolve()}"
+    print_answer(devices, to_finish, [] if details else [shown], before=[*files, page])
+    if details:
+        print_details(devices, to_finish)
+    for line in files:
+        say(line)
 
     from hwbench.cli.report import write_report
 
     # The page shows this run, beside the newest results of the folder's other devices.
-    last = [*runs][-1]
     measured = {run.header.device.identity for run in runs.values()}
     beside = each_readable_run(run_files_in(last.parent))
     others = newest_of(run for run in beside if run.header.device.identity not in measured)
     for what, path in write_report([*runs.values(), *others], last):
-        say(f"{what}: {path}")
-
-
-def _print_cases(
-    plan: Plan, cases: list[PlannedCase], device: Device, budget: float | None
-) -> None:
-    USER_MODELS.update(plan.models)
-    rows, total = [], 0.0
-    for group in group_cases(cases):
-        fitting: list[PlannedCase] = []
-        for case in group:
-            if not memory_shortfall(case, fitting, device, device.memory_bytes):
-                fitting.append(case)
-        seconds = seconds_needed(fitting, device, plan.settings)
-        total += seconds
-        for case in group:
-            axes = " ".join(f"{axis}={value}" for axis, value in case.axes.items())
-            cost = f"{seconds / len(fitting):.1f}" if case in fitting else "will not fit"
-            rows.append((case.benchmark, axes, f"{memory_needed(case, device) / 1e9:.2f}", cost))
-    print_grid(("benchmark", "axes", "GB", "seconds"), rows)
-    limit = f", which --budget cuts to {budget:g} s" if budget and budget < total else ""
-    count = counted(len(cases), "case")
-    say(f"{count} on {device.device_class}: roughly {total:.0f} s{limit} (an estimate)")
+        if details or what == "Page":
+            say(f"{what}: {path}")

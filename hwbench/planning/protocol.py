@@ -134,6 +134,7 @@ class Benchmark:
     valid: Callable[[Axes], bool] = lambda axes: True
     kept_memory: Callable[[Case], int] = lambda case: 0
     call_seconds: Callable[[Case], float] = lambda case: 0.0
+    trial: Callable[[Case], object] = lambda case: None
     least_seconds: Callable[[Axes], float] = lambda axes: 0.0
     host_clock: bool = False
     host_bound: bool = False

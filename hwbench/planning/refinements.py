@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from hwbench.planning.protocol import GRAPH_AXIS, REGISTRY, Case, Control, SetUp
 from hwbench.store.schema import Axes, AxisValue, Metric
@@ -15,6 +16,7 @@ def refined(
     valid: Callable[[Axes], bool] = lambda axes: True,
     kept_memory: Callable[[Case], int] = lambda case: 0,
     call_seconds: Callable[[Case], float] = lambda case: 0.0,
+    trial: Callable[[Case], object] | Literal["set-up"] = lambda case: None,
     least_seconds: Callable[[Axes], float] = lambda axes: 0.0,
     host_clock: bool = False,
     host_bound: bool = False,
@@ -38,6 +40,8 @@ def refined(
         kept_memory: the part of `memory` that is a case's own, and that it holds while the others
             of its group run.
         call_seconds: predicts one call, in the worker. A case over `max_call_s` is skipped.
+        trial: for `--dry-run`, a quick call that raises as the set-up would for a case that cannot
+            run here. "set-up" says that the set-up itself is quick enough.
         least_seconds: the time that a case takes whatever the settings, for `--dry-run`.
             Such a case is left out of later passes.
         host_clock: time the call on the host even on a GPU, because the host has a part in it.
@@ -72,6 +76,7 @@ def refined(
             valid=valid,
             kept_memory=kept_memory,
             call_seconds=call_seconds,
+            trial=set_up if trial == "set-up" else trial,
             least_seconds=least_seconds,
             host_clock=host_clock,
             host_bound=host_bound,

@@ -22,7 +22,7 @@ class Cell:
         return replace(self, text=before + self.text + after)
 
 
-EMPTY, BASE = Cell(), Cell("base", 1.0)
+EMPTY, BASE = Cell(), Cell("baseline", 1.0)
 
 
 def metric(result: Result, name: str, format: str | Callable[[float], str]) -> Cell:

@@ -6,6 +6,7 @@ from functools import partial
 
 from hwbench.results import cells
 from hwbench.results.cells import Cell
+from hwbench.results.finding import Finding
 from hwbench.results.result import Result
 from hwbench.results.specs import ENGINE_METRICS
 from hwbench.store.schema import Better, MetricSpec
@@ -50,7 +51,9 @@ class Table:
     title: str
     columns: Sequence[Heading]
     rows: list[Row]
-    notes: list[str]
+    notes: list[Finding]
+    # All of its benchmark's, also those that got no row.
+    results: Sequence[Result] = ()
 
     def without(self, *columns: Heading) -> "Table":
         kept = [i for i, own in enumerate(self.columns) if all(own is not c for c in columns)]

@@ -23,6 +23,10 @@ class Result:
     # The usual name of its benchmark, or None if that is a user's.
     built_in: str | None
     declaration: Declaration
+    # On which its run began, in UTC.
+    day: str
+    # A newer run has measured its group without it, so only its ratios compare with the group's.
+    superseded: bool = False
 
     @cached_property
     def id(self) -> str:
@@ -53,6 +57,8 @@ class DeviceResults:
     # The newest run, and the older ones that still supply a group; oldest first.
     runs: list[Run]
     results: list[Result]
+    # More than 1 where the hosts of a CI job count as one device.
+    hosts: int = 1
 
     @property
     def hardware(self) -> Device:

@@ -41,8 +41,7 @@ ENGINE_METRICS = {
             "x",
             "higher",
             "speed-up",
-            "Median of the per-round ratios to the row marked base. "
-            "~ marks one whose interval spans more than 25%.",
+            "Times as fast as the baseline: the median of the ratios, round by round.",
         ),
     ),
     **with_interval(
@@ -70,8 +69,8 @@ ENGINE_METRICS = {
             "%",
             "higher",
             "ceiling",
-            "Median of the per-round ratios to the best bandwidth probe, or to the peak product "
-            "where that is the limit. ~ is as for the speed-up.",
+            "Share of what the device delivered in the same rounds to a probe: a loop that only "
+            "streams memory, or the fastest matrix product where that is the limit.",
             "percent",
         ),
     ),
@@ -83,7 +82,7 @@ ENGINE_METRICS = {
         "percent",
     ),
     "peak_extra_bytes": unjudged(
-        "B", "lower", "extra", "Peak memory that one call allocates.", "bytes"
+        "B", "lower", "extra memory", "Peak memory that one call allocates.", "bytes"
     ),
     "cpu_wait_pct": unjudged("%", "lower"),
     "throttled_pct": unjudged("%", "lower"),

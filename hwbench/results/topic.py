@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hwbench.results.columns import Column, Table
 from hwbench.results.finding import Finding
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Statement
 from hwbench.store.schema import CaseKey, Declaration, Record
 
 FrameRow = dict[str, Any]
@@ -54,18 +55,20 @@ class Topic:
     remarks: Callable[[Result], Iterable[str]] = lambda result: ()
     # Names a case within its group, in the notes under a table.
     variant: Callable[[Result], str] = lambda result: result.case.variant
+    # The name of a piece of work for which one can ask who is fastest. Its cases do the same work.
+    job: Callable[[Result], str | None] = lambda result: None
     # None stands for the usual rate.
     rate: Callable[[Result], Rate | None] = lambda result: None
 
     # These are given all of a device's results, or all of a run's records.
+    answer: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
     findings: Callable[[DeviceResults], Iterable[Finding]] | None = None
     # By name, the rows of a figure's frame.
     frames: Mapping[str, Callable[[DeviceResults], Iterable[FrameRow]]] = field(
         default_factory=dict
     )
-    # Further keys of a device in the page's content, and of its card.
+    # Further keys of a device in the page's content.
     page: Mapping[str, Callable[[DeviceResults], object]] = field(default_factory=dict)
-    card: Mapping[str, Callable[[DeviceResults], object]] = field(default_factory=dict)
     # Further columns of the export, for figures that take several records.
     exported: Callable[[Iterable[Record]], Mapping[CaseKey, dict[str, float]]] = lambda records: {}
 

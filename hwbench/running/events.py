@@ -1,8 +1,8 @@
 """What a host reports while it measures. Only the process that the user started writes files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from hwbench.store.schema import Device, Header, PlannedCase, Record
+from hwbench.store.schema import CaseKey, Device, Header, PlannedCase, Record
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Begun:
     device: Device
     # The cluster's name for the host. It is for the terminal, and never stored.
     node: str | None = None
+    # In a dry run, the cases that would not run here, each with a word or two on why.
+    left_out: dict[CaseKey, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from hwbench.errors import InputError
 from hwbench.running.devices import why_unusable
 from hwbench.running.driver import Driver
 from hwbench.running.events import Begun, Event, GroupStarted, Measured, Notice, Setback
+from hwbench.running.foresight import left_out
 from hwbench.running.headers import Launch, require_same_code, with_code
 from hwbench.running.jobs import Job, assign
 from hwbench.running.sharing import SharedHost
@@ -40,14 +41,15 @@ def work_on(job: Job) -> Generator[Event, None, None]:
                     require(job.plan, inspector.call)
         workers = [first, *(stack.enter_context(Worker(job.modules)) for _ in assigned[1:])]
         tried = [(*pair, worker) for pair, worker in zip(assigned, workers, strict=False)]
-        problems = {} if job.dry_run else _unusable([own[1:] for own in tried])
+        problems = _unusable([own[1:] for own in tried])
         if problems and len(problems) == len(assigned):
             raise InputError(". ".join(problems.values()))
         yield from map(Setback, problems.values())
         yield from map(Notice, code.warnings if assigned else [])
         usable = [own for own in tried if own[1].spec not in problems]
-        for run, device, _ in usable:
-            yield Begun(run.header, device)
+        for run, device, worker in usable:
+            foresee = partial(left_out, run.header.plan, run.pending, device)
+            yield Begun(run.header, device, left_out=worker.call(foresee) if job.dry_run else {})
         if job.dry_run:
             return
         host = SharedHost(len(usable))

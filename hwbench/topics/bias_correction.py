@@ -6,6 +6,7 @@ from hwbench.grouping import grouped
 from hwbench.results.finding import Finding
 from hwbench.results.result import DeviceResults
 from hwbench.results.specs import unjudged
+from hwbench.results.statement import Section, of_finding
 from hwbench.results.topic import Topic
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.topics.training.trials import Runs
@@ -15,6 +16,11 @@ METRICS = {
     "weight_change": unjudged("", "lower"),
     "loss_change": MetricSpec("", "neither"),
     "final_loss": MetricSpec("", "lower", judged=True),
+}
+_CHANGES = {
+    "float": "Taking Adam's betas and bias correction in float",
+    "float-correction-only": "Taking only the bias correction in float",
+    "double-nudged": "For scale, moving each initial weight by its last bit (double-nudged)",
 }
 
 
@@ -27,15 +33,16 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
             for name in ("step", "weight", "loss")
         )
         yield Finding(
-            f"Bias correction {correction}, at beta2 = {beta2}, moves a step by at most {step:.1e} "
-            f"of itself, the weights by {weights:.1e} of their way, and the loss by {loss:.1e}."
-        )
+            f"{_CHANGES.get(str(correction), correction)}, at beta2 = {beta2}, moves a step by at "
+            f"most {step:.1e} of itself, the weights by {weights:.1e} of their way, and the loss "
+            f"by {loss:.1e}."
+        ).based_on(*results)
 
 
 TOPIC = Topic(
     benchmarks={"bias_correction": Declaration(METRICS, inputs=("data_digest",))},
     view="convergence",
-    # The page takes the first findings of its view for those of the training tasks.
     order=70,
+    answer=lambda device: (of_finding(Section.RESULTS, f, rank=9) for f in _findings(device)),
     findings=_findings,
 )

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from hwbench.results.numbers import significant
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Section, Statement, stated
 from hwbench.results.topic import FrameRow, Topic, frame_row
 from hwbench.topics import common
 from hwbench.topics.memory import best_bandwidth
@@ -26,6 +28,20 @@ def _ceilings(device: DeviceResults) -> Iterator[FrameRow]:
             yield _measured(name, peaks[name], "tflop_per_s")
         elif probed := _typical_probe(products, "ceiling_tflop_per_s"):
             yield _measured(name, probed, "ceiling_tflop_per_s")
+
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    rows = {row["name"]: row for row in _ceilings(device)}
+    shown = {key for row in rows.values() for key in row["results"]}
+    parts = []
+    if memory := rows.pop(MEMORY, None):
+        parts.append(f"Memory: {significant(memory['value'])} GB/s.")
+    if rows:
+        peaks = ", ".join(f"{name} {significant(row['value'])}" for name, row in rows.items())
+        parts.append(f"Peak TFLOP/s: {peaks}.")
+    if parts:
+        sources = (result for result in device.results if result.id in shown)
+        yield stated(Section.HARDWARE, " ".join(parts), *sources, rank=3)
 
 
 def published_ceilings(gb_per_s: float, tflop_per_s: Mapping[str, float]) -> list[FrameRow]:
@@ -98,4 +114,4 @@ def _with_drift(rate: str, ceiling: float, cases: Sequence[Result]) -> dict[str,
     return {rate: ceiling, f"low_{rate}": min(rates), f"high_{rate}": max(rates)}
 
 
-TOPIC = Topic(frames={"ceilings": _ceilings, "roofline": _roofline})
+TOPIC = Topic(order=5, answer=_answer, frames={"ceilings": _ceilings, "roofline": _roofline})

@@ -39,7 +39,7 @@ STATE_SIZE = {
     "state_bytes_per_param": MetricSpec(
         "B",
         "lower",
-        heading="state B",
+        heading="state B/param",
         meaning="Bytes of optimizer state per parameter.",
         format=".1f",
         judged=True,
@@ -56,9 +56,8 @@ RATIOS = with_interval(
     unjudged(
         "x",
         "lower",
-        "slowdown",
-        "Median of the per-round ratios: times as slow as plain hwoptim's step, or, for "
-        "denormals, as on normal numbers.",
+        "time ratio",
+        "Times as long as plain hwoptim's step takes, or, for denormals, as normal numbers take.",
         "times",
     ),
 )
@@ -66,8 +65,8 @@ RATIOS = with_interval(
 COLUMNS = (
     metric_column(_PARAMS, "params_per_s", rank=8, after="vendor peak", covers="params(_per_s)?"),
     metric_column(STATE_SIZE, "state_bytes_per_param", rank=7, after="vendor peak"),
-    metric_column(ERRORS, "rel_error", rank=5, after="extra"),
-    metric_column(ERRORS, "max_error_ulp", rank=7, after="extra"),
+    metric_column(ERRORS, "rel_error", rank=5, after="extra memory"),
+    metric_column(ERRORS, "max_error_ulp", rank=7, after="extra memory"),
 )
 # These two are for the topics that list them.
 SLOWDOWN = metric_column(RATIOS, "slowdown{}", after="wall speed-up")

@@ -10,6 +10,7 @@ from hwbench.results.finding import Finding
 from hwbench.results.numbers import significant, times
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
+from hwbench.results.statement import Section, of_finding
 from hwbench.results.topic import Rate, Topic
 from hwbench.store.schema import Declaration
 from hwbench.topics import common
@@ -112,5 +113,6 @@ TOPIC = Topic(
     ],
     remarks=_remarks,
     rate=_rate,
+    answer=lambda device: (of_finding(Section.HARDWARE, f, rank=9) for f in _findings(device)),
     findings=_findings,
 )

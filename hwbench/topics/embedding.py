@@ -19,7 +19,7 @@ _FROM_TIMING = {
         unjudged(
             "x",
             "higher",
-            "vs loop",
+            "vs plain loop",
             "The speed-up over FBGEMM's plain loop, which has no generated code and one thread.",
             "times",
         ),

@@ -8,9 +8,10 @@ from hwbench.results import cells
 from hwbench.results.cells import Cell
 from hwbench.results.columns import Column, metric_column
 from hwbench.results.finding import Finding
-from hwbench.results.numbers import percent, ratio
-from hwbench.results.result import DeviceResults, Result
+from hwbench.results.numbers import NOTABLE_GAIN, percent, ratio, times
+from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.statement import Section, Statement, of_finding
 from hwbench.results.topic import FrameRow, Tolerance, Topic, frame_row
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.topics import common
@@ -20,7 +21,7 @@ METRICS = common.ERRORS | {
     "torch_tolerance_holds": MetricSpec(
         "",
         "higher",
-        heading="torch tol.",
+        heading="assert_close",
         meaning="Whether torch.testing.assert_close accepts the result, at its default tolerance.",
         judged=True,
     ),
@@ -40,7 +41,39 @@ OVER_STRICT = with_interval(
     ),
 )
 
-_NOTABLE_SPEED = 1.05
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    products = [result for result in device.passed("gemm") if result.measured]
+    defaults = [result for result in products if result.values.get("mode") == "reduced"]
+    changed = [r for r in defaults if r.values.get("effect") == "changes results"]
+    switch = "torch's allow_*_reduced_precision_reduction"
+    if changed:
+        strict = {(r.group, r.values.get("dtype")): r for r in products if _is_strict(r)}
+        for dtype, own in grouped(changed, lambda result: result.values.get("dtype")).items():
+            count = sum(result.values.get("dtype") == dtype for result in defaults)
+            bases = {group: r for (group, kind), r in strict.items() if kind == dtype}
+            name = f"It matters in {dtype}. Left on, torch's reduced-precision reduction"
+            yield of_finding(Section.REDUCTION, _switch(name, count, own, bases), rank=3)
+    elif defaults:
+        moved = [r for r in defaults if device.kind.has_reduction_switches and _moves_speed(r)]
+        shapes = counted(len({result.group for result in defaults}), "shape")
+        text = f"Does not matter here: {switch} changed no bit ({shapes})."
+        if moved:
+            speeds = _span(result.number("mode_speedup") for result in moved)
+            text = f"{switch} changed no bit ({shapes}), but gives {speeds} the speed."
+        yield Statement(Section.REDUCTION, text, rank=3, results=tuple(ids_of(defaults)))
+    elif device.passed("convergence"):
+        text = f"Does not matter here: {switch} is for NVIDIA's GPUs."
+        if device.kind.has_reduction_switches:
+            text = "Not measured. `hwbench run gemm` shows whether the switch matters here."
+        yield Statement(Section.REDUCTION, text, rank=3)
+    for finding in _findings(device) if products else ():
+        if finding.warning:
+            yield of_finding(Section.REDUCTION, finding, rank=5)
+
+
+def _is_strict(result: Result) -> bool:
+    return result.values.get("mode") == "strict"
 
 
 def _findings(device: DeviceResults) -> Iterator[Finding]:
@@ -61,7 +94,9 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
             yield _switch(name, len(results), changed, {r.group: r for own in bases for r in own})
         elif not emulated:
             idle.append(name)
-        if moved := [r for r in results if r not in changed and _moves_speed(r)]:
+        # Where there is no such switch, a gain is noise.
+        moved = [r for r in results if r not in changed and _moves_speed(r)]
+        if moved and device.kind.has_reduction_switches:
             speeds = _span(result.number("mode_speedup") for result in moved)
             yield Finding(
                 f"{name} changes no bit of {counted(len(moved), 'product')}, "
@@ -73,11 +108,14 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
 
 def _moves_speed(result: Result) -> bool:
     low, high = result.number("mode_speedup_low"), result.number("mode_speedup_high")
-    return low > _NOTABLE_SPEED or high < 1 / _NOTABLE_SPEED
+    return low > NOTABLE_GAIN or high < 1 / NOTABLE_GAIN
 
 
 def _strict(dtype: str, results: list[Result]) -> Iterator[Finding]:
-    if speeds := _span(r.number("speedup") for r in results if not r.is_base):
+    rivals = [result for result in results if not result.is_base and result.number("speedup") > 0]
+    if rivals := sorted(rivals, key=lambda result: result.number("speedup")):
+        ends = (f"{times(r.number('speedup'))} ({r.label})" for r in (rivals[0], rivals[-1]))
+        speeds = " to ".join(dict.fromkeys(ends))
         yield Finding(f"{dtype} products run at {speeds} the speed of fp32.").based_on(*results)
     narrow = [
         result
@@ -124,7 +162,7 @@ def _span(ratios: Iterable[float]) -> str:
 
 def _tolerance_holds(result: Result) -> Cell:
     return cells.metric(
-        result, "torch_tolerance_holds", lambda holds: "holds" if holds else "fails"
+        result, "torch_tolerance_holds", lambda holds: "passes" if holds else "fails"
     )
 
 
@@ -157,14 +195,14 @@ TOPIC = Topic(
     columns=[
         metric_column(OVER_STRICT, "mode_speedup{}", rank=2, after="wall speed-up"),
         # The error is a product's main figure, so a narrow terminal keeps it.
-        metric_column(METRICS, "rel_error", rank=1, after="extra"),
+        metric_column(METRICS, "rel_error", rank=1, after="extra memory"),
         replace(
             metric_column(METRICS, "torch_tolerance_holds", rank=5, cell=_tolerance_holds),
             better="neither",
         ),
         metric_column(METRICS, "nonfinite_pct", rank=3),
         Column(
-            "sums",
+            "summed in",
             "What crafted inputs showed: the accumulator, about how many partial sums were rounded "
             "to 16 bits, and what the inputs were rounded to.",
             _sums,
@@ -173,6 +211,7 @@ TOPIC = Topic(
         ),
         common.SWITCH,
     ],
+    answer=_answer,
     findings=_findings,
     frames={"gemm": _errors},
     tolerances={"nonfinite_pct": Tolerance(0.0), "torch_tolerance_holds": Tolerance(0.0)},

@@ -1,15 +1,16 @@
-"""Optimizer steps, on the device and offloaded: their figures, and the fastest on a card."""
+"""Optimizer steps, on the device and offloaded: their figures, and which kernel is the fastest."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from hwbench.grouping import grouped
-from hwbench.results import cells
+from hwbench.results.numbers import NOTABLE_GAIN, times
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Section, Statement, stated
 from hwbench.results.topic import FrameRow, Topic, frame_row
 from hwbench.store.schema import Declaration
 from hwbench.topics import common
+from hwbench.topics.training.words import optimizer_name
 
 STEP_METRICS = common.STATE_SIZE | common.ERRORS
 OFFLOAD_METRICS = common.REL_ERROR
@@ -31,43 +32,74 @@ def _optimizer_steps(device: DeviceResults) -> Iterator[FrameRow]:
         key = row["optimizer"], row["shapes"], row["dtype"], state, row["impl"]
         if key not in seen:
             seen.add(key)
-            sweep = bool(re.fullmatch(r"flat-\d+[kmg]", str(row["shapes"])))
+            sweep = _is_swept(row["shapes"])
             yield row | {"state": state, "peer": result.record.peer, "sweep": sweep}
 
 
-def _fastest_steps(device: DeviceResults) -> dict[str, Any] | None:
-    """On the largest model, for each precision. Speed alone cannot choose between precisions."""
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    """For each rule on its largest model, AdamW first, and then for each of the user's classes."""
     steps = [
         result
         for result in common.measured_cold(device, "optimizer")
-        if result.number("median_ms") > 0
+        if result.number("speedup") > 0
         and common.state_dtype(result) == result.values.get("dtype")
+        and not result.superseded
     ]
-    models = grouped(steps, lambda r: (str(r.values.get("optimizer")), str(r.values.get("shapes"))))
-    if not models:
+    by_rule = grouped(steps, lambda result: str(result.values.get("optimizer")))
+    for place, rule in enumerate(sorted(by_rule, key=lambda rule: rule != "adamw")):
+        models = grouped(by_rule[rule], lambda result: str(result.values.get("shapes")))
+        shapes = max(models, key=lambda name: _realism(name, models[name][0]))
+        groups = grouped(models[shapes], common.state_dtype).values()
+        rivals = [_fastest_rival(group) for group in groups if len(group) > 1]
+        pairs = grouped(rivals, lambda r: f"{r.case.variant} against {r.values.get('baseline')}")
+        if contests := [f"{pair}: {', '.join(map(_outcome, own))}" for pair, own in pairs.items()]:
+            text = f"{optimizer_name(rule)} step alone ({shapes}), {'; '.join(contests)}."
+            yield stated(Section.KERNELS, text, *rivals, rank=8 if place else 5)
+    users = (result for result in steps if ":" in result.case.variant and not result.is_base)
+    for (impl, base), own in grouped(
+        users, lambda r: (r.case.variant, r.values["baseline"])
+    ).items():
+        own.sort(key=lambda result: result.number("speedup"))
+        ends = (f"{times(r.number('speedup'))} ({r.label})" for r in (own[0], own[-1]))
+        text = (
+            f"{impl} passes its checks, at {' to '.join(dict.fromkeys(ends))} the speed of {base}."
+        )
+        yield stated(Section.KERNELS, text, *own, rank=1)
+
+
+def _realism(shapes: str, example: Result) -> tuple[bool, float]:
+    params = example.number("params")
+    return not shapes.startswith("flat-"), params if params > 0 else 0
+
+
+def _fastest_rival(group: list[Result]) -> Result:
+    return max(group, key=lambda result: (not result.is_base, result.number("speedup")))
+
+
+def _outcome(rival: Result) -> str:
+    gain, low, high = (rival.number(f"speedup{part}") for part in ("", "_low", "_high"))
+    verdict = "a tie"
+    if low > 1 and gain >= NOTABLE_GAIN:
+        verdict = f"{times(gain)} as fast"
+    elif high < 1 and gain <= 1 / NOTABLE_GAIN:
+        verdict = f"{times(1 / gain)} slower"
+    return f"{verdict} in {common.state_dtype(rival)}"
+
+
+def _job(result: Result) -> str | None:
+    """A plain step on a model. A kernel that rounds with more care does other work."""
+    values = result.values
+    is_plain = values.get("cache", "cold") == "cold" and "cuda_graph" not in values
+    is_plain &= common.state_dtype(result) == values.get("dtype")
+    is_plain &= not result.case.variant.startswith("hwoptim-")
+    if result.built_in != "optimizer" or not is_plain or _is_swept(values.get("shapes")):
         return None
-
-    def preference(model: tuple[str, str]) -> tuple[bool, bool, float]:
-        params = models[model][0].number("params")
-        return model[0] == "adamw", not model[1].startswith("flat-"), params if params > 0 else 0
-
-    optimizer, shapes = chosen = max(models, key=preference)
-    by_dtype = grouped(models[chosen], common.state_dtype)
-    fastest = [min(own, key=lambda r: r.number("median_ms")) for own in by_dtype.values()]
-    return {"optimizer": optimizer, "shapes": shapes, "rows": list(map(_step, fastest))}
+    rule = optimizer_name(values.get("optimizer"))
+    return f"{rule} step in {values.get('dtype')} on {values.get('shapes')}"
 
 
-def _step(result: Result) -> dict[str, Any]:
-    # Other work slows some kernels far more than others, and a card has no room to say so.
-    has_rival = result.number("speedup") > 0 and not (result.is_base or result.disturbed)
-    gain = f"{cells.speedup(result).text} {result.values.get('baseline')}"
-    return {
-        "dtype": common.state_dtype(result),
-        "impl": result.case.variant,
-        "ms": result.number("median_ms"),
-        "gain": gain if has_rival else "",
-        "results": [result.id],
-    }
+def _is_swept(shapes: object) -> bool:
+    return bool(re.fullmatch(r"flat-\d+[kmg]", str(shapes)))
 
 
 TOPIC = Topic(
@@ -81,5 +113,6 @@ TOPIC = Topic(
     # A step declares its operations only for the roofline.
     hidden=["tflop_per_s"],
     frames={"steps": _optimizer_steps},
-    card={"steps": _fastest_steps},
+    answer=_answer,
+    job=_job,
 )

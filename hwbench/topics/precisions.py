@@ -9,6 +9,7 @@ from hwbench.results.finding import Finding
 from hwbench.results.numbers import percent, ratio
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.statement import Section, Statement, of_finding, stated
 from hwbench.results.topic import FrameRow, Topic, frame_row
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.topics import common
@@ -29,7 +30,7 @@ SUSTAINED_METRICS = {
     **with_interval(
         "sustained{}_pct",
         unjudged(
-            "%", "higher", "kept", "The sustained rate as a share of the burst rate.", "percent"
+            "%", "higher", "of burst", "The sustained rate as a share of the burst rate.", "percent"
         ),
     ),
 }
@@ -48,6 +49,26 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
         yield _pace(result).based_on(result)
 
 
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    for result in device.passed("peak_gemm"):
+        if _is_a_trap(result) and not common.has_no_effect(result):
+            name, slower = result.case.variant, 1 / result.number("speedup")
+            text = (
+                f"{name} arithmetic: its matrix products are {slower:.1f}x slower than fp32's here."
+            )
+            yield stated(Section.AVOID, text, result, rank=7 if name == "fp64" else 2)
+    for result in device.passed("sustained"):
+        yield of_finding(Section.HARDWARE, _pace(result).based_on(result), rank=8)
+
+
+def _job(result: Result) -> str | None:
+    return f"Matrix product in {result.case.variant}" if result.built_in == "peak_gemm" else None
+
+
+def _is_a_trap(result: Result) -> bool:
+    return 0 < result.number("speedup") < _TRAP_BELOW.get(result.case.variant, _NARROW_TRAP_BELOW)
+
+
 def _precision(result: Result) -> Finding:
     name, speedup = result.case.variant, result.number("speedup")
     if common.has_no_effect(result):
@@ -55,7 +76,7 @@ def _precision(result: Result) -> Finding:
     peak = f"{name} peaks at {rate_with_spread(result, 'tflop_per_s', 'TFLOP/s')}"
     if result.is_base or not speedup > 0:
         return Finding(f"{peak}.")
-    if speedup < _TRAP_BELOW.get(name, _NARROW_TRAP_BELOW):
+    if _is_a_trap(result):
         remedy = (
             "Avoid it" if name == "fp64" else "Store in it, but multiply large matrices in fp32"
         )
@@ -128,6 +149,8 @@ TOPIC = Topic(
         metric_column(SUSTAINED_METRICS, "sustained{}_pct", after="vendor peak"),
         common.SWITCH,
     ],
+    job=_job,
+    answer=_answer,
     findings=_findings,
     frames={"precisions": _peaks, "paces": _paces},
 )

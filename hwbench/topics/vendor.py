@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from hwbench.results.finding import Finding
 from hwbench.results.numbers import percent
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Section, Statement, of_finding
 from hwbench.results.topic import Topic
 from hwbench.topics import common
 from hwbench.topics.memory import best_bandwidth
@@ -52,4 +53,10 @@ def _suspects(device: DeviceResults, result: Result) -> str:
     return f"Seen: {'; '.join(found)}." if found else "Check its clocks, cooling and power limit."
 
 
-TOPIC = Topic(order=50, findings=_findings)
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    for finding in _findings(device):
+        section, rank = (Section.PROBLEMS, 2) if finding.warning else (Section.HARDWARE, 7)
+        yield of_finding(section, finding, rank)
+
+
+TOPIC = Topic(order=50, answer=_answer, findings=_findings)

@@ -59,7 +59,8 @@ class Tab:
 
     def rows(self, title):
         lines = self.page.get_by_role("region", name=title, exact=True).locator("tbody tr")
-        return [[" ".join(c.split()) for c in line.split("\t")] for line in lines.all_inner_texts()]
+        texts = lines.evaluate_all("rows => rows.map(row => [...row.cells].map(c => c.innerText))")
+        return [[" ".join(cell.split()) for cell in row] for row in texts]
 
     def download(self, button):
         with self.page.expect_download() as saved:

@@ -1,5 +1,7 @@
 """Read what a page holds, without a browser."""
 
+import base64
+import gzip
 import re
 from pathlib import Path
 
@@ -10,4 +12,9 @@ def content_of(cli, *paths):
     built = cli("dashboard", *paths, "--out", "page.html")
     assert built.returncode == 0, built.stderr
     text = Path("page.html").read_text(encoding="utf-8")
-    return strict_json(re.search(r'id="data">(.*?)</script>', text)[1])
+    return content_in(text)
+
+
+def content_in(page):
+    packed = re.search(r'id="data">(.*?)</script>', page)[1]
+    return strict_json(gzip.decompress(base64.b64decode(packed)).decode())

@@ -1,7 +1,7 @@
 // Bars as plain elements: their long labels wrap on a phone, and the keyboard reaches each figure.
 
 import { grouped, largest } from "hwdash/data.js";
-import { el } from "hwdash/dom.js";
+import { el, withArrowKeys } from "hwdash/dom.js";
 import { figure, marksOf, vendorFigure } from "hwdash/figures.js";
 
 /**
@@ -55,7 +55,6 @@ export function bars(rows, { guide } = {}) {
     ),
   ];
   const groups = grouped(rows, (row) => row.group);
-  return el("div", { class: "bars" }, [
-    groups.map(([name, own]) => [name && el("h3", {}, name), own.map(line)]),
-  ]);
+  const parts = groups.map(([name, own]) => [name && el("h3", {}, name), own.map(line)]);
+  return withArrowKeys(el("div", { class: "bars" }, parts));
 }

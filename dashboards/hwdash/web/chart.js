@@ -1,6 +1,6 @@
 // Draw series with plotly. The legend and the table of points are ours, to wrap and take focus.
 
-import { largest } from "hwdash/data.js";
+import { largest, unpacked } from "hwdash/data.js";
 import { el, folded, quiet, required } from "hwdash/dom.js";
 import { doubtsAbout, marksText, openResults } from "hwdash/figures.js";
 import { betterText, significant } from "hwdash/format.js";
@@ -33,9 +33,11 @@ import { table } from "hwdash/table.js";
  * @property {boolean} [zero] Whether it reaches to zero.
  * @property {(value: any) => string} [write] Writes a point's value.
  * @property {(value: number) => string} [tick] Writes a tick of a logarithmic axis.
- * @property {string[]} [names] For an axis of rows, where a value is a row's number.
+ * @property {string[]} [names] For an axis of words, where a value is a word's number.
  * @property {object} [layout] Goes to plotly as it is.
  */
+
+document.head.append(el("script", {}, await unpacked("#plotly")));
 
 const FONT = { family: "system-ui, sans-serif", size: 12 };
 const ruler = el("canvas").getContext("2d");

@@ -1,94 +1,99 @@
 // Set the picked devices' like cases against each other.
 
-import { unique } from "hwdash/data.js";
+import { page, unique } from "hwdash/data.js";
 import { percent, times, withPrefix } from "hwdash/format.js";
 import { state } from "hwdash/state.js";
 
-function hourlyPrice(device) {
-  const price = Number(state().get(`price-${device.id}`));
-  return price > 0 && Number.isFinite(price) ? price : NaN;
+// The hourly price that the reader has typed: its `value`, or else a `complaint` if it is wrong.
+export function priceOf(device) {
+  const typed = (state().get(`price-${device.id}`) ?? "").trim();
+  const digits = typed.replace(/^\$\s*/, "");
+  if (/^[1-9]\d{0,2},\d{3}$/.test(digits))
+    return { value: NaN, complaint: `"${typed}" can be read two ways: write it with no comma` };
+  const value = /^(\d+[.,]?\d*|[.,]\d+)$/.test(digits) ? Number(digits.replace(",", ".")) : NaN;
+  if (value > 0 && Number.isFinite(value)) return { value };
+  return { value: NaN, complaint: typed && `"${typed}" is no price: write one above 0, as 2.50` };
 }
 
 // `of` takes a device's cell of a case, the device, and the baseline's cell. `lack` says why a case
 // that ran has no value, and `per` turns a unit of work into the measure's own.
-export const MEASURES = new Map([
-  [
-    "speedup",
-    {
-      name: "Speed-up",
-      of: (cell, _, base) => cell.rate / base?.rate,
-      lack: "baseline lacks it",
-      per: () => "×",
-      write: times,
-    },
-  ],
-  [
-    "rate",
-    { name: "Speed", of: (cell) => cell.rate, per: (unit) => `${unit}/s`, write: withPrefix },
-  ],
-  [
-    "ceiling",
-    {
-      name: "Share of the ceiling",
-      of: (cell) => cell.ceiling,
-      lack: "no ceiling",
-      per: () => "%",
-      write: percent,
-    },
-  ],
-  [
-    "joule",
-    {
-      name: "Work per joule",
-      of: (cell) => cell.per_joule,
-      lack: "no reliable power",
-      per: (unit) => `${unit}/J`,
-      write: withPrefix,
-    },
-  ],
-  [
-    "dollar",
-    {
-      name: "Work per dollar",
-      of: (cell, device) => (3600 * cell.rate) / hourlyPrice(device),
-      lack: "no price",
-      per: (unit) => `${unit}/$`,
-      write: withPrefix,
-    },
-  ],
-]);
+export const MEASURES = {
+  speedup: {
+    name: "Speed-up",
+    method: "Work per second, over the baseline's. A GPU's kernels count in device time.",
+    of: (cell, _, base) => cell.rate / base?.rate,
+    lack: "baseline lacks it",
+    per: () => "×",
+    write: times,
+  },
+  rate: {
+    name: "Speed",
+    method: "Work per second. A GPU's kernels count in device time.",
+    of: (cell) => cell.rate,
+    per: (unit) => `${unit}/s`,
+    write: withPrefix,
+  },
+  ceiling: {
+    name: "Share of the ceiling",
+    method: `Each device against its own measured bandwidth, or its peak GEMM. Over 100%, a kernel
+      is level with the probe that sets the ceiling, or has beaten it.`,
+    of: (cell) => cell.ceiling,
+    lack: "no ceiling",
+    per: () => "%",
+    write: percent,
+  },
+  joule: {
+    name: "Work per joule",
+    method: `From the whole card's power. A CPU reports none. A reading is left out if it is
+      unreliable, or if over 5% of it is a call's untimed preparation.`,
+    of: (cell) => cell.per_joule,
+    lack: "no reliable power",
+    per: (unit) => `${unit}/J`,
+    write: withPrefix,
+  },
+  dollar: {
+    name: "Work per dollar",
+    method: "An hour of this work without a pause, over the hourly price that you enter above.",
+    of: (cell, device) => (3600 * cell.rate) / device.price,
+    lack: "no price",
+    per: (unit) => `${unit}/$`,
+    write: withPrefix,
+  },
+};
 
-// For each device a `value`, or else the `lack` that explains why it has none.
-export function valuesOf(row, picked, measure, baseline) {
-  return picked.map((device) => {
-    const cell = row.cells[device.position];
-    if (!cell) return { lack: "not run", results: [] };
-    if (!cell.rate) return { lack: cell.lack, results: [cell.result] };
-    const base = row.cells[baseline.position];
-    const value = measure.of(cell, device, base);
-    if (!(value > 0)) return { lack: measure.lack, results: [] };
-    // A ratio is only as sound as both of its sides.
-    const isRatio = measure === MEASURES.get("speedup");
-    return { value, results: unique([cell.result, ...(isRatio ? [base.result] : [])]) };
-  });
+// A device's `value` for a case, or else the `lack` that explains why it has none.
+export function valueOf(row, device, { measure, baseline }) {
+  const [cell, base] = [row.cells[device.position], row.cells[baseline.position]];
+  if (!cell) return { lack: "not run", results: [] };
+  if (!cell.rate) return { lack: cell.lack, results: [cell.result] };
+  const value = measure.of(cell, device, base);
+  if (!(value > 0)) return { lack: measure.lack, results: [] };
+  // A ratio is only as sound as both of its sides.
+  const other = measure === MEASURES.speedup ? [base.result] : [];
+  return { value, results: unique([cell.result, ...other]) };
 }
 
-// Geometric means over the same cases: those shared by all the devices that have any of them.
-export function summed(rows, picked, measure, baseline) {
-  const every = rows.map((row) => valuesOf(row, picked, measure, baseline));
-  const takesPart = picked.map((_, index) => every.some((cells) => cells[index].value));
-  const shared = every.filter((cells) =>
-    cells.every((cell, index) => cell.value || !takesPart[index]),
-  );
-  const cells = picked.map((_, index) => {
-    if (!takesPart[index]) {
-      const lacks = every.map((own) => own[index].lack);
-      return { lack: lacks.find((lack) => lack !== "not run") ?? "not run", results: [] };
-    }
-    if (shared.length === 0) return { lack: "no case in common", results: [] };
-    const logs = shared.map((own) => Math.log(own[index].value));
-    const value = Math.exp(logs.reduce((sum, log) => sum + log) / logs.length);
-    return { value, results: shared.flatMap((own) => own[index].results) };
-  });
-  return { cells, count: takesPart.includes(true) ? shared.length : 0 };
+// The geometric mean of a device's ratios to the baseline, over the cases that those two share. No
+// third device has a bearing on it.
+export function meanRatio(rows, device, view) {
+  const pairs = rows.map((row) => [valueOf(row, device, view), valueOf(row, view.baseline, view)]);
+  const shared = pairs.filter(([own, base]) => own.value && base.value);
+  if (shared.length === 0) {
+    const lackOf = (side) => pairs.find((pair) => pair[side].lack !== "not run")?.[side].lack;
+    if (!pairs.some(([own]) => own.value)) return { lack: lackOf(0) ?? "not run", results: [] };
+    const lack = lackOf(1) ? `baseline: ${lackOf(1)}` : "no case in common";
+    return { lack, results: [] };
+  }
+  const sum = shared.reduce((total, [own, base]) => total + Math.log(own.value / base.value), 0);
+  return {
+    value: Math.exp(sum / shared.length),
+    results: unique(shared.flat().flatMap((side) => side.results)),
+    count: shared.length,
+  };
+}
+
+// Whether one cell is clearly the faster. Anything less is a tie.
+export function beats(one, other) {
+  const areApart = (one.low ?? one.rate) > (other.high ?? other.rate);
+  return areApart && one.rate >= page.notable_gain * other.rate;
 }

@@ -2,15 +2,20 @@
 
 import { required } from "hwdash/dom.js";
 
-export const page = JSON.parse(required("#data").textContent);
+// The text of one of the page's elements that hold gzip in base64.
+export function unpacked(selector) {
+  const letters = atob(required(selector).textContent ?? "");
+  const bytes = new Uint8Array(letters.length);
+  for (let at = 0; at < letters.length; at++) bytes[at] = letters.charCodeAt(at);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).text();
+}
+
+export const page = JSON.parse(await unpacked("#data"));
 export const results = new Map(Object.entries(page.results));
 export const runs = new Map(Object.entries(page.runs));
 
-export const devices = page.devices.map((device, position) => ({
-  ...device,
-  position,
-  label: device.short_name,
-}));
+export const devices = page.devices.map((device, position) => ({ ...device, position }));
 
 export function rowsOf(frame, device) {
   return (page.frames[frame] ?? []).filter((row) => row.position === device.position);

@@ -2,13 +2,13 @@
 
 import { chart, discardCharts } from "hwdash/chart.js";
 import { devices, largest, results, runs } from "hwdash/data.js";
-import { el, fill, folded, part, quiet, required } from "hwdash/dom.js";
+import { copyable, el, fill, folded, list, part, quiet, required } from "hwdash/dom.js";
 import { badge, marksText } from "hwdash/figures.js";
 import { choice } from "hwdash/filters.js";
-import { betterText } from "hwdash/format.js";
+import { betterText, timeUnit } from "hwdash/format.js";
 import { deviceLook, GREY } from "hwdash/looks.js";
 import { pairs } from "hwdash/results.js";
-import { setState, state } from "hwdash/state.js";
+import { endGesture, state } from "hwdash/state.js";
 import { table } from "hwdash/table.js";
 
 const dialog = /** @type {HTMLDialogElement} */ (required("dialog"));
@@ -20,7 +20,7 @@ const SAMPLED_TIMES = new Map([
 
 dialog.onclick = (event) => event.target === dialog && isOutside(event) && dialog.close();
 dialog.onclose = () =>
-  !dialog.open && state().has("result") && setState({ result: null, nth: null });
+  !dialog.open && state().has("result") && endGesture("dialog", { result: null, nth: null });
 
 function isOutside({ clientX: x, clientY: y }) {
   const { left, right, top, bottom } = dialog.getBoundingClientRect();
@@ -32,19 +32,12 @@ export function showDetails() {
   const wanted = state().get("result");
   if (wanted === null) return dialog.close();
   const ids = wanted.split(".").filter((id) => results.has(id));
-  const options = ids.map((id) => [
-    id,
-    [results.get(id).title, marksText([id])].filter(Boolean).join(", "),
-  ]);
-  const nth = choice("nth", `One of the ${ids.length} results behind this figure`, options);
+  const name = (id) => [results.get(id).device, results.get(id).title, marksText([id])];
+  const options = ids.map((id) => [id, name(id).filter(Boolean).join(", ")]);
+  const label = `One of the ${ids.length} results behind this figure`;
+  const nth = choice("nth", label, options, ids[0], "dialog");
   const result = results.get(nth.value);
-  const title = result
-    ? [
-        result.title,
-        " ",
-        badge(result.provenance, result.provenance === "measured" ? "" : "source"),
-      ]
-    : "That result is not on this page";
+  const title = result ? [result.title, " ", standing(result)] : "That result is not on this page";
   fill(
     dialog,
     el("div", {}, [
@@ -61,20 +54,23 @@ export function showDetails() {
   if (!dialog.open) dialog.showModal();
 }
 
+function standing({ status, provenance }) {
+  if (status !== "ok") return badge(status, "warn");
+  return badge(provenance, provenance === "measured" ? "" : "source");
+}
+
 function resultParts(result) {
   const run = runs.get(result.run);
+  const { curves } = result;
+  // No batch has been trained on at step 0.
+  const trained = curves.train_loss && { train_loss: [null, ...curves.train_loss.slice(1)] };
   return [
-    quiet(`${result.device}, run ${result.run}`),
-    result.remarks.length > 0 &&
-      el(
-        "ul",
-        { class: "warnings" },
-        result.remarks.map((text) => el("li", {}, text)),
-      ),
-    result.command && commandPart(result),
+    quiet(`${result.device}, on ${run.started.slice(0, 10)}, run ${result.run}`),
+    list("warnings", result.remarks),
+    commandPart(result.command),
     part("Samples", samplesOf(result)),
-    Object.keys(result.curves).length > 0 &&
-      part("Curves", seriesTable("Curves", "point", result.curves)),
+    Object.keys(curves).length > 0 &&
+      part("Curves", seriesTable("Curves", "point", { ...curves, ...trained })),
     result.metrics.length > 0 && part("Metrics", metricsTable(result)),
     el("div", { class: "parts" }, [
       part("Case", pairs([...Object.entries(result.axes), ...Object.entries(result.details)])),
@@ -83,37 +79,29 @@ function resultParts(result) {
   ];
 }
 
-function commandPart({ command, provenance }) {
-  const text = el("pre", {}, command);
-  const copy = el("button", { class: "button" }, "Copy");
-  copy.onclick = () => {
-    getSelection()?.selectAllChildren(text);
-    // Where the browser refuses, the text is left selected.
-    navigator.clipboard?.writeText(command).then(
-      () => (copy.textContent = "Copied"),
-      () => {},
-    );
-  };
-  const hint = "Runs store no folders: give a file of your own its path again.";
-  const title = provenance === "imported" ? "Imported with" : "To repeat it";
-  return part(title, text, el("div", { class: "actions" }, copy, quiet(hint)));
+function commandPart([text, needs]) {
+  const shown = needs
+    ? [el("pre", {}, text), quiet(`It needs ${needs}.`)]
+    : copyable(text, "command");
+  return text && part("To repeat it", shown);
 }
 
 function samplesOf({ samples, device }) {
   if (Object.keys(samples).length === 0) return quiet("It has none: it was not timed in rounds.");
   const { colour } = deviceLook(devices.find(({ name }) => name === device));
+  const unit = timeUnit(largest(samples.time_ms ?? []));
   const series = [...SAMPLED_TIMES].map(([key, look]) => ({
     ...look,
     colour: key === "time_ms" ? colour : GREY,
     size: 6,
     points: (samples[key] ?? []).map((y, index) => ({
       x: index + 1,
-      y: Number.isFinite(y) ? y : null,
+      y: Number.isFinite(y) ? y * unit.per_ms : null,
     })),
   }));
   const axes = {
     x: { title: "Round", write: String },
-    y: { title: "ms", better: "lower", zero: true },
+    y: { title: unit.name, better: "lower", zero: true },
   };
   return [
     samples.time_ms && chart({ title: "Samples", ...axes, series, height: 220, withTable: false }),
@@ -125,8 +113,8 @@ function seriesTable(title, counter, series) {
   const lists = Object.values(series);
   const columns = [counter, ...Object.keys(series)].map((header) => ({ header, numeric: true }));
   const cell = (value) => ({ value, text: value == null ? "" : precise(value) });
-  const rows = Array.from({ length: largest(lists.map((list) => list.length)) }, (_, index) =>
-    [index + 1, ...lists.map((list) => list[index])].map(cell),
+  const rows = Array.from({ length: largest(lists.map((own) => own.length)) }, (_, index) =>
+    [index + 1, ...lists.map((own) => own[index])].map(cell),
   );
   return table(title, columns, rows, { firstRows: 12 });
 }

@@ -41,8 +41,53 @@ export function sideBySide(...panels) {
   return panels.some(Boolean) && el("div", { class: "columns" }, panels);
 }
 
+export function list(kind, items) {
+  return (
+    items.length > 0 &&
+    el(
+      "ul",
+      { class: kind },
+      items.map((item) => el("li", {}, item)),
+    )
+  );
+}
+
 export function notMeasured(what, suite) {
   return panel(what, null, el("p", {}, "To measure it: ", el("code", {}, `hwbench run ${suite}`)));
+}
+
+export function copyable(text, what) {
+  const shown = el("pre", {}, text);
+  const copy = el("button", { class: "button" }, `Copy the ${what}`);
+  copy.onclick = () => {
+    getSelection()?.selectAllChildren(shown);
+    // Where the browser refuses, the text is left selected.
+    navigator.clipboard?.writeText(text).then(
+      () => (copy.textContent = "Copied"),
+      () => {},
+    );
+  };
+  return el("div", { class: "stack copyable" }, shown, el("div", { class: "actions" }, copy));
+}
+
+// Tab stops once at a container's buttons, on a figure if it can, and the arrow keys reach the rest.
+export function withArrowKeys(container) {
+  const buttons = [...container.querySelectorAll("button")];
+  let current = container.querySelector(".number button") ?? buttons[0];
+  buttons.forEach((button) => (button.tabIndex = button === current ? 0 : -1));
+  container.onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 }[event.key];
+    if (!step || event.altKey) return;
+    const column = (button) => button.closest("td")?.cellIndex;
+    const isVertical = ["ArrowUp", "ArrowDown"].includes(event.key);
+    const line = buttons.filter((own) => !isVertical || column(own) === column(event.target));
+    const next = line[line.indexOf(event.target) + step];
+    if (!next) return;
+    event.preventDefault();
+    [current.tabIndex, next.tabIndex, current] = [-1, 0, next];
+    next.focus();
+  };
+  return container;
 }
 
 // Its content is only built when it is first opened.

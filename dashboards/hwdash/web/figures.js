@@ -5,6 +5,9 @@ import { results, unique } from "hwdash/data.js";
 import { el } from "hwdash/dom.js";
 import { setState } from "hwdash/state.js";
 
+// Their ids go into the address.
+const MOST_OPENED = 100;
+
 /** @param {string | null} title */
 export function badge(text, kind = "", title = null) {
   return el("span", { class: `badge ${kind}`, title }, text);
@@ -12,8 +15,10 @@ export function badge(text, kind = "", title = null) {
 
 export function marksOf(ids = []) {
   const own = ids.map((id) => results.get(id));
+  const sources = own.map(({ provenance }) => provenance !== "measured" && provenance);
+  const days = own.map(({ stale_since: day }) => day && `from ${day}`);
   return {
-    sources: unique(own.map((result) => result.provenance)).filter((name) => name !== "measured"),
+    sources: unique([...sources, ...days]).filter(Boolean),
     doubts: unique(own.map((result) => result.doubt)).filter(Boolean),
   };
 }
@@ -30,7 +35,14 @@ export function badgesOf(ids) {
 }
 
 export function openResults(ids) {
-  setState({ result: ids.join(".") });
+  setState({ result: ids.join(".") }, "dialog");
+}
+
+// A sentence says itself what it rests on, so it gets no badges.
+export function sentence(text, ids = []) {
+  if (ids.length === 0) return el("span", {}, text);
+  const onclick = () => openResults(ids.slice(0, MOST_OPENED));
+  return el("button", { class: "figure", type: "button", onclick }, el("span", {}, text));
 }
 
 // `onclick` is for a figure that sums up too many results to open them.

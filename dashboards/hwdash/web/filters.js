@@ -26,9 +26,10 @@ function optionsOf(options, selected) {
   );
 }
 
-export function choice(name, label, options, fallback) {
+/** @param {string | null} gesture As for `setState`. */
+export function choice(name, label, options, fallback = options[0]?.[0], gesture = null) {
   const value = chosen(name, options, fallback);
-  const onchange = (event) => setState({ [name]: event.target.value || null });
+  const onchange = (event) => setState({ [name]: event.target.value || null }, gesture);
   const select = el("select", { name, onchange }, optionsOf(options, value));
   return { value, node: options.length > 0 && labelled(label, select) };
 }
@@ -42,10 +43,10 @@ export function oneOf(name, label, values, fallback) {
   );
 }
 
-export function filter(name, label, values) {
+export function filter(name, label, values, textOf = (value) => value) {
   const options = unique(values)
     .filter(Boolean)
-    .map((value) => [value, value]);
+    .map((value) => [value, textOf(value)]);
   const { value, node } = choice(name, label, [["", "All"], ...options]);
   return { value, node: options.length > 0 && node, keeps: (own) => !value || own === value };
 }
@@ -67,13 +68,21 @@ export function radios(name, label, options, fallback) {
 }
 
 export function typedInput(name, attributes) {
-  const oninput = (event) => setState({ [name]: event.target.value || null }, { typing: true });
+  const oninput = (event) => setState({ [name]: event.target.value || null }, `typing ${name}`);
   return el("input", { name, value: state().get(name), oninput, ...attributes });
+}
+
+export function search() {
+  const words = (state().get("find") ?? "").toLowerCase().split(/\s+/);
+  return {
+    node: labelled("Case contains", typedInput("find", { type: "search" })),
+    keeps: (text) => words.every((word) => text.toLowerCase().includes(word)),
+  };
 }
 
 // For the views that show one device in depth. They open on the first that has something to show.
 export function oneDevice(hasData) {
-  const options = devices.map((device) => [device.id, device.label]);
+  const options = devices.map((device) => [device.id, device.name]);
   const started = (device) => runs.get(device.runs.at(-1)).started;
   const [newest] = devices.filter(hasData).sort((a, b) => started(b).localeCompare(started(a)));
   const { value, node } = choice("device", "Device", options, newest?.id);
@@ -105,14 +114,15 @@ export function pickedVendors() {
   const value = page.vendors.filter((card) => state().getAll("vendor").includes(card.name));
   const names = value.map((card) => card.name);
   const others = page.vendors.filter((card) => !value.includes(card));
-  const select = el("select", { name: "vendor", "aria-label": "GPU from the catalogue" }, [
-    optionsOf([["", "Add a GPU…"], ...others.map((card) => [card.name, card.name])], ""),
+  const select = el("select", { "aria-label": "GPU from the catalogue" }, [
+    optionsOf(others.map((card) => [card.name, card.name])),
   ]);
-  select.onchange = () => setState({ vendor: [...names, select.value] });
+  const add = el("button", { class: "chip", name: "add", disabled: others.length === 0 }, "Add");
+  add.onclick = () => setState({ vendor: [...names, select.value] });
   const chips = names.map((name) => {
     const onclick = () => setState({ vendor: names.filter((other) => other !== name) });
-    const attributes = { class: "chip", name: "vendor", "aria-label": `Remove ${name}`, onclick };
+    const attributes = { class: "chip", name: "add", "aria-label": `Remove ${name}`, onclick };
     return el("button", attributes, `${name} ×`);
   });
-  return { value, node: chipGroup("Vendor figures to set beside", [select, chips]) };
+  return { value, node: chipGroup("Set a GPU's vendor figures beside", [select, add, chips]) };
 }

@@ -22,6 +22,18 @@ export function withPrefix(value, unit = "") {
   return `${significant(value / 1000 ** power)} ${" kMGTPE"[power].trim()}${unit}`.trim();
 }
 
+// The unit that suits times of about `ms` milliseconds, and how many of it make one.
+export function timeUnit(ms) {
+  if (ms >= 1e3) return { name: "s", per_ms: 1e-3 };
+  if (ms >= 1 || !(ms > 0)) return { name: "ms", per_ms: 1 };
+  return ms >= 1e-3 ? { name: "µs", per_ms: 1e3 } : { name: "ns", per_ms: 1e6 };
+}
+
+export function duration(ms) {
+  const unit = timeUnit(ms);
+  return `${significant(ms * unit.per_ms)} ${unit.name}`;
+}
+
 export function binarySize(bytes) {
   const power = Math.min(Math.max(Math.floor(Math.log2(bytes) / 10), 1), 3);
   return `${Number((bytes / 1024 ** power).toPrecision(3))} ${"KMG"[power - 1]}iB`;

@@ -10,13 +10,6 @@ const { markers } = page;
 const kernelShapes = new Map(Object.entries(markers.kernels));
 const modeShapes = new Map(Object.entries(markers.modes));
 
-// Once each shape has had its turn, they come again as outlines.
-export function nthShape(index) {
-  const shapes = markers.in_turn;
-  const isOutline = Math.floor(index / shapes.length) % 2 === 1;
-  return shapes[index % shapes.length] + (isOutline ? "-open" : "");
-}
-
 // The darkest colours would vanish on a dark page, so there they are mixed with white.
 export function legible(colour) {
   const channels = [1, 3, 5].map((start) => parseInt(colour.slice(start, start + 2), 16));
@@ -44,9 +37,13 @@ export function modeLook({ precision, mode }) {
   return { colour: colourOf(precision), shape: modeShapes.get(mode) ?? markers.other_mode };
 }
 
+// For things that have no colour of their own, such as devices and loss curves.
+export function nthColour(index) {
+  return legible(page.palette.devices[index % page.palette.devices.length]);
+}
+
 export function deviceLook({ position }) {
-  const colours = page.palette.devices;
-  return { colour: legible(colours[position % colours.length]), shape: nthShape(position) };
+  return { colour: nthColour(position), shape: markers.in_turn[position % markers.in_turn.length] };
 }
 
 /**
@@ -67,5 +64,5 @@ export function swatch({ colour, shape, dash }) {
 }
 
 export function deviceName(device) {
-  return el("span", { title: device.name }, swatch(deviceLook(device)), device.label);
+  return el("span", { title: device.class }, swatch(deviceLook(device)), device.name);
 }

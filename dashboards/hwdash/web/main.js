@@ -5,7 +5,7 @@ import { devices } from "hwdash/data.js";
 import { showDetails } from "hwdash/details.js";
 import { el, fill, panel, required } from "hwdash/dom.js";
 import { badge } from "hwdash/figures.js";
-import { oneDevice } from "hwdash/filters.js";
+import { oneDevice, search } from "hwdash/filters.js";
 import { darkMode } from "hwdash/looks.js";
 import { hasTables, resultTables } from "hwdash/results.js";
 import { hrefWith, onStateChange, state } from "hwdash/state.js";
@@ -17,25 +17,25 @@ import { historyView } from "hwdash/views/history.js";
 import { optimizersView } from "hwdash/views/optimizers.js";
 import { overviewView } from "hwdash/views/overview.js";
 
+// A view of one kind of result is left out where no device has any.
 const VIEWS = [
-  { key: "overview", name: "Overview", build: overviewView },
-  { key: "compare", name: "Compare devices", build: compareView },
+  { key: "overview", name: "Answer", build: overviewView, always: true },
+  { key: "compare", name: "Compare devices", build: compareView, always: true },
   { key: "optimizers", name: "Optimizers", build: optimizersView },
   { key: "gemm", name: "GEMM", build: gemmView },
   { key: "hardware", name: "Hardware", build: hardwareView },
-  { key: "convergence", name: "Convergence", build: convergenceView },
+  { key: "convergence", name: "Training", build: convergenceView },
   { key: "other", name: "Other benchmarks", build: otherView },
-  { key: "history", name: "History", build: historyView },
-].filter(({ key }) => key !== "other" || devices.some(hasTables("other")));
+  { key: "history", name: "History", build: historyView, always: true },
+].filter(({ key, always }) => always || devices.some(hasTables(key)));
 
 // Users' own benchmarks, and imported ones.
 function otherView() {
-  const device = oneDevice(hasTables("other"));
-  const tables = resultTables(device.value, "other");
-  return {
-    controls: [device.node],
-    body: tables.length > 0 ? tables : [panel("This device ran no other benchmark")],
-  };
+  const [device, words] = [oneDevice(hasTables("other")), search()];
+  const body = hasTables("other")(device.value)
+    ? resultTables(device.value, "other", (result) => words.keeps(result.title))
+    : panel("This device ran no other benchmark");
+  return { controls: [device.node, words.node], body };
 }
 
 let rendered = "";
@@ -83,11 +83,13 @@ fill(required("footer"), [
     {},
     "A figure without a label was measured. Choose one for its samples, environment and command.",
   ),
+  el("span", {}, "The arrow keys move within a table or a list."),
   el("span", {}, badge("emulated", "source"), " a model of a GPU's rounding"),
   el("span", {}, badge("imported", "source"), " timed by another program"),
   el("span", {}, badge("vendor", "source"), " a published peak"),
   el("span", {}, badge("(!)", "warn"), " disturbed, throttled or waiting for the host"),
 ]);
+required("#skip").onclick = () => required("#view").focus();
 onStateChange(render);
 darkMode.addEventListener("change", () => render());
 render();

@@ -1,4 +1,4 @@
-// The part of plotly.js that the page uses. page.html loads it before the modules.
+// The part of plotly.js that the page uses. chart.js unpacks it.
 
 declare const Plotly: {
   newPlot(plot: Element, traces: object[], layout: object, config: object): Promise<unknown>;

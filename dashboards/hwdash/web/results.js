@@ -1,22 +1,27 @@
 // A device's findings and its tables of results: the same ones that `hwbench show` prints.
 
-import { results, unique } from "hwdash/data.js";
-import { el, folded, panel, quiet } from "hwdash/dom.js";
-import { figure, openResults } from "hwdash/figures.js";
+import { grouped, results, unique } from "hwdash/data.js";
+import { el, folded, list, panel, quiet, withArrowKeys } from "hwdash/dom.js";
+import { openResults, sentence } from "hwdash/figures.js";
+import { counted } from "hwdash/format.js";
 import { table } from "hwdash/table.js";
 
-export function findingsList(findings) {
+/** @typedef {(result: any) => boolean} Keeps Whether the filters keep a result. */
+
+/** @param {Keeps} keeps */
+function findingsList(findings, keeps, kind) {
   const item = ({ text, warning, results: ids }) =>
-    el(
-      "li",
-      { class: warning ? "warning" : null },
-      figure(`${warning ? "Warning: " : ""}${text}`, ids),
-    );
-  return el("ul", { class: "findings" }, findings.map(item));
+    el("span", { class: warning && "warning" }, sentence(warning ? `Warning: ${text}` : text, ids));
+  const kept = findings.filter(
+    ({ results: ids }) => ids.length === 0 || ids.some((id) => keeps(results.get(id))),
+  );
+  return kept.length > 0 && withArrowKeys(list(kind, kept.map(item)));
 }
 
-export function findingsPanel(findings, title = "Findings") {
-  return findings.length > 0 && panel(title, null, findingsList(findings));
+/** @param {Keeps} keeps */
+export function findingsPanel(findings, keeps = () => true) {
+  const items = findingsList(findings, keeps, "findings");
+  return items && panel("Findings", null, items);
 }
 
 export function hasTables(view) {
@@ -24,30 +29,36 @@ export function hasTables(view) {
 }
 
 export function resultsIn(device, view) {
-  const rows = device.tables.filter((own) => own.view === view).flatMap((own) => own.rows);
-  return rows.map((row) => results.get(row.results[0]));
+  const ids = device.tables.filter((own) => own.view === view).flatMap((own) => own.results);
+  return ids.map((id) => results.get(id));
 }
 
-/** @param {(result: any) => boolean} keeps Is asked about each row's result. */
+/** @param {Keeps} keeps */
 export function resultTables(device, view, keeps = () => true) {
-  return device.tables
-    .filter((own) => own.view === view)
-    .map((own) => {
-      const rows = own.rows.filter((row) => keeps(results.get(row.results[0])));
-      const cells = rows.map((row) =>
-        row.cells.map((_, index) => resultCell(row, index, own.columns)),
-      );
-      const options = { toCsv: storedValues, firstRows: 15 };
-      return panel(own.title, null, [
-        rows.length > 0 && table(own.title, own.columns, cells, options),
-        rows.length === 0 && own.rows.length > 0 && quiet("The filters leave none of its cases."),
-        own.notes.map((note) => quiet(note)),
-        rows.length > 0 &&
-          folded("What the columns mean", () =>
-            pairs(own.columns.map((c) => [c.header, c.meaning])),
-          ),
-      ]);
-    });
+  const isKept = (id) => keeps(results.get(id));
+  const tables = device.tables.filter((own) => own.view === view && own.results.some(isKept));
+  if (tables.length === 0) return panel("The filters leave no case");
+  return tables.map((own) => {
+    const cells = own.rows
+      .filter((row) => isKept(row.results[0]))
+      .map((row) => row.cells.map((_, index) => resultCell(row, index, own.columns)));
+    const notes = [...own.notes, ...remarksOn(own.results.filter(isKept))];
+    const meanings = () => pairs(own.columns.map((column) => [column.header, column.meaning]));
+    return panel(own.title, null, [
+      cells.length > 0 && table(own.title, own.columns, cells, { toCsv: stored, firstRows: 15 }),
+      cells.length === 0 && quiet("None of these cases could be measured."),
+      findingsList(notes, keeps, "quiet"),
+      cells.length > 0 && folded("What the columns mean", meanings),
+    ]);
+  });
+}
+
+function remarksOn(ids) {
+  const remarked = ids.flatMap((id) => results.get(id).remarks.map((text) => ({ id, text })));
+  return grouped(remarked, ({ text }) => text).map(([text, own]) => {
+    const cases = own.length === 1 ? results.get(own[0].id).title : counted(own.length, "case");
+    return { text: `${cases}: ${text}`, results: own.map(({ id }) => id) };
+  });
 }
 
 // The row's first cell takes the focus and the badges, and a click on any other opens it too.
@@ -55,6 +66,7 @@ function resultCell(row, index, columns) {
   const text = row.cells[index];
   const cell = { text, value: row.keys[index], ids: row.results };
   if (index === row.cells.findIndex(Boolean)) return { ...cell, results: row.results };
+  if (!text) return cell;
   const onclick = columns[index].numeric ? () => openResults(row.results) : null;
   return {
     ...cell,
@@ -63,29 +75,32 @@ function resultCell(row, index, columns) {
 }
 
 // Unrounded, and under the names that `hwbench export` gives them.
-function storedValues(_, rows) {
+function stored(_, rows) {
   const cases = rows
     .flatMap(([{ ids }]) => ids.map((id) => results.get(id)))
-    .map(({ run, device, benchmark, status, reason, provenance, doubt, ...result }) => {
-      const leading = Object.entries({
-        run_id: run,
-        device,
-        benchmark,
-        status,
-        reason,
-        provenance,
-        doubt,
-      });
-      const metrics = result.metrics.map(([name, value]) => [name, value]);
-      const all = [
-        ...leading,
-        ...Object.entries(result.axes),
-        ...metrics,
-        ...Object.entries(result.details),
-      ];
-      // Of two values with one name, the earlier counts.
-      return new Map([...all, ...[...all].reverse()]);
-    });
+    .map(
+      ({ run, device, benchmark, status, reason, provenance, doubt, stale_since, ...result }) => {
+        const leading = Object.entries({
+          run_id: run,
+          device,
+          benchmark,
+          status,
+          reason,
+          provenance,
+          doubt,
+          stale_since,
+        });
+        const metrics = result.metrics.map(([name, value]) => [name, value]);
+        const all = [
+          ...leading,
+          ...Object.entries(result.axes),
+          ...metrics,
+          ...Object.entries(result.details),
+        ];
+        // Of two values with one name, the earlier counts.
+        return new Map([...all, ...[...all].reverse()]);
+      },
+    );
   const names = unique(cases.flatMap((own) => [...own.keys()]));
   return [names, ...cases.map((own) => names.map((name) => own.get(name)))];
 }

@@ -16,10 +16,18 @@ export function hrefWith(changes) {
   return `#${next}`;
 }
 
-// While someone is `typing`, the controls stay as they are, and Back undoes the whole entry.
-export function setState(changes, { typing = false } = {}) {
-  history[typing ? "replaceState" : "pushState"](null, "", hrefWith(changes));
-  for (const listener of listeners) listener({ typing });
+// Changes of one `gesture`, such as typing in a field, are a single step for the Back button.
+/** @param {string | null} gesture */
+export function setState(changes, gesture = null) {
+  const goesOn = gesture !== null && history.state === gesture;
+  history[goesOn ? "replaceState" : "pushState"](gesture, "", hrefWith(changes));
+  for (const listener of listeners) listener({ typing: gesture?.startsWith("typing") });
+}
+
+// Leaves no step behind that the Back button could return to.
+export function endGesture(gesture, changes) {
+  if (history.state === gesture) return history.back();
+  history.replaceState(null, "", hrefWith(changes));
 }
 
 // The listener also hears of links that are followed, and of the Back button.

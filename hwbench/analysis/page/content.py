@@ -1,23 +1,35 @@
 """Put the page's content together."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from hwbench.analysis.answer import answer_of
 from hwbench.analysis.findings import findings
-from hwbench.analysis.page.cards import card_of
-from hwbench.analysis.page.details import result_details, run_details
+from hwbench.analysis.page.details import (
+    Repeater,
+    command_in_its_folder,
+    result_details,
+    run_details,
+)
 from hwbench.analysis.page.like_cases import like_cases
 from hwbench.analysis.page.sortable import sortable_tables
+from hwbench.device_kinds import DeviceKind
+from hwbench.results.numbers import NOTABLE_GAIN
 from hwbench.results.result import DeviceResults, short_hash
+from hwbench.results.statement import Statement
 from hwbench.topics import all_topics
 from hwbench.topics.ceilings import published_ceilings
 
-_SIZE_AND_POWER_LIMIT = re.compile(r", \d+ GiB, \d+ SMs(, \d+ W)?")
+
+class Knowledge(NamedTuple):
+    """What only the suites know, which this package may not import."""
+
+    code_of: Callable[[Statement, DeviceKind], list[str]]
+    repeat: Repeater
 
 
 def page_content(
@@ -25,35 +37,42 @@ def page_content(
     frames: Mapping[str, pd.DataFrame],
     catalogue: Sequence[Mapping[str, Any]],
     history: Mapping[str, Any] | None,
+    knowledge: Knowledge,
 ) -> dict[str, Any]:
     """Strict JSON can hold it. A figure's `results` are keys of the page's `results`."""
     return {
-        "devices": list(map(_device, devices, _short_names(devices))),
+        "devices": [_device(device, knowledge) for device in devices],
         "vendors": [_vendor(card) for card in catalogue],
         "frames": {name: _records(frame) for name, frame in frames.items()},
         "cases": like_cases(devices),
-        "results": {r.id: row for device in devices for r, row in result_details(device)},
+        "results": {r.id: row for d in devices for r, row in result_details(d, knowledge.repeat)},
         "runs": {run.header.run_id: run_details(run) for d in devices for run in d.runs},
         "history": history,
+        "notable_gain": NOTABLE_GAIN,
     }
 
 
-def _short_names(devices: Sequence[DeviceResults]) -> list[str]:
-    """Without a card's size and power limit, unless those tell two cards apart."""
-    names = [_SIZE_AND_POWER_LIMIT.sub("", device.name, count=1) for device in devices]
-    pairs = zip(names, devices, strict=True)
-    return [name if names.count(name) == 1 else device.name for name, device in pairs]
-
-
-def _device(device: DeviceResults, short_name: str) -> dict[str, Any]:
+def _device(device: DeviceResults, knowledge: Knowledge) -> dict[str, Any]:
     views = dict.fromkeys(topic.view for topic in all_topics() if topic.findings)
+    # Changing hosts have no id that lasts, and a link to their device must.
+    identity = device.hardware.identity if device.hosts == 1 else device.hardware.device_class
     return {
-        "id": short_hash(device.hardware.identity),
+        "id": short_hash(identity),
         "name": device.name,
-        "short_name": short_name,
         "class": device.hardware.device_class,
+        "hosts": device.hosts,
         "runs": [run.header.run_id for run in device.runs],
-        "card": card_of(device),
+        "answer": [
+            {
+                "section": statement.section.value,
+                "text": statement.text,
+                "rank": statement.rank,
+                "results": statement.results,
+                "command": statement.command,
+                "code": "\n".join(knowledge.code_of(statement, device.kind)),
+            }
+            for statement in answer_of(device, command_in_its_folder)
+        ],
         "findings": {view: list(map(asdict, findings(device, view))) for view in views},
         **{key: part(device) for topic in all_topics() for key, part in topic.page.items()},
         "tables": sortable_tables(device),

@@ -32,6 +32,8 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
             "name": f"{case_name(example)} [{like.conditions}]"
             if namesakes[_name(example)] > 1
             else case_name(example),
+            "job": _job(example, like, is_ambiguous=namesakes[_name(example)] > 1),
+            "variant": example.record.axes.get("impl", ""),
             "precision": common.precision(example),
             "unit": like.unit,
             "cells": [
@@ -42,6 +44,11 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
         for pairs in by_benchmark.values()
         for like, example in pairs
     ]
+
+
+def _job(result: Result, like: _Likeness, *, is_ambiguous: bool) -> str | None:
+    job = topic_of(result.built_in).job(result)
+    return f"{job} [{like.conditions}]" if job and is_ambiguous else job
 
 
 def _case(result: Result) -> Hashable:
@@ -92,6 +99,9 @@ def _cell(result: Result | None) -> dict[str, Any] | None:
     reliable = result.values.get("power_reliable") is not False
     numbers = {
         "rate": rate,
+        "low": rate * result.number("median_ms") / (result.number("median_high_ms") or math.nan),
+        "high": rate * result.number("median_ms") / (result.number("median_low_ms") or math.nan),
+        "ms": result.number("median_ms"),
         "ceiling": result.number("ceiling_pct"),
         "per_joule": per_joule if reliable else math.nan,
     }

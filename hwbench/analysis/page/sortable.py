@@ -1,6 +1,7 @@
 """The terminal's tables, in a form whose rows can be sorted and filtered."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 from hwbench.analysis.tables import tables_with_topics
@@ -16,7 +17,8 @@ def sortable_tables(device: DeviceResults) -> list[dict[str, Any]]:
             "view": topic.view,
             "columns": list(map(_column, table.columns)),
             "rows": list(map(_row, table.rows)),
-            "notes": table.notes,
+            "notes": list(map(asdict, table.notes)),
+            "results": ids_of(table.results),
         }
         for topic, table in tables_with_topics(device)
     ]

@@ -26,10 +26,20 @@ def timelines(found: Sequence[History], devices: Sequence[DeviceResults]) -> dic
     share = _POINTS_ON_A_PAGE // max(1, sum(map(_varies, plotted)))
     allowed = min(max(share, _FEWEST_POINTS), _MOST_POINTS)
     shown = _shown_results(devices)
+    current = {h.id: h for h in sorted(found, key=lambda history: history.runs[-1].started)}
+
+    def key(history: History) -> str:
+        """A series that started anew takes its forerunner's id. Other runs change no key."""
+        ended = history.runs[-1].started
+        return (
+            history.id if current[history.id] is history else f"{history.id}-{ended:%Y%m%d%H%M%S}"
+        )
+
     return {
         "runs": [(run.run_id, run.started.isoformat(), run.commit_name) for run in runs],
         "series": [
-            _series(h, allowed, positions) | {"results": shown.get((h.runs[-1].run_id, h.case), [])}
+            _series(h, allowed, positions)
+            | {"key": key(h), "results": shown.get((h.runs[-1].run_id, h.case), [])}
             for h in plotted
         ],
     }
@@ -50,8 +60,6 @@ def _varies(history: History) -> bool:
 def _series(history: History, allowed: int, positions: dict[str, int]) -> dict[str, Any]:
     kept = _thinned(history, allowed) if _varies(history) else [0, len(history.runs) - 1]
     return {
-        # A series that started anew shares its id with its forerunner.
-        "key": f"{history.id}-{history.runs[0].started:%Y%m%d%H%M%S}",
         "id": history.id,
         "device": history.device,
         "case": history.case,
@@ -64,8 +72,8 @@ def _series(history: History, allowed: int, positions: dict[str, int]) -> dict[s
         "ratio_unit": "ms × probe's GB/s" if history.control == CEILING_PROBE else "× its control",
         "count": len(history.runs),
         "at": [positions[history.runs[index].run_id] for index in kept],
-        "values": _rounded(history.values[kept]),
-        "ratios": None if history.ratios is None else _rounded(history.ratios[kept]),
+        "values": _spelt(history.values[kept]),
+        "ratios": None if history.ratios is None else _spelt(history.ratios[kept]),
         "disturbed": np.flatnonzero(history.disturbed[kept]).tolist(),
         "changes": [_change(point, positions) for point in history.points],
     }
@@ -86,8 +94,8 @@ def _thinned(history: History, allowed: int) -> list[int]:
     return sorted(kept)
 
 
-def _rounded(values: Floats) -> list[float | str]:
-    return [spell_float(float(f"{value:.4g}")) for value in values.tolist()]
+def _spelt(values: Floats) -> list[float | str]:
+    return list(map(spell_float, values.tolist()))
 
 
 def _change(point: ChangePoint, positions: dict[str, int]) -> dict[str, Any]:

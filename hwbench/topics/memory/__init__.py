@@ -7,6 +7,7 @@ from hwbench.results.cells import rate_with_spread
 from hwbench.results.finding import Finding
 from hwbench.results.numbers import binary_size, percent, significant
 from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.statement import Section, Statement, of_finding
 from hwbench.results.topic import FrameRow, Topic
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.topics.memory.cache_steps import find_steps, reported_caches, undisturbed_curve
@@ -33,6 +34,10 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
             worker = device.kind.worker_noun
             share = percent(100 / result.number("speedup"))
             yield Finding(f"One {worker} reads at {share} of the rate of all.").based_on(result)
+
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    return (of_finding(Section.HARDWARE, finding, rank=9) for finding in _caches(device))
 
 
 def _caches(device: DeviceResults) -> Iterator[Finding]:
@@ -86,6 +91,8 @@ TOPIC = Topic(
     reserved=["bandwidth"],
     order=10,
     hidden=["working_set_bytes"],
+    job=lambda result: "Streaming memory" if result.built_in == "bandwidth" else None,
+    answer=_answer,
     findings=_findings,
     frames={"working_sets": _working_sets},
 )

@@ -1,25 +1,15 @@
 """What training runs show, once their seeds are taken together."""
 
-from collections.abc import Iterator
-
-from hwbench.results.finding import Finding
-from hwbench.results.result import DeviceResults
 from hwbench.results.topic import Tolerance, Topic
 from hwbench.store.schema import Declaration
 from hwbench.topics.gemm import OVER_STRICT
-from hwbench.topics.training.advice import advise
+from hwbench.topics.training.answer import training_answer
 from hwbench.topics.training.frames import training_summaries
 from hwbench.topics.training.incidence import incidences
 from hwbench.topics.training.metrics import FROM_TIMING, RUN_METRICS
 from hwbench.topics.training.table import training_table
-from hwbench.topics.training.trials import OUTCOMES, configuration_name, tasks_of
-from hwbench.topics.training.verdicts import task_verdicts
-
-
-def _findings(device: DeviceResults) -> Iterator[Finding]:
-    for task in tasks_of(device):
-        yield Finding(f"Training {task.name}. {advise(task).headline}")
-
+from hwbench.topics.training.trials import OUTCOMES, configuration_name
+from hwbench.topics.training.verdicts import advice_in_full, deaths_by_task
 
 TOPIC = Topic(
     benchmarks={
@@ -35,9 +25,9 @@ TOPIC = Topic(
     order=60,
     table=training_table,
     variant=configuration_name,
-    findings=_findings,
+    answer=training_answer,
     frames={"training": training_summaries},
-    page={"tasks": task_verdicts},
+    page={"advice": advice_in_full, "tasks": deaths_by_task},
     exported=incidences,
     tolerances={
         # A loss repeats to the last bit, until any change to the arithmetic sends it another way.

@@ -1,107 +1,205 @@
-"""For one task, the fastest configuration that matches fp32, and why each faster one does not."""
+"""The fastest way to train that matches fp32, and what speaks against each of the others."""
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from hwbench.grouping import grouped
+from hwbench.results.result import DeviceResults, Result
+from hwbench.topics.training import words
 from hwbench.topics.training.evidence import Verdict, verdict_on
-from hwbench.topics.training.incidence import binomial_interval_pct
-from hwbench.topics.training.speeds import Speed, speed_of
-from hwbench.topics.training.trials import Runs, TaskRuns, configuration_name
+from hwbench.topics.training.speeds import LEVEL, Speed, speed_of
+from hwbench.topics.training.trials import Runs, TaskRuns, configuration_name, tasks_of
 
-NO_EFFECT = "the switch has no effect: the loss curves equal strict mode's, bit for bit"
+# From the simplest. Whatever is not listed comes last.
+_STOCK_FIRST = ("torch-fused", "torch-foreach", "torch-forloop", "hwoptim")
+_PLAIN_FIRST = ("", "autocast", "autocast-scaled", "master", "kahan", "stochastic")
+# torch's default is reduced.
+_MODES_FIRST = ("reduced", "strict")
+# As shares of the best one's memory and speed.
+_NOTABLY_LEANER, _SLOWEST_WORTH_ITS_MEMORY = 0.9, 0.5
 
 
 @dataclass(frozen=True)
 class Candidate:
+    # Its runs on the task that decided the verdict, and on each task.
     runs: Runs
+    on_each_task: list[Runs]
     verdict: Verdict
+    # Where its speed and memory come from. It is empty if nothing has timed it.
+    timed: Runs
     speed: Speed | None
+
+    @property
+    def name(self) -> str:
+        return self.runs.name
+
+    @property
+    def matches(self) -> bool:
+        return self.verdict.kind == "matches"
+
+    @property
+    def is_stock(self) -> bool:
+        return str(self.runs.first.values.get("impl")).startswith("torch-")
+
+    @property
+    def memory(self) -> float:
+        return self.timed.median("peak_memory_bytes")
 
 
 @dataclass(frozen=True)
 class Advice:
-    task: TaskRuns
-    baseline: str
+    tasks: list[TaskRuns]
     # The fastest first, and those without a speed last.
     candidates: list[Candidate]
+    # The fp32 configuration that the speeds are ratios to, if it was trained.
+    baseline: Candidate | None
+    # One of the results that gave the speeds.
+    timed_on: Result | None
+
+    @property
+    def subject(self) -> str:
+        first = self.tasks[0].results[0]
+        optimizer = words.optimizer_name(first.values.get("optimizer"))
+        is_own = words.is_users_workload(first)
+        return f"{optimizer} on {first.values.get('workload')}" if is_own else optimizer
+
+    @property
+    def gainers(self) -> list[Candidate]:
+        """Those that match fp32 and are clearly faster."""
+        return [c for c in self.candidates if c.matches and c.speed and c.speed.beats(LEVEL)]
 
     @property
     def best(self) -> Candidate | None:
-        return next((c for c in self.candidates if c.speed and c.verdict.kind == "matches"), None)
-
-    @property
-    def faster(self) -> list[Candidate]:
-        """Those faster than the best one. Without a best one, all that are not emulations."""
-        if self.best:
-            return self.candidates[: self.candidates.index(self.best)]
-        return [candidate for candidate in self.candidates if not candidate.runs.emulated]
+        """The simplest of those that tie for the lead. None if even fp32 fails or never ran."""
+        if gainers := self.gainers:
+            return min((c for c in gainers if not _beats(gainers[0], c)), key=_complexity)
+        sound = self.baseline and self.baseline.verdict.kind != "rejected"
+        return self.baseline if sound else None
 
     @property
     def ties(self) -> list[Candidate]:
-        """The others that match, and whose range of speeds reaches the best one's."""
+        """The others that match, and that are not clearly slower than the best one."""
         best = self.best
-        return [
-            other
-            for other in self.candidates
-            if best and best.speed and other.speed and other is not best
-            if other.verdict.kind == "matches" and other.speed.high >= best.speed.low
-        ]
+        others = (c for c in self.candidates if c is not best and c.matches and c.speed)
+        return [other for other in others if best and not _beats(best, other)]
 
     @property
-    def headline(self) -> str:
-        best = self.best
-        if best is None:
-            return f"Not enough evidence: {self._lack}."
-        if best.runs.name == self.baseline:
-            return f"Stay with {best.runs.name}: nothing faster is shown to match it."
-        unclear = ", so not clearly faster" if best.speed and best.speed.low <= 1 else ""
-        return f"Use {best.runs.name}: {best.speed} the speed of {self.baseline}{unclear}."
+    def leaner(self) -> Candidate | None:
+        """One that matches in notably less memory; one that is as fast, if there is a choice."""
+        if not ((best := self.best) and best.speed):
+            return None
+        ties, slowest = self.ties, _SLOWEST_WORTH_ITS_MEMORY * best.speed.median
+        usable = (c for c in self.candidates if c.matches and c.speed and c.speed.median > slowest)
+        lean = [c for c in usable if c.memory < _NOTABLY_LEANER * best.memory]
+        return min(lean, key=lambda c: (c not in ties, c.memory), default=None)
 
     @property
-    def evidence(self) -> str:
-        assert self.best
-        margins = (f"{r.mean('margin_pct'):.2g}% at lr {r.lr:g}" for r in self.best.runs.by_lr())
-        return f"It matches within the margin, {' and '.join(margins)}: {self.best.verdict.reason}."
-
-    @property
-    def nan_bound(self) -> str:
-        assert self.best
-        seeds = min(len(runs.results) for runs in self.best.runs.by_lr())
-        _, high = binomial_interval_pct(0, seeds)
-        return (
-            f"No NaN in {seeds} seeds at each rate, which still allows one in up to {high:.0f}% "
-            f"of runs of {self.best.runs.first.number('steps_planned'):.0f} steps (95% interval)."
-        )
-
-    @property
-    def _lack(self) -> str:
-        if any(c.verdict.kind == "matches" for c in self.candidates):
-            return "what matches fp32 has no undisturbed time beside fp32's"
-        undecided = [c for c in self.candidates if c.verdict.kind == "undecided"]
-        if not undecided:
-            return "every configuration that ran is rejected"
-        return f"for {undecided[0].runs.name}, {undecided[0].verdict.reason}"
+    def unproven(self) -> list[Candidate]:
+        """Clearly faster than the best one, and neither shown to match fp32 nor to fail."""
+        pace = (self.best and self.best.speed) or LEVEL
+        undecided = (c for c in self.candidates if c.verdict.kind == "undecided")
+        return [c for c in undecided if c.speed and c.speed.beats(pace)]
 
 
-def advise(task: TaskRuns) -> Advice:
-    # Speed-ups over different baselines cannot be ranked together.
-    bases = [result for result in task.results if result.is_base]
-    counts = Counter(result.case.variant for result in bases)
-    base = max(bases, key=lambda result: counts[result.case.variant], default=None)
-    variant = base.case.variant if base else ""
-    candidates = [
-        Candidate(runs, _verdict(runs, task), speed_of(runs, baseline=variant))
-        for runs in task.configurations
-    ]
+def _beats(one: Candidate, other: Candidate) -> bool:
+    return bool(one.speed and other.speed and one.speed.beats(other.speed))
+
+
+def _complexity(candidate: Candidate) -> tuple[object, ...]:
+    def place(value: object, order: tuple[str, ...]) -> int:
+        return order.index(str(value)) if value in order else len(order)
+
+    values = candidate.runs.first.values
+    way = place(str(values.get("recipe")).partition("-")[2], _PLAIN_FIRST)
+    kernel = place(values.get("impl"), _STOCK_FIRST)
+    unusual_eps = values.get("eps") != words.USUAL_EPS
+    # Of two that are as simple, bf16 sorts before fp16, whose range is the narrower.
+    rest = place(values.get("mode"), _MODES_FIRST), str(values.get("recipe"))
+    return not candidate.is_stock, unusual_eps, way, kernel, *rest
+
+
+def advise(device: DeviceResults) -> list[Advice]:
+    """One for each of the user's workloads, and then one for each optimizer, AdamW first.
+
+    The built-in workloads all stand for a model that we have not seen, so their evidence is pooled.
+    """
+
+    def subject(task: TaskRuns) -> tuple[bool, bool, str, str]:
+        first = task.results[0]
+        optimizer, is_own = str(first.values.get("optimizer")), words.is_users_workload(first)
+        return not is_own, optimizer != "adamw", optimizer, task.name if is_own else ""
+
+    by_subject = grouped(tasks_of(device), subject)
+    return [_advice(by_subject[key], device) for key in sorted(by_subject)]
+
+
+class _Timings(NamedTuple):
+    results: list[Result]
+    base: Result | None
+
+
+def _advice(tasks: list[TaskRuns], device: DeviceResults) -> Advice:
+    # Where fp32 itself fails, as in a study of NaNs, another recipe's failure says nothing.
+    sound = [task for task in tasks if not _fails_in_fp32(task)] or tasks
+    results, base = _timings(sound, device)
+    timed = grouped(results, configuration_name)
+    trained = grouped((runs for task in sound for runs in task.configurations), lambda r: r.name)
+    candidates = []
+    for name, on_each_task in trained.items():
+        own, (runs, verdict) = Runs(timed.get(name, [])), _deciding(on_each_task)
+        speed = base and speed_of(own, baseline=base.case.variant)
+        speed = LEVEL if base and name == configuration_name(base) else speed
+        candidates.append(Candidate(runs, on_each_task, verdict, own, speed))
     candidates.sort(key=lambda candidate: -candidate.speed.median if candidate.speed else 0)
-    return Advice(task, configuration_name(base) if base else "fp32", candidates)
+    wide = [c for c in candidates if _is_plain_fp32(c.runs)]
+    baseline = min(wide, key=lambda c: (c.speed is not LEVEL, _complexity(c)), default=None)
+    return Advice(sound, candidates, baseline, base)
 
 
-def _verdict(runs: Runs, task: TaskRuns) -> Verdict:
-    """A switch that does nothing would be recommended whenever noise favoured it."""
-    verdict, gain = verdict_on(runs), speed_of(runs, "mode_speedup")
-    if verdict.kind != "matches" or runs.emulated or (gain and gain.low > 1):
-        return verdict
-    strict = configuration_name(runs.first, without="mode")
-    twins = (own for own in task.configurations if own.name == strict != runs.name)
-    return Verdict("rejected", NO_EFFECT) if any(map(runs.retraces, twins)) else verdict
+def _is_plain_fp32(runs: Runs) -> bool:
+    return words.recipe_name(runs.first) == "fp32"
+
+
+def _fails_in_fp32(task: TaskRuns) -> bool:
+    kinds = [verdict_on(runs).kind for runs in task.configurations if _is_plain_fp32(runs)]
+    return set(kinds) == {"rejected"}
+
+
+def _deciding(on_each_task: list[Runs]) -> tuple[Runs, Verdict]:
+    """A failure on any task counts, and so do seeds that stray. A lack of seeds on one does not."""
+
+    def weight(pair: tuple[Runs, Verdict]) -> tuple[bool, bool, bool, int]:
+        runs, (kind, _) = pair
+        strays = bool(runs.having("degraded"))
+        return kind == "rejected", strays, kind == "matches", len(runs.results)
+
+    return max(((runs, verdict_on(runs)) for runs in on_each_task), key=weight)
+
+
+def _timings(tasks: list[TaskRuns], device: DeviceResults) -> _Timings:
+    """From the user's own model, or else from the widest that was timed beside fp32."""
+    first = tasks[0].results[0]
+    steps = [
+        result
+        for result in device.passed("training_step")
+        if result.values.get("optimizer") == first.values.get("optimizer")
+        and not words.is_users_model(first)
+    ]
+    networks = list(grouped(steps, lambda result: result.group).values())
+    # A network in which only some recipes fit would leave the others without a speed.
+    networks.sort(key=lambda own: (-len(own), -own[0].number("weights")))
+    largest_first = sorted(tasks, key=_likeness_to_a_real_model, reverse=True)
+    for results in (*networks, *(task.results for task in largest_first)):
+        # Speed-ups over different baselines cannot be ranked together.
+        bases = [result for result in results if result.is_base and not result.disturbed]
+        counts = Counter(result.case.variant for result in bases if not result.superseded)
+        if bases:
+            return _Timings(results, max(bases, key=lambda result: counts[result.case.variant]))
+    return _Timings([], None)
+
+
+def _likeness_to_a_real_model(task: TaskRuns) -> tuple[bool, bool, int]:
+    first = task.results[0]
+    is_transformer = first.values.get("workload") == "transformer"
+    return not words.is_a_toy(first), is_transformer, len(task.configurations)

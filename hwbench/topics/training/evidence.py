@@ -8,10 +8,11 @@ from typing import Literal, NamedTuple
 from hwbench.results.numbers import significant
 from hwbench.results.result import Result
 from hwbench.topics.training.trials import Runs
-from hwbench.wording import counted
+from hwbench.wording import counted, span_of
 
 LEAST_SEEDS, LEAST_RATES = 3, 2
 _NOTABLE_PCT = 1
+_EXCESS = "loss_excess_pct"
 
 
 class Verdict(NamedTuple):
@@ -30,8 +31,28 @@ def verdict_on(runs: Runs) -> Verdict:
         return Verdict("undecided", f"it ran at 1 learning rate, and needs {LEAST_RATES}")
     if not any(map(_fp32_learns, rates)):
         return Verdict("undecided", "fp32 itself learns nothing at these rates")
-    worst = max(1, math.ceil(100 * max(map(abs, runs.numbers("loss_excess_pct"))) - 1e-9)) / 100
+    worst = worst_excess_pct(runs)
     return Verdict("matches", f"no run's loss is more than {worst:.2f}% from fp32's")
+
+
+def failure_in_brief(runs: Runs) -> str:
+    """For runs that are rejected. It counts over all their seeds and rates."""
+    total = counted(len(runs.results), "run")
+    if died := runs.having("non-finite"):
+        steps = Runs(died).numbers("nan_step") or Runs(died).numbers("loss_nan_step")
+        when = f" at step {span_of(steps)}" if steps else ""
+        return f"NaN{when} in {len(died)} of {total} ({died[0].values.get('nan_cause')})"
+    if diverged := runs.having("diverged"):
+        return f"diverges with no NaN in {len(diverged)} of {total}{_mechanism(Runs(diverged))}"
+    worst = max(runs.by_lr(), key=lambda own: abs(statistics.fmean(own.numbers(_EXCESS) or [0])))
+    mean = worst.mean(_EXCESS)
+    side = "above" if mean > 0 else "below"
+    return f"the loss ends {abs(mean):.1f}% {side} fp32's at lr {worst.lr:g}{_mechanism(worst)}"
+
+
+def worst_excess_pct(runs: Runs) -> float:
+    """Rounded up to a hundredth."""
+    return max(1, math.ceil(100 * max(map(abs, runs.numbers(_EXCESS))) - 1e-9)) / 100
 
 
 def autopsy(result: Result) -> str:
@@ -71,7 +92,7 @@ def _divergence_reason(runs: Runs) -> str | None:
 
 def _degradation_reason(runs: Runs) -> str | None:
     """Only where the seeds agree. A chaotic run strays both ways, which proves nothing."""
-    excesses, margin = runs.numbers("loss_excess_pct"), runs.mean("margin_pct")
+    excesses, margin = runs.numbers(_EXCESS), runs.mean("margin_pct")
     if not runs.having("degraded") or not excesses:
         return None
     if not (min(excesses) > margin or max(excesses) < -margin):
@@ -94,14 +115,15 @@ def _doubt(runs: Runs) -> str | None:
     """Two one-sided t-tests at 5%, on the paired differences, against the margin."""
     from scipy.special import stdtrit
 
-    excesses, margin = runs.numbers("loss_excess_pct"), runs.mean("margin_pct")
+    excesses, margin = runs.numbers(_EXCESS), runs.mean("margin_pct")
     if len(excesses) < len(runs.results):
         return f"fp32 itself fails at lr {runs.lr:g}"
     if (count := len(excesses)) < LEAST_SEEDS:
         return f"it has {counted(count, 'seed')} at lr {runs.lr:g}, and needs {LEAST_SEEDS}"
     if stray := runs.having("degraded"):
         spread = f"{min(excesses):+.1f}% to {max(excesses):+.1f}%"
-        return f"{_share(stray, runs)} miss the margin, and the seeds disagree ({spread})"
+        strays = f"{_share(stray, runs)} are over {margin:.2g}% from fp32's loss"
+        return f"{strays}, and the seeds disagree ({spread})"
     mean = statistics.fmean(excesses)
     reach = stdtrit(count - 1, 0.95) * statistics.stdev(excesses) / math.sqrt(count)
     if abs(mean) + reach > margin:

@@ -32,7 +32,7 @@ RUN_METRICS = {
     "lost_updates_pct": unjudged(
         "%",
         "lower",
-        "lost",
+        "lost updates",
         "Updates that left their weight as it was. Stochastic rounding loses none on average.",
         "percent",
     ),
@@ -66,4 +66,21 @@ FROM_TIMING = {
         "Weights and optimizer state, plus the peak that a step allocates.",
         "bytes",
     ),
+}
+STEP_METRICS = {
+    "gradient_error": MetricSpec(
+        "",
+        "lower",
+        heading="gradient error",
+        meaning="How far the gradient is from float64's, relative to its norm.",
+        format=".1e",
+        judged=True,
+    ),
+    "resident_bytes": RUN_METRICS["resident_bytes"],
+}
+STEP_FROM_TIMING = {
+    "tokens_per_s": unjudged(
+        "1/s", "higher", "tokens/s", "Tokens trained on per second.", "significant"
+    ),
+    "peak_memory_bytes": FROM_TIMING["peak_memory_bytes"],
 }

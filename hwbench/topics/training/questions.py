@@ -1,18 +1,67 @@
-"""Two questions that everyone asks of 16-bit training, answered from one task's runs."""
+"""The reasons behind the advice, and two questions that everyone asks of 16-bit training."""
 
 from collections.abc import Iterator
 
-from hwbench.results.numbers import ratio
+from hwbench.results.numbers import NOTABLE_GAIN, ratio, size
 from hwbench.results.result import DeviceResults
-from hwbench.topics.training.advice import NO_EFFECT, Advice, Candidate
-from hwbench.topics.training.speeds import speed_of
+from hwbench.topics.training import words
+from hwbench.topics.training.advice import Advice, Candidate
+from hwbench.topics.training.answer import choice
+from hwbench.topics.training.incidence import binomial_interval_pct
+from hwbench.topics.training.speeds import LEVEL, speed_of
+from hwbench.topics.training.table import autocast_caveat
 from hwbench.topics.training.trials import configuration_name
 
 REDUCTION = "Is reduced-precision reduction safe here, and what does it gain?"
 SURVIVAL = "How much of fp16's GEMM speed-up survives in a whole training step?"
 
 _NO_PRODUCTS = "This model has no matrix product."
-_WORTHWHILE_GEMM = 1.05
+_NO_EFFECT = "the switch has no effect: the loss curves equal strict mode's, bit for bit"
+VERDICTS = {"rejected": "Rejected", "undecided": "Not enough evidence", "matches": "Matches"}
+
+
+def reasons_for(advice: Advice, device: DeviceResults) -> list[tuple[str, list[str]]]:
+    """Lists of sentences, each with its title."""
+    timed = advice.timed_on
+    on = f", with its speed on {words.model_name(timed)}" if timed else ""
+    every = [_judgement(c, advice) for c in advice.candidates if not c.runs.emulated]
+    return [
+        ("Use", [choice(advice)]),
+        (f"Each recipe{on}", every),
+        ("What this rests on", list(caveats(advice, device))),
+        *questions_on(advice, device),
+    ]
+
+
+def questions_on(advice: Advice, device: DeviceResults) -> list[tuple[str, list[str]]]:
+    return [(REDUCTION, on_reduction(advice)), (SURVIVAL, on_survival(advice, device))]
+
+
+def _judgement(candidate: Candidate, advice: Advice) -> str:
+    facts = [candidate.name, str(candidate.speed or "no speed")]
+    facts += [size(candidate.memory)] if candidate.memory > 0 else []
+    return f"{', '.join(facts)}. {VERDICTS[candidate.verdict.kind]}{reason_of(candidate, advice)}"
+
+
+def reason_of(candidate: Candidate, advice: Advice) -> str:
+    """To follow the verdict. Where several tasks could have decided it, it names the one."""
+    where = f" on {words.model_name(candidate.runs.first)}" if len(advice.tasks) > 1 else ""
+    return f"{where}: {candidate.verdict.reason}."
+
+
+def caveats(advice: Advice, device: DeviceResults) -> Iterator[str]:
+    yield (
+        "A run matches if its final held-out loss is within 1% of its paired fp32 run's, and "
+        "within 5% of what that run has learnt. A recipe needs 3 seeds at each of 2 learning rates."
+    )
+    if (best := advice.best) and best.matches:
+        seeds = min(len(runs.results) for runs in best.runs.by_lr())
+        _, high = binomial_interval_pct(0, seeds)
+        yield (
+            f"No NaN in {seeds} seeds rules out only common ones: up to {high:.0f}% of such runs "
+            "could still have one (95% interval)."
+        )
+        yield from filter(None, [autocast_caveat(best.runs.first, device)])
 
 
 def on_reduction(advice: Advice) -> list[str]:
@@ -30,7 +79,7 @@ def on_reduction(advice: Advice) -> list[str]:
 def _safety(reduced: Candidate, strict: Candidate | None) -> str:
     kind, reason = reduced.verdict
     if strict and reduced.runs.retraces(strict.runs):
-        return f"{NO_EFFECT}."
+        return f"{_NO_EFFECT}."
     if strict and strict.verdict.kind == kind == "rejected":
         return "not enough evidence, because it fails in strict mode too."
     answer = {"matches": "safe", "rejected": "not safe", "undecided": "not enough evidence"}[kind]
@@ -40,9 +89,11 @@ def _safety(reduced: Candidate, strict: Candidate | None) -> str:
 def _gain(reduced: Candidate) -> str:
     if reduced.runs.emulated:
         return "It gains nothing on this device, which lacks the switch."
-    if (speed := speed_of(reduced.runs, "mode_speedup")) is None:
+    if (speed := speed_of(reduced.timed, "mode_speedup")) is None:
         return "Its gain is unknown: it has no undisturbed time beside strict mode's."
-    gain = "gains" if speed.low > 1 else "loses" if speed.high < 1 else "gains nothing clear"
+    gain = (
+        "gains" if speed.beats(LEVEL) else "loses" if LEVEL.beats(speed) else "gains nothing clear"
+    )
     return f"It {gain}: {speed} the speed of strict mode."
 
 
@@ -67,7 +118,7 @@ def _survivals(advice: Advice, device: DeviceResults) -> Iterator[tuple[str, str
             f"its peak GEMM runs at {ratio(gemm)}x the speed of fp32's, and a whole step at "
             f"{ratio(step)}x with {chosen.runs.name}{unproven}"
         )
-        if gemm < _WORTHWHILE_GEMM:
+        if gemm < NOTABLE_GAIN:
             share = "has no GEMM speed-up here"
         elif 1 < step < gemm:
             share = f"keeps {100 * (step - 1) / (gemm - 1):.0f}% of its gain"
@@ -79,13 +130,14 @@ def _survivals(advice: Advice, device: DeviceResults) -> Iterator[tuple[str, str
 def _over_own_fp32(advice: Advice, dtype: str) -> list[tuple[Candidate, float]]:
     """Against fp32 with the same optimizer kernel, whose own gain is not the GEMM's."""
     speeds = {c.runs.name: c.speed.median for c in advice.candidates if c.speed}
-    pairs = ((c, f"fp32 {c.runs.first.values['impl']}") for c in advice.candidates)
-    return [
-        (candidate, speeds[candidate.runs.name] / speeds[wide])
-        for candidate, wide in pairs
-        if candidate.speed and wide in speeds and candidate.runs.name.startswith(dtype)
-    ]
+    gains = []
+    for candidate in advice.candidates:
+        # Where that was not timed, the baseline stands in.
+        wide = speeds.get(f"fp32 {candidate.runs.first.values['impl']}", 1.0)
+        if candidate.speed and candidate.name.startswith(dtype):
+            gains.append((candidate, candidate.speed.median / wide))
+    return gains
 
 
 def _lacks_products(advice: Advice) -> bool:
-    return advice.task.results[0].values.get("workload") == "skip-gram"
+    return advice.tasks[0].results[0].values.get("workload") == "skip-gram"

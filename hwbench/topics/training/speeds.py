@@ -3,12 +3,12 @@
 import statistics
 from typing import NamedTuple
 
-from hwbench.results.numbers import ratio
+from hwbench.results.numbers import NOTABLE_GAIN, ratio
 from hwbench.topics.training.trials import Runs
 
 
 class Speed(NamedTuple):
-    """The median and the range of the runs' paired ratios."""
+    """The median and the range of the runs' paired ratios, or one run's 95% interval."""
 
     median: float
     low: float
@@ -16,6 +16,13 @@ class Speed(NamedTuple):
 
     def __str__(self) -> str:
         return f"{ratio(self.median)}x ({ratio(self.low)}–{ratio(self.high)})"
+
+    def beats(self, other: "Speed") -> bool:
+        """Whether it is clearly faster. Anything less is a tie."""
+        return self.low > other.high and self.median >= NOTABLE_GAIN * other.median
+
+
+LEVEL = Speed(1.0, 1.0, 1.0)
 
 
 def speed_of(runs: Runs, metric: str = "speedup", baseline: object = None) -> Speed | None:

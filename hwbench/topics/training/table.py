@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from hwbench.grouping import grouped
 from hwbench.results.cells import BASE, EMPTY, Cell
 from hwbench.results.columns import CASE, Heading, Row, Table
+from hwbench.results.finding import Finding
 from hwbench.results.numbers import written
-from hwbench.results.result import DeviceResults, Result
+from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.topics.training.evidence import autopsy
 from hwbench.topics.training.incidence import binomial_interval_pct
 from hwbench.topics.training.metrics import FROM_TIMING, RUN_METRICS
@@ -67,14 +68,17 @@ def _nan_interval(runs: Runs) -> Cell:
 
 def _throughput(runs: Runs) -> Cell:
     if runs.emulated:
-        return Cell("emulated")
+        return EMPTY
     cell = _median(runs, "samples_per_s", _SPECS["samples_per_s"].format)
     return cell.marked("(!) ") if runs.disturbed else cell
 
 
 def _speedup(runs: Runs) -> Cell:
+    if runs.emulated:
+        return Cell("emulated")
     is_base = all(result.is_base for result in runs.results)
-    return BASE if is_base else _median(runs, "speedup", "times")
+    cell = BASE if is_base else _median(runs, "speedup", "times")
+    return cell.marked("(!) ") if runs.disturbed else cell
 
 
 def _split(runs: Runs) -> Cell:
@@ -94,22 +98,22 @@ _COLUMNS = (
     _Column(
         "outcome", "Of each seed's run, against its paired fp32 run.", _outcomes, numeric=False
     ),
-    _column("nonfinite", _nan_count),
-    _Column("NaN rate", "The exact 95% binomial interval.", _nan_interval, rank=3),
+    _column("nonfinite", _nan_count, rank=3),
+    _Column("NaN rate", "What those runs allow: the exact 95% interval.", _nan_interval, rank=9),
     _column("final_loss", _loss, rank=1),
     replace(_column("loss_excess_pct", _excess, rank=2), better="neither"),
-    _column("samples_per_s", _throughput),
+    _column("samples_per_s", _throughput, rank=4),
     _Column(
         "step speed",
-        "A whole step's speed, as a ratio to the base.",
+        "A whole step's speed, as a ratio to the baseline. A toy model hides most of a gain.",
         _speedup,
-        rank=2,
+        rank=1,
         better="higher",
     ),
     _column("steps_to_target", rank=5),
     _column("seconds_to_target", rank=4),
     _Column("fwd/bwd/opt", "Each phase's percentage of a step.", _split, rank=6),
-    _column("peak_memory_bytes", rank=7),
+    _column("peak_memory_bytes", rank=1),
     _column("lost_updates_pct", rank=5),
     replace(_column("skipped_steps", rank=8), better="neither"),
 )
@@ -132,27 +136,35 @@ def training_table(device: DeviceResults, benchmark: str) -> Table:
     return Table(title, [CASE, *_COLUMNS], rows, list(_notes(device)))
 
 
-def _notes(device: DeviceResults) -> Iterator[str]:
+def _notes(device: DeviceResults) -> Iterator[Finding]:
     """Each way in which runs died, and what the reader must know of the rest."""
-    remedies = {}
+
+    def note(text: str, results: list[Result]) -> Finding:
+        return Finding(text, results=tuple(ids_of(results)))
+
     for task in tasks_of(device):
         for name, own in _by_lr(task):
             for runs in own:
-                died = grouped(runs.having("non-finite"), lambda r: r.values.get("nan_cause"))
-                for cause, (first, *others) in died.items():
-                    alike = f", and {len(others)} more" if others else ""
-                    seed = first.values.get("seed")
-                    yield f"{name} {runs.name}, seed {seed}{alike}: {autopsy(first)}"
-                    remedies[first.values.get("nan_origin", cause)] = first.values.get("nan_remedy")
-    yield from (f"Remedy for {cause}: {remedy}" for cause, remedy in remedies.items())
-    if any(r.values.get("products") == "widened" for r in device.passed("convergence")):
-        yield (
-            "On a CPU a run forms its 16-bit products in fp32 and rounds them once, as strict mode "
-            "does. Its speed is from steps in the CPU's own 16-bit arithmetic."
-        )
-    yield from dict.fromkeys(
-        filter(None, (autocast_caveat(r, device) for r in device.passed("convergence")))
+                causes = grouped(runs.having("non-finite"), lambda r: r.values.get("nan_cause"))
+                for died in causes.values():
+                    alike = f", and {len(died) - 1} more" if died[1:] else ""
+                    seed = died[0].values.get("seed")
+                    yield note(f"{name} {runs.name}, seed {seed}{alike}: {autopsy(died[0])}", died)
+    trained = Runs([result for task in tasks_of(device) for result in task.results])
+    origins = grouped(
+        trained.having("non-finite"),
+        lambda r: r.values.get("nan_origin", r.values.get("nan_cause")),
     )
+    for cause, died in origins.items():
+        yield note(f"Remedy for {cause}: {died[0].values.get('nan_remedy')}", died)
+    if widened := [r for r in trained.results if r.values.get("products") == "widened"]:
+        yield note(
+            "On a CPU a run forms its 16-bit products in fp32 and rounds them once, as strict mode "
+            "does. A speed is from steps in the CPU's own 16-bit arithmetic.",
+            widened,
+        )
+    caveats = grouped(trained.results, lambda result: autocast_caveat(result, device))
+    yield from (note(text, results) for text, results in caveats.items() if text)
 
 
 def autocast_caveat(result: Result, device: DeviceResults) -> str | None:

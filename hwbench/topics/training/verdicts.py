@@ -1,46 +1,50 @@
-"""For each task of a device: the advice, the evidence for it, and why runs died."""
+"""For the page: the verdict on each recipe, and why runs died."""
 
 from typing import Any
 
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults, ids_of
 from hwbench.topics import common
-from hwbench.topics.training import questions
+from hwbench.topics.training import questions, words
 from hwbench.topics.training.advice import Advice, Candidate, advise
+from hwbench.topics.training.answer import choice
 from hwbench.topics.training.evidence import autopsy
 from hwbench.topics.training.trials import Runs, TaskRuns, tasks_of
 
 
-def task_verdicts(device: DeviceResults) -> list[dict[str, Any]]:
-    return [_task(advise(task), device) for task in tasks_of(device)]
+def advice_in_full(device: DeviceResults) -> list[dict[str, Any]]:
+    return [_advice(advice, device) for advice in advise(device)]
 
 
-def _task(advice: Advice, device: DeviceResults) -> dict[str, Any]:
-    best = advice.best
+def deaths_by_task(device: DeviceResults) -> list[dict[str, Any]]:
+    return [{"name": task.name, "causes": _causes(task)} for task in tasks_of(device)]
+
+
+def _advice(advice: Advice, device: DeviceResults) -> dict[str, Any]:
     return {
-        "name": advice.task.name,
-        "headline": advice.headline,
-        "decided": best is not None,
-        "bound": advice.nan_bound if best else "",
-        "ties": [tie.runs.name for tie in advice.ties],
-        "results": ids_of(best.runs.results) if best else [],
-        "baseline": advice.baseline,
-        "candidates": list(map(_candidate, advice.candidates)),
-        "questions": [
-            (questions.REDUCTION, questions.on_reduction(advice)),
-            (questions.SURVIVAL, questions.on_survival(advice, device)),
-        ],
-        "causes": _causes(advice.task),
+        "subject": advice.subject,
+        "tasks": [task.name for task in advice.tasks],
+        "choice": choice(advice),
+        "best": advice.best and advice.best.name,
+        "baseline": advice.baseline and advice.baseline.name,
+        "timed_on": advice.timed_on and words.model_name(advice.timed_on),
+        "candidates": [_candidate(candidate, advice) for candidate in advice.candidates],
+        "caveats": list(questions.caveats(advice, device)),
+        "questions": questions.questions_on(advice, device),
     }
 
 
-def _candidate(candidate: Candidate) -> dict[str, Any]:
+def _candidate(candidate: Candidate, advice: Advice) -> dict[str, Any]:
+    kind = candidate.verdict.kind
     return {
-        "name": candidate.runs.name,
+        "name": candidate.name,
         "precision": common.precision(candidate.runs.first),
-        "verdict": candidate.verdict.kind,
-        "reason": candidate.verdict.reason,
+        "emulated": candidate.runs.emulated,
+        "verdict": kind,
+        "reason": questions.VERDICTS[kind] + questions.reason_of(candidate, advice),
         "speed": candidate.speed and [x if x > 0 else None for x in candidate.speed],
+        "memory": candidate.memory if candidate.memory > 0 else None,
+        "timed": ids_of(candidate.timed.results),
         "results": ids_of(candidate.runs.results),
     }
 

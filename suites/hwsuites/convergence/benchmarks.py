@@ -4,19 +4,29 @@ from collections.abc import Mapping
 
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
-from hwbench.store.schema import Axes, Metric
+from hwbench.store.schema import Axes, AxisValue, Metric
 from hwbench.topics.bias_correction import METRICS as CORRECTION_METRICS
-from hwbench.topics.training.metrics import RUN_METRICS
-from hwoptim.rules import RULES
+from hwbench.topics.training.metrics import RUN_METRICS, STEP_METRICS
+from hwoptim.rules import ELEMENTWISE, RULES
 from hwsuites import ITEMSIZES
-from hwsuites.convergence.axes import LR_SHARES, PARSERS, is_a_run, size_of, with_numeric_lr
-from hwsuites.convergence.recipes import MODES, RECIPES, RECIPES_IF_OMITTED, TORCH_FLAGS, USUAL_EPS
-from hwsuites.convergence.sizes import SIZES
+from hwsuites.convergence.axes import LR_SHARES, PARSERS, is_a_run, rate, size_of, with_numeric_lr
+from hwsuites.convergence.recipes import (
+    MODES,
+    RECIPES,
+    RECIPES_IF_OMITTED,
+    TORCH_FLAGS,
+    USUAL_EPS,
+    Configuration,
+)
+from hwsuites.convergence.sizes import NETWORKS, SIZES
 
 _SEEDS = [0, 1, 2]
 _SIZES = ["small", "large"]
+_BASELINE: Axes = {"recipe": "fp32", "impl": "hwoptim", "mode": "strict"}
+# GPT-2's own. In bf16 a far lower rate would move no weight.
+_WIDE_LR = 6e-4
 # Rough, for --dry-run.
-_SECONDS_PER_STEP = {"small": 0.012, "large": 0.04}
+_SECONDS_PER_STEP = {"brief": 0.008, "small": 0.012, "large": 0.04}
 
 
 def _memory(case: Case) -> int:
@@ -30,7 +40,7 @@ def _step_seconds(case: Case) -> float:
     from hwsuites.gemm.pilot import largest_square
 
     size = size_of(dict(case.axes))
-    if size is None or case["size"] == "small":
+    if size is None or case["size"] != "large":
         return 0.0
     dtypes = {"fp32", RECIPES[str(case.axes.get("recipe", "fp32"))].products}
     rates = (largest_square("NT", dtype, "strict", case.device)[1] for dtype in dtypes)
@@ -45,24 +55,31 @@ def _run_seconds(axes: Axes) -> float:
     )
 
 
+def _try_run(case: Case) -> None:
+    from hwsuites.convergence.cases import require_support
+
+    require_support(Configuration.of(case.axes), case.device)
+
+
+def _peak_memory(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
+    peak = sum(metrics[name].value or 0.0 for name in ("resident_bytes", "peak_extra_bytes"))
+    return {"peak_memory_bytes": Metric(peak, "B", "lower")}
+
+
 def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
-    value = {name: metric.value or 0.0 for name, metric in metrics.items()}
-    seconds = value["steps_to_target"] * value["median_ms"] / 1e3
-    peak = value["resident_bytes"] + value["peak_extra_bytes"]
-    return {
-        "seconds_to_target": Metric(seconds, "s", "lower"),
-        "peak_memory_bytes": Metric(peak, "B", "lower"),
-    }
+    steps, ms = (metrics[name].value or 0.0 for name in ("steps_to_target", "median_ms"))
+    return {"seconds_to_target": Metric(steps * ms / 1e3, "s", "lower")} | _peak_memory(metrics)
 
 
 @refined(
     compared=("recipe", "impl", "mode", "eps"),
     ratios={
-        "speedup": {"recipe": "fp32", "impl": "hwoptim", "mode": "strict", "eps": USUAL_EPS},
+        "speedup": _BASELINE | {"eps": USUAL_EPS},
         "mode_speedup": {"mode": "strict"},
     },
     if_omitted={"optimizer": ("adamw", "lion", "rowwise-adagrad"), "recipe": RECIPES_IF_OMITTED},
     valid=is_a_run,
+    trial=_try_run,
     call_seconds=_step_seconds,
     least_seconds=_run_seconds,
     host_clock=True,
@@ -74,7 +91,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
 @benchmark(
     axes={
         "workload": list(SIZES),
-        "size": _SIZES,
+        "size": [*_SIZES, "brief"],
         "steps": ["usual"],
         "optimizer": list(RULES),
         "lr": list(LR_SHARES),
@@ -94,6 +111,75 @@ def convergence(case: Case) -> Timed | Untimed:
     from hwsuites.convergence.cases import training_run
 
     return training_run(case)
+
+
+def _stepping(axes: Mapping[str, AxisValue]) -> Configuration:
+    lr = rate(_WIDE_LR, "usual", axes["optimizer"])
+    return Configuration.of({**axes, "eps": USUAL_EPS, "lr": lr, "seed": 0})
+
+
+def _try_step(case: Case) -> None:
+    from hwsuites.convergence.wide_step import require_a_real_step
+
+    require_a_real_step(_stepping(case.axes), case.device)
+
+
+def _wide_state(case: Case) -> int:
+    """The weights and two moments, or the like, in the widest format that the recipe holds."""
+    itemsize = max(4, ITEMSIZES[RECIPES[case["recipe"]].weights])
+    return 3 * itemsize * NETWORKS[case["network"]].weights
+
+
+def _wide_memory(case: Case) -> int:
+    """The group shares two models in fp32 and a gradient in float64, whose making takes as much."""
+    network, state = NETWORKS[case["network"]], _wide_state(case)
+    itemsize = state // (3 * network.weights)
+    return state + 24 * network.weights + itemsize * (network.weights + network.activations)
+
+
+def _wide_seconds(case: Case) -> float:
+    """One block always runs, but in a precision that is far slower than fp32 in some layout."""
+    from hwsuites.gemm.pilot import largest_square
+
+    network, products = NETWORKS[case["network"]], RECIPES[case["recipe"]].products
+    wide, own = (
+        min(largest_square(layout, dtype, "strict", case.device)[1] for layout in ("NT", "NN"))
+        for dtype in ("fp32", products)
+    )
+    return 0.0 if network.layers == 1 and own > wide / 2 else network.flops / min(wide, own)
+
+
+@refined(
+    compared=("recipe", "impl", "mode"),
+    ratios={"speedup": _BASELINE, "mode_speedup": {"mode": "strict"}},
+    if_omitted={"recipe": RECIPES_IF_OMITTED},
+    valid=lambda axes: _stepping(axes).exists,
+    trial=_try_step,
+    kept_memory=_wide_state,
+    call_seconds=_wide_seconds,
+    host_clock=True,
+    derived=_peak_memory,
+    # A step is far larger than any cache, and a warm sample would run it twice.
+    cache=["cold"],
+)
+@benchmark(
+    axes={
+        "network": list(NETWORKS),
+        "optimizer": list(ELEMENTWISE),
+        "recipe": list(RECIPES),
+        "impl": ["hwoptim", *TORCH_FLAGS],
+        "mode": MODES,
+    },
+    defaults={"optimizer": "adamw", "mode": "strict"},
+    metrics=STEP_METRICS,
+    peers=list(TORCH_FLAGS),
+    memory=_wide_memory,
+)
+def training_step(case: Case) -> Timed:
+    """A forward pass, a backward pass and an update of GPT-2's blocks, in each recipe."""
+    from hwsuites.convergence.wide_step import wide_step
+
+    return wide_step(case, _stepping(case.axes))
 
 
 @refined(

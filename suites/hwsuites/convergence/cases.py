@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 
 from hwbench.accelerators import accelerator_of
-from hwbench.accelerators.base import Accelerator
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.store.schema import AxisValue
 from hwsuites.convergence import outcome
@@ -36,9 +35,7 @@ def task_of(case: Case) -> Task:
 
 def training_run(case: Case) -> Timed | Untimed:
     configuration = Configuration.of(case.axes)
-    _require_support(configuration, accelerator_of(case.device))
-    if configuration.impl in TORCH_FLAGS:
-        _require_torch_to_step(configuration, case.device)
+    require_support(configuration, case.device)
     task = task_of(case)
 
     def trained(wanted: Configuration) -> tuple[Trainer, History]:
@@ -50,16 +47,18 @@ def training_run(case: Case) -> Timed | Untimed:
         baseline if configuration == configuration.baseline else trained(configuration)
     )
     verdict = _judge(task, configuration, history, baseline[1])
-    if trainer.products == "emulated":
+    emulated = trainer.products == "emulated"
+    if emulated or case["size"] == "brief":
         return Untimed(
             check=lambda: verdict.metrics,
             details=verdict.details,
             curves=verdict.curves,
-            provenance="emulated",
+            provenance="emulated" if emulated else "measured",
         )
 
     set_switches(configuration.mode, task.device, configuration.parts)
-    step = TimedStep(trainer, ruined=verdict.details["outcome"] in ("diverged", "non-finite"))
+    ruined = verdict.details["outcome"] in ("diverged", "non-finite")
+    step = TimedStep(trainer, from_the_start=ruined)
     return RefinedTimed(
         run=step.run,
         before=step.prepare,
@@ -70,7 +69,8 @@ def training_run(case: Case) -> Timed | Untimed:
     )
 
 
-def _require_support(configuration: Configuration, device: Accelerator) -> None:
+def require_support(configuration: Configuration, spec: str) -> None:
+    device = accelerator_of(spec)
     if configuration.mode == "no-split-k" and not device.has_split_k:
         raise NotImplementedError(f"a {device.kind.noun} has no split-K to turn off")
     if configuration.parts.products == "bf16" and not device.has_bf16:
@@ -81,6 +81,8 @@ def _require_support(configuration: Configuration, device: Accelerator) -> None:
         device.is_host or device.kind.has_reduction_switches
     ):
         raise NotImplementedError("nothing shows that this mode takes effect in training here")
+    if configuration.impl in TORCH_FLAGS:
+        _require_torch_to_step(configuration, spec)
 
 
 def _require_torch_to_step(configuration: Configuration, device: str) -> None:
@@ -120,6 +122,7 @@ def _judge(task: Task, configuration: Configuration, run: History, baseline: His
         "outcome": outcome.outcome_of(run, baseline),
         "products": products_for(configuration, task.device),
         "data_digest": task.digest,
+        "weights": task.weight_count,
     }
     if configuration.parts.autocast and task.accelerator.is_host:
         details["autocast"] = "CUDA's, emulated"

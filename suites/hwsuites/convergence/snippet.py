@@ -1,5 +1,7 @@
 """The lines of torch that apply a configuration to a user's training loop."""
 
+import textwrap
+
 from hwbench.device_kinds import DeviceKind
 from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import (
@@ -10,6 +12,7 @@ from hwsuites.convergence.recipes import (
 )
 
 _DTYPES = {name: f"torch.{each.torch_name}" for name, each in FORMATS.items()}
+_WIDTH = 100
 _MATMUL = "torch.backends.cuda.matmul"
 _CUBLASLT = 'torch.backends.cuda.preferred_blas_library("cublaslt")'
 
@@ -35,7 +38,7 @@ def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
     device = kind.torch_type
     if parts.weights != "fp32":
         lines.append(f"model.to({_DTYPES[parts.weights]})  # and floating-point inputs")
-    lines.append(f"optimizer = {make}(model.parameters(), {keywords})")
+    lines += _call(f"optimizer = {make}", f"model.parameters(), {keywords}")
     if parts.scaled:
         lines.append(f'scaler = torch.amp.GradScaler("{device}", init_scale={FIRST_LOSS_SCALE})')
 
@@ -51,6 +54,12 @@ def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
         "for batch in batches:",
         *(f"    {x}" for x in [*body, "optimizer.zero_grad()"]),
     ]
+
+
+def _call(start: str, arguments: str) -> list[str]:
+    if len(line := f"{start}({arguments})") <= _WIDTH:
+        return [line]
+    return [f"{start}(", *(f"    {part}" for part in textwrap.wrap(arguments, _WIDTH - 4)), ")"]
 
 
 def _switches(mode: str, dtype: str) -> list[str]:

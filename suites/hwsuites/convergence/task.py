@@ -64,6 +64,10 @@ class Task:
         self.digest = digest_of([*workload.train, *workload.held_out, torch.tensor(sizes)])
         self.judge = copy.deepcopy(self.untrained).eval()
 
+    @property
+    def weight_count(self) -> int:
+        return sum(map(Tensor.numel, self.untrained.parameters()))
+
     def new_model(self, dtype: torch.dtype) -> nn.Module:
         return copy.deepcopy(self.untrained).to(dtype).train()
 

@@ -1,4 +1,4 @@
-"""One more training step of a run that has ended, in the device's own arithmetic and unwatched."""
+"""A training step to time: in the device's own arithmetic, and unwatched."""
 
 import statistics
 from itertools import pairwise
@@ -14,16 +14,16 @@ _SPLIT_STEPS = 5
 class TimedStep:
     """A step ends with a wait for the device, so its time is what the caller would feel."""
 
-    def __init__(self, trainer: Trainer, *, ruined: bool) -> None:
+    def __init__(self, trainer: Trainer, *, from_the_start: bool) -> None:
         self._trainer = trainer
         self._batch: Batch = []
-        # A ruined run is timed on fresh weights: NaNs cost less power, and make a scaler skip.
-        self._ruined = ruined
+        # Weights that a recipe has ruined would mislead: NaNs cost less power, and a scaler skips.
+        self._from_the_start = from_the_start
 
     def prepare(self) -> None:
         trainer = self._trainer
         trainer.products = "native"
-        if self._ruined:
+        if self._from_the_start:
             trainer.task.reset(trainer.model)
         self._batch = trainer.begin_step()
         synchronised_timer()

@@ -37,7 +37,14 @@ def _control(case: Case) -> Control:
     return row_control(table.weight, table.state, table.indices, table.grad)
 
 
+def _trial(case: Case) -> None:
+    from hwsuites.embedding.cases import try_small_table
+
+    try_small_table(case)
+
+
 @refined(
+    trial=_trial,
     compared=("impl", "prefetch"),
     ratios={
         "random_rows": {"impl": "random-rows", "prefetch": "default"},

@@ -24,9 +24,18 @@ _EXAGGERATED = {"lr": 0.05, "eps": 0.1, "weight_decay": 0.5}
 _SMALL_TABLE_ROWS = 250
 
 
+def try_small_table(case: Case) -> None:
+    if bind := _BINDERS.get(case["impl"]):
+        bind(case, Table(case, _SMALL_TABLE_ROWS), _TRAINING | _without_decay(case))
+
+
+def _without_decay(case: Case) -> dict[str, float]:
+    return {"weight_decay": 0.0} if case["decay"] == "off" else {}
+
+
 def timed_update(case: Case) -> Timed:
     bind = _BINDERS[case["impl"]]
-    without = {"weight_decay": 0.0} if case["decay"] == "off" else {}
+    without = _without_decay(case)
     # First, so that a case that cannot run here leaves before the large table is filled.
     small = Table(case, _SMALL_TABLE_ROWS)
     exaggerated = bind(case, small, _EXAGGERATED | without)

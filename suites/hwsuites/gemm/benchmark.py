@@ -41,7 +41,15 @@ def _call_seconds(case: Case) -> float:
     return predicted_seconds(case["op"], shape_named(case["shapes"]), case["dtype"], case.device)
 
 
+def _trial(case: Case) -> None:
+    from hwbench.accelerators import accelerator_of
+
+    if case["impl"] != "emulated":
+        accelerator_of(case.device).set_gemm_mode(case["mode"])
+
+
 @refined(
+    trial=_trial,
     compared=("dtype", "mode", "impl"),
     if_omitted={"dtype": DTYPES_IF_OMITTED},
     ratios={"speedup": {"dtype": "fp32", "mode": "strict"}, "mode_speedup": {"mode": "strict"}},

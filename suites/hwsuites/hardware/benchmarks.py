@@ -21,6 +21,7 @@ WORKING_SETS = {
 TRANSFER_SIZES = {"4KiB": 4 << 10, "1MiB": 1 << 20, "256MiB": 256 << 20}
 
 
+@refined(trial="set-up", graphs=True)
 @benchmark(axes={"impl": ["copy", "triad", "inplace", "inplace-prefetch", "read"]})
 def bandwidth(case: Case) -> Timed:
     """Streaming over buffers far larger than the cache."""
@@ -30,7 +31,7 @@ def bandwidth(case: Case) -> Timed:
     return streams.probe(case["impl"])
 
 
-@refined(compared=("size",), cache=["warm"])
+@refined(compared=("size",), trial="set-up", cache=["warm"])
 @benchmark(axes={"size": list(WORKING_SETS)}, metrics=WORKING_SET_METRICS)
 def working_set(case: Case) -> Timed:
     """Reading one buffer over and over, by its size: the caches show as steps."""
@@ -39,7 +40,7 @@ def working_set(case: Case) -> Timed:
     return reread(case, int(WORKING_SETS[case["size"]]))
 
 
-@refined(compared=("workers",), ratios={"speedup": {"workers": 1}}, cache=["cold"])
+@refined(compared=("workers",), ratios={"speedup": {"workers": 1}}, trial="set-up", cache=["cold"])
 @benchmark(axes={"workers": [1, 2, 4, 8, 16, 32, 64, 128, "all"]})
 def bandwidth_scaling(case: Case) -> Timed:
     """Reading from memory, by the number of CPU threads or GPU thread blocks."""
@@ -73,7 +74,7 @@ def sustained(case: Case) -> Untimed:
     return burst_and_soak(case)
 
 
-@refined(compared=("launch",), host_bound=True, cache=["warm"])
+@refined(compared=("launch",), host_bound=True, trial="set-up", cache=["warm"])
 @benchmark(axes={"launch": ["single", "queued", "graph", "thread-pool"]})
 def launch_latency(case: Case) -> Timed:
     """Starting work that takes no time itself."""
@@ -86,6 +87,7 @@ def launch_latency(case: Case) -> Timed:
     compared=("host_memory",),
     ratios={"speedup": {"host_memory": "pageable"}},
     host_clock=True,
+    trial="set-up",
     cache=["warm"],
 )
 @benchmark(
@@ -106,7 +108,7 @@ def transfer(case: Case) -> Timed:
     return copy_across(case, TRANSFER_SIZES[case["size"]])
 
 
-@refined(compared=("dtype", "direction"))
+@refined(compared=("dtype", "direction"), trial="set-up")
 @benchmark(axes={"dtype": ["fp16", "bf16"], "direction": ["from-fp32", "to-fp32"]})
 def conversion(case: Case) -> Timed:
     """Converting between fp32 and 16 bits: from memory when cold, within the cache when warm."""

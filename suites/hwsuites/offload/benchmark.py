@@ -10,7 +10,15 @@ from hwsuites.optimizer.shapes import sizes_of
 _DEVICE_BYTES_PER_PARAM = 2 + 2 + 12
 
 
+def _require_a_gpu(case: Case) -> None:
+    from hwbench.accelerators import accelerator_of
+
+    if accelerator_of(case.device).is_host:
+        raise NotImplementedError("a model on the CPU has nothing to offload")
+
+
 @refined(
+    trial=_require_a_gpu,
     if_omitted={"optimizer": ("adamw", "lion")},
     ratios={"speedup": {"impl": "step-then-copy"}},
     host_clock=True,
@@ -27,9 +35,7 @@ _DEVICE_BYTES_PER_PARAM = 2 + 2 + 12
 )
 def offload(case: Case) -> Timed:
     """From gradients on a GPU to new weights there, with fp32 master weights and state."""
-    from hwbench.accelerators import accelerator_of
     from hwsuites.offload.schedules import scheduled_step
 
-    if accelerator_of(case.device).is_host:
-        raise NotImplementedError("a model on the CPU has nothing to offload")
+    _require_a_gpu(case)
     return scheduled_step(case)

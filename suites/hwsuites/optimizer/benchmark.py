@@ -55,7 +55,15 @@ def _control(case: Case) -> Control:
     return stream_control(model.gradient_sets[0], [model.params, *model.slots])
 
 
+def _trial(case: Case) -> None:
+    from hwsuites.optimizer.step import require_support
+
+    if case["impl"] in IMPLEMENTATIONS:
+        require_support(case)
+
+
 @refined(
+    trial=_trial,
     if_omitted={
         "optimizer": ("adamw", "lion"),
         "shapes": SHAPES_IF_OMITTED,

@@ -17,14 +17,18 @@ _STEPS_TAKEN = 1000
 _TRIAL_ROUNDS = 3
 
 
-def optimizer_step(case: Case) -> Timed:
-    name, impl = case["optimizer"], IMPLEMENTATIONS[case["impl"]]
-    dtypes = workload.dtype_names(case)
+def require_support(case: Case) -> None:
+    impl, dtypes = IMPLEMENTATIONS[case["impl"]], workload.dtype_names(case)
     if impl.dtypes is not None and dtypes not in impl.dtypes:
         raise NotImplementedError("it has no step for {} weights with {} state".format(*dtypes))
     impl.require(case)
-    if (graphed := in_a_graph(case.axes)) and not impl.capturable:
+    if in_a_graph(case.axes) and not impl.capturable:
         raise NotImplementedError("its step cannot be captured in a CUDA graph")
+
+
+def optimizer_step(case: Case) -> Timed:
+    require_support(case)
+    name, impl, graphed = case["optimizer"], IMPLEMENTATIONS[case["impl"]], in_a_graph(case.axes)
     settings, model = STEPPING[name], workload.shared_model(case)
     request = Request(name, model, settings.timed, _STEPS_TAKEN, graphed)
     candidates = impl.build(request)

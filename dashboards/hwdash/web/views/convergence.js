@@ -2,13 +2,13 @@
 
 import { bar, bars } from "hwdash/bars.js";
 import { chart } from "hwdash/chart.js";
-import { grouped, largest, rowsOf, unique } from "hwdash/data.js";
-import { el, notMeasured, panel, part, quiet, sideBySide } from "hwdash/dom.js";
+import { grouped, largest, results, rowsOf, unique } from "hwdash/data.js";
+import { el, folded, list, notMeasured, panel, part, sideBySide } from "hwdash/dom.js";
 import { badge, figure, missing } from "hwdash/figures.js";
-import { filter, oneDevice, oneOf } from "hwdash/filters.js";
-import { significant, times } from "hwdash/format.js";
-import { colourOf, GREY, nthShape } from "hwdash/looks.js";
-import { findingsList, findingsPanel, hasTables, resultTables } from "hwdash/results.js";
+import { choice, filter, oneDevice, oneOf } from "hwdash/filters.js";
+import { significant, times, withPrefix } from "hwdash/format.js";
+import { colourOf, GREY, nthColour } from "hwdash/looks.js";
+import { findingsPanel, hasTables, resultTables } from "hwdash/results.js";
 import { table } from "hwdash/table.js";
 
 const VERDICTS = {
@@ -16,127 +16,134 @@ const VERDICTS = {
   rejected: ["rejected", "bad"],
   undecided: ["undecided", ""],
 };
-const MOST_BANDS = 6;
+const MOST_CURVES = 5;
 
 export function convergenceView() {
   const device = oneDevice(hasTables("convergence"));
-  const { tasks, findings } = device.value;
   if (!hasTables("convergence")(device.value)) {
     return {
       controls: [device.node],
       body: [notMeasured("No model was trained on this device", "convergence")],
     };
   }
+  const { tasks, advice: everyAdvice, findings } = device.value;
   const every = rowsOf("training", device.value);
-  const name = oneOf(
-    "task",
-    "Task",
-    tasks.map((own) => own.name),
-  );
+  const names = tasks.map((own) => own.name);
+  const name = oneOf("task", "Task", names, everyAdvice[0]?.tasks[0]);
   const precision = filter(
     "precision",
     "Precision",
     every.map((row) => row.precision),
   );
   const task = tasks.find((own) => own.name === name.value);
-  const rows = every.filter((row) => precision.keeps(row.precision));
-  const lr = oneOf(
-    "lr",
-    "Learning rate",
-    every.filter((row) => row.task === name.value).map((row) => String(row.lr)),
-  );
-  const atRate = withLooks(every).filter(
-    (row) =>
-      row.task === name.value && String(row.lr) === lr.value && precision.keeps(row.precision),
-  );
+  const advice = everyAdvice.find((own) => own.tasks.includes(name.value));
   const kept = (entries) => entries.filter((entry) => precision.keeps(entry.precision));
+  const rows = every.filter((row) => row.task === name.value);
+  const ids = new Set(rows.flatMap((row) => row.results).map((id) => results.get(id)));
+  const keeps = (result) =>
+    precision.keeps(result.precision) &&
+    (result.benchmark !== "convergence" || result.status !== "ok" || ids.has(result));
   return {
-    controls: [device.node, name.node, lr.node, precision.node],
+    controls: [device.node, name.node, precision.node],
     body: [
-      task && [
-        advicePanel(task, kept(task.candidates)),
-        atRate.length > 0 && sideBySide(lossCurves(atRate), timeToTarget(atRate)),
-        nanHeatMap(rows),
-        nanCauses(task, kept(task.causes)),
-        panel(
-          "Two questions of 16-bit training",
-          null,
-          task.questions.map(([question, answers]) =>
-            part(question, findingsList(answers.map((text) => ({ text })))),
-          ),
-        ),
-      ],
-      findingsPanel(findings.convergence.slice(tasks.length)),
-      resultTables(device.value, "convergence", (result) => precision.keeps(result.precision)),
+      advice && advicePanel(advice, kept(advice.candidates)),
+      task &&
+        kept(rows).length > 0 && [
+          atOneRate(rows, precision, advice),
+          sideBySide(outcomes(task, kept(rows)), nanCauses(task, kept(task.causes))),
+        ],
+      findingsPanel(findings.convergence, keeps),
+      resultTables(device.value, "convergence", keeps),
     ],
   };
 }
 
-// A configuration has its precision's colour, and a shape of its own.
-function withLooks(rows) {
-  return rows.map((row) => {
-    const index = unique(
-      rows.filter((own) => own.precision === row.precision).map((own) => own.name),
-    ).indexOf(row.name);
-    const look = { name: row.name, colour: colourOf(row.precision), shape: nthShape(index) };
-    return { ...row, look };
-  });
-}
-
-function advicePanel(task, candidates) {
+function advicePanel(advice, candidates) {
   const most = largest(candidates.map((own) => own.speed?.[0]));
-  const speed = ({ speed: known, precision, results: ids }) => {
-    if (!known?.[0])
-      return {
-        text: "no trusted time",
-        results: ids,
-        draw: () => figure(missing("no trusted time"), ids),
-      };
+  const speed = ({ speed: known, precision, timed }) => {
+    if (!known?.[0]) return { text: "not timed", draw: () => missing("not timed") };
     const [value, low, high] = known;
+    const span = low === high ? "" : ` (${significant(low)}–${significant(high)})`;
     const draw = () => [
-      figure(`${times(value)} (${significant(low)}–${significant(high)})`, ids),
+      figure(times(value) + span, timed),
       bar({ value, colour: colourOf(precision) }, most),
     ];
-    return { text: times(value), value, results: ids, draw };
+    return { text: times(value), value, note: span.trim(), results: timed, draw };
   };
   const verdict = ([text, kind]) => ({ text, draw: () => badge(text, kind) });
   const columns = [
-    { header: "configuration", wrap: true },
+    { header: "recipe and kernel", wrap: true },
     { header: "verdict" },
     {
-      header: "step speed, and its range",
-      unit: `× ${task.baseline}`,
+      header: "step speed",
+      unit: `× ${advice.baseline ?? "fp32"}`,
       better: "higher",
       numeric: true,
       wrap: true,
     },
+    { header: "memory", unit: "bytes", better: "lower", numeric: true },
     { header: "evidence", wrap: true },
   ];
   const rows = candidates.map((own) => [
-    own.name,
+    { text: own.name, results: own.results },
     verdict(VERDICTS[own.verdict]),
     speed(own),
+    { text: own.memory ? withPrefix(own.memory, "B") : "", value: own.memory },
     own.reason,
   ]);
-  return panel(`Training ${task.name}`, null, [
-    el("p", { class: "headline" }, figure(task.headline, task.results)),
-    task.decided &&
-      quiet(
-        task.bound,
-        task.ties.length > 0 && ` As fast within noise: ${task.ties.join(", ")}.`,
-        " ",
-        el("code", {}, "hwbench advise"),
-        " prints the lines that apply it.",
+  const title = `What to train with: ${advice.subject}`;
+  const hint = advice.timed_on && `Speed and memory are those of ${advice.timed_on}.`;
+  const parts = [["What a verdict rests on", advice.caveats], ...advice.questions];
+  return panel(title, hint, [
+    el("p", { class: "headline" }, advice.choice),
+    table(title, columns, rows, { firstRows: 8 }),
+    folded("What a verdict rests on, and two questions of 16-bit training", () =>
+      el(
+        "div",
+        { class: "stack" },
+        parts.map(([own, texts]) => part(own, list("findings", texts))),
       ),
-    table(`Advice for ${task.name}`, columns, rows, { firstRows: 8 }),
+    ),
   ]);
 }
 
-function lossCurves(rows) {
+// The curves that tell the story: fp32, what is advised, the failures, and one that the reader adds.
+function atOneRate(every, precision, advice) {
+  const lr = oneOf(
+    "lr",
+    "Learning rate",
+    every.map((row) => String(row.lr)),
+  );
+  const rows = every.filter(
+    (row) =>
+      String(row.lr) === lr.value &&
+      (precision.keeps(row.precision) || row.name === advice?.baseline),
+  );
+  const standing = (row) =>
+    [advice?.baseline, advice?.best].includes(row.name) ? 0 : row.matches < row.seeds ? 1 : 2;
+  const recipes = grouped(
+    [...rows].sort((a, b) => standing(a) - standing(b) || a.name.length - b.name.length),
+    (row) => row.name.split(" ")[0],
+  );
+  const usual = recipes.map(([, [first]]) => first).slice(0, MOST_CURVES);
+  const others = rows.filter((row) => !usual.includes(row)).map((row) => [row.name, row.name]);
+  const added = choice("curve", "Also draw", [["", "Nothing"], ...others]);
+  const drawn = [...usual, ...rows.filter((row) => row.name === added.value)];
+  const controls = el("div", { class: "actions" }, lr.node, others.length > 0 && added.node);
+  return sideBySide(
+    lossCurves(
+      drawn.map((row, index) => ({ ...row, colour: nthColour(index) })),
+      controls,
+    ),
+    timeToTarget(rows),
+  );
+}
+
+function lossCurves(rows, controls) {
   const points = (row, column) =>
     row.curve.map((point) => ({ x: point[0], y: point[column], results: row.results }));
   const bands = rows.map((row) => ({
-    colour: row.look.colour,
+    colour: row.colour,
     band: true,
     points: [...points(row, 3), ...points(row, 1).reverse()],
   }));
@@ -145,110 +152,96 @@ function lossCurves(rows) {
   const lowest = Math.min(...rows.flatMap((row) => row.curve.map((point) => point[1] ?? Infinity)));
   const span = first - lowest || 1;
   const top = lowest + 1.12 * span;
-  const deaths = rows.flatMap((row) =>
-    row.deaths.map(([x, y]) => ({
+  const deaths = rows.map((row) => ({
+    name: `${row.name}: NaN`,
+    colour: row.colour,
+    shape: "x",
+    size: 12,
+    points: row.deaths.map(([x, y]) => ({
       x,
       y: Math.min(y ?? top, top),
       spelled: "not finite",
-      label: row.name,
       results: row.results,
     })),
-  );
-  const trivial = rows.find((row) => row.trivial_loss != null)?.trivial_loss;
+  }));
+  // Curves that match lie on each other, so every other one is dashed.
+  const curves = rows.map((row, index) => ({
+    name: row.name,
+    colour: row.colour,
+    line: true,
+    dash: index % 2 === 1 ? "dash" : undefined,
+    points: row.curve.length > 1 ? points(row, 2) : [],
+  }));
+  const y = rows.find((row) => row.trivial_loss != null)?.trivial_loss;
   const steps = [0, largest(rows.map((row) => row.curve.at(-1)?.[0]))];
-  const hint = `The median of the seeds${rows.length <= MOST_BANDS ? ", and a band over their range" : ""}. A curve that diverges leaves the plot.`;
+  const trivial = {
+    name: "guessing by frequency",
+    colour: GREY,
+    dash: "dot",
+    points: steps.map((x) => ({ x, y })),
+  };
   return panel(
-    `Held-out loss at lr ${rows[0].lr}`,
-    hint,
+    "Held-out loss",
+    "The median of the seeds, and a band over their range. A curve that diverges leaves the plot.",
+    controls,
     chart({
       title: "Held-out loss",
       x: { title: "Step", write: String },
       y: { title: "Loss", better: "lower", layout: { range: [lowest - span / 20, top] } },
-      series: [
-        ...(rows.length <= MOST_BANDS ? bands : []),
-        ...rows.map((row) => ({ ...row.look, line: "thin", size: 6, points: points(row, 2) })),
-        {
-          name: "a trivial predictor",
-          colour: GREY,
-          dash: "dash",
-          points: steps.map((x) => ({ x, y: trivial })),
-        },
-        {
-          name: "a run stops being finite",
-          colour: "#D55E00",
-          shape: "x",
-          size: 12,
-          points: deaths,
-        },
-      ],
+      series: [...bands, ...curves, trivial, ...deaths],
       height: 340,
     }),
   );
 }
 
 function timeToTarget(rows) {
-  const arrived = rows.filter(
-    (row) => row["non-finite"] + row.diverged === 0 && row.seconds_to_target > 0,
-  );
+  const arrived = rows
+    .filter((row) => row["non-finite"] + row.diverged === 0 && row.seconds_to_target > 0)
+    .sort((a, b) => a.seconds_to_target - b.seconds_to_target);
+  if (arrived.length === 0) return null;
   const left = rows.length - arrived.length;
   const hint = [
-    "Lower is better. Until the loss has made 90% of fp32's fall.",
+    `Lower is better. Until this task's loss has made 90% of fp32's fall, at lr ${rows[0].lr}.`,
     left > 0 && ` Not shown: ${left} that failed, never got there or have no time.`,
   ];
-  return panel(
-    "Time to the target loss",
-    hint,
-    bars(
-      arrived
-        .sort((a, b) => a.seconds_to_target - b.seconds_to_target)
-        .map((row) => ({
-          label: row.name,
-          note: `loss ${row.final_loss?.toPrecision(4)}${row.degraded ? `, ${row.degraded} degraded` : ""}`,
-          value: row.seconds_to_target,
-          text: `${significant(row.seconds_to_target)} s`,
-          colour: row.look.colour,
-          results: row.results,
-        })),
-    ),
-  );
+  const line = (row) => ({
+    label: row.name,
+    note: row.degraded > 0 && `${row.degraded} degraded`,
+    value: row.seconds_to_target,
+    text: `${significant(row.seconds_to_target)} s`,
+    colour: colourOf(row.precision),
+    results: row.results,
+  });
+  return panel("Time to the target loss", hint, bars(arrived.map(line)));
 }
 
-function nanHeatMap(rows) {
-  const place = (row) => `${row.task}, lr\u00a0${row.lr}`;
-  const places = grouped(rows, (row) => row.task).flatMap(([, own]) => unique(own.map(place)));
+function outcomes(task, rows) {
+  const rates = unique(rows.map((row) => row.lr));
   const cell = (row) => {
     if (!row) return { text: "not run", draw: () => missing("not run") };
-    const value = (100 * row["non-finite"]) / row.seeds;
-    // No NaN is not the same as convergence.
-    const others = ["diverged", "degraded"]
-      .filter((kind) => row[kind])
-      .map((kind) => `${row[kind]} ${kind}`);
-    const text = [`${row["non-finite"]}/${row.seeds}`, ...others].join(", ");
-    const draw = () =>
-      el(
-        "span",
-        { class: "heat", style: `--heat: ${value && 15 + 0.45 * value}%` },
-        figure(text, row.results),
-      );
-    return { text, value, results: row.results, draw };
+    const value = 100 * (1 - row.matches / row.seeds);
+    const kinds = Object.entries({
+      NaN: row["non-finite"],
+      diverged: row.diverged,
+      degraded: row.degraded,
+    });
+    const failures = kinds.filter(([, count]) => count).map(([kind, count]) => `${count} ${kind}`);
+    const text = `${failures.join(", ") || "none"} of ${row.seeds}`;
+    const style = `--heat: ${value && 15 + 0.45 * value}%`;
+    const draw = () => el("span", { class: "heat", style }, figure(text, row.results));
+    return { text, value, note: text, results: row.results, draw };
   };
   const lines = grouped(rows, (row) => row.name).map(([name, own]) => [
     name,
-    ...places.map((at) => cell(own.find((row) => place(row) === at))),
+    ...rates.map((lr) => cell(own.find((row) => row.lr === lr))),
   ]);
-  const columns = [
-    { header: "configuration", wrap: true },
-    ...places.map((header) => ({
-      header: `${header} (% of seeds)`,
-      node: header,
-      numeric: true,
-      wrap: true,
-    })),
-  ];
+  const columns = rates.map((lr) => ({ header: `lr ${lr}`, unit: "% of seeds", numeric: true }));
+  const hint = `Runs of ${task.name} that went NaN, diverged, or ended with a worse loss than fp32.`;
+  const naming = { header: "recipe and kernel", wrap: true };
   return panel(
-    "NaN heat map",
-    "Lower is better. Runs that stopped being finite, out of all seeds, for every task.",
-    table("NaN heat map", columns, lines),
+    "Failed runs",
+    hint,
+    table("Failed runs", [naming, ...columns], lines, { firstRows: 15 }),
   );
 }
 
@@ -256,7 +249,7 @@ function nanCauses(task, causes) {
   const title = `Why runs of ${task.name} died`;
   if (causes.length === 0) return panel(title, "None of the runs shown stopped being finite.");
   const columns = [
-    { header: "configuration", wrap: true },
+    { header: "recipe and kernel", wrap: true },
     { header: "lr" },
     { header: "seeds" },
     { header: "cause, in the first of them", wrap: true },
@@ -272,6 +265,6 @@ function nanCauses(task, causes) {
   return panel(
     title,
     "Each was replayed with a check after every phase.",
-    table(title, columns, rows),
+    table(title, columns, rows, { firstRows: 5 }),
   );
 }

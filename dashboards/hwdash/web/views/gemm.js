@@ -5,15 +5,9 @@ import { grouped, results, rowsOf } from "hwdash/data.js";
 import { notMeasured, panel, sideBySide } from "hwdash/dom.js";
 import { badge } from "hwdash/figures.js";
 import { filter, oneDevice } from "hwdash/filters.js";
-import { GREY, modeLook } from "hwdash/looks.js";
+import { modeLook } from "hwdash/looks.js";
 import { findingsPanel, hasTables, resultsIn, resultTables } from "hwdash/results.js";
-
-const ERROR_AXIS = {
-  title: "Relative error",
-  better: "lower",
-  log: true,
-  tick: (value) => value.toExponential(),
-};
+import { table } from "hwdash/table.js";
 
 export function gemmView() {
   const device = oneDevice(hasTables("gemm"));
@@ -33,7 +27,7 @@ export function gemmView() {
     body: [
       speedAgainstError(rows.filter((row) => !row.emulated)),
       sideBySide(
-        findingsPanel(device.value.findings.gemm),
+        findingsPanel(device.value.findings.gemm, keeps),
         emulatedErrors(rows.filter((row) => row.emulated)),
       ),
       resultTables(device.value, "gemm", keeps),
@@ -53,50 +47,41 @@ function speedAgainstError(rows) {
     label: `${row.case}, ${modeName(row)}`,
     results: row.results,
   });
-  const isIdle = (row) => row.effect === "no effect";
-  const modes = grouped(
-    rows.filter((row) => !isIdle(row)),
-    modeName,
-  );
-  const series = [
-    {
-      name: "a switch with no effect",
-      colour: GREY,
-      shape: "circle-open",
-      size: 13,
-      points: rows.filter(isIdle).map(point),
-    },
-    ...modes.map(([name, own]) => ({ name, ...modeLook(own[0]), points: own.map(point) })),
-  ];
+  const effective = rows.filter((row) => row.effect !== "no effect");
+  const drawn = effective.length > 0 ? effective : rows;
+  const series = grouped(drawn, modeName).map(([name, own]) => ({
+    name,
+    ...modeLook(own[0]),
+    points: own.map(point),
+  }));
+  const x = { title: "Relative error", better: "lower", log: true, tick: (v) => v.toExponential() };
   const y = { title: "TFLOP/s", better: "higher", log: true };
-  const hint = "A point for each shape, with its error against float64. The upper left is best.";
+  const hint = [
+    "A point for each shape, with its error against float64. The upper left is best.",
+    drawn.length < rows.length && " Modes that changed no bit are left out.",
+  ];
   return panel(
     "Speed against error",
     hint,
-    chart({ title: "GEMM speed against error", x: ERROR_AXIS, y, series, height: 420 }),
+    chart({ title: "GEMM speed against error", x, y, series, height: 380 }),
   );
 }
 
 function emulatedErrors(rows) {
   if (rows.length === 0) return null;
-  const modes = grouped(rows, modeName);
-  const series = modes.map(([, own], y) => {
-    const { colour, shape } = modeLook(own[0]);
-    return {
-      colour,
-      shape: `${shape}-open`,
-      points: own.map((row) => ({ x: row.rel_error, y, label: row.case, results: row.results })),
-    };
+  const title = "Error of each mode";
+  const columns = ["least", "median", "most"].map((header) => ({ header, numeric: true }));
+  const cell = ({ rel_error: value, results: ids }) => ({
+    text: value.toExponential(1),
+    value,
+    results: ids,
   });
-  const y = { names: modes.map(([name]) => name) };
+  const lines = grouped(rows, modeName).map(([name, own]) => {
+    own.sort((a, b) => a.rel_error - b.rel_error);
+    return [name, ...[own[0], own[Math.floor(own.length / 2)], own.at(-1)].map(cell)];
+  });
   const hint =
-    "A model of a GPU's rounding, so it has no speed, and is no measurement of this device.";
-  const drawing = chart({
-    title: "Emulated GEMM error",
-    x: ERROR_AXIS,
-    y,
-    series,
-    height: 70 + 26 * modes.length,
-  });
-  return panel(["Error of each mode ", badge("emulated", "source")], hint, drawing);
+    "Relative error over the shapes. It is from a model of a GPU's rounding, and is no measurement of this device.";
+  const content = table(title, [{ header: "mode" }, ...columns], lines);
+  return panel([title, " ", badge("emulated", "source")], hint, content);
 }

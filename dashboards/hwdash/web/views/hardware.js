@@ -3,17 +3,16 @@
 import { bars } from "hwdash/bars.js";
 import { chart, guideLine } from "hwdash/chart.js";
 import { grouped, largest, results, rowsOf } from "hwdash/data.js";
-import { notMeasured, panel, sideBySide } from "hwdash/dom.js";
-import { oneDevice, pickedVendors } from "hwdash/filters.js";
+import { el, notMeasured, panel, sideBySide } from "hwdash/dom.js";
+import { oneDevice, oneOf, pickedVendors } from "hwdash/filters.js";
 import { binarySize, significant, times } from "hwdash/format.js";
 import { colourOf, deviceLook, GREY, kernelLook, legible } from "hwdash/looks.js";
 import { findingsPanel, hasTables, resultTables } from "hwdash/results.js";
 
 export function hardwareView() {
-  const hasData = (own) => hasTables("hardware")(own) || rowsOf("roofline", own).length > 0;
-  const [device, vendors] = [oneDevice(hasData), pickedVendors()];
+  const [device, vendors] = [oneDevice(hasTables("hardware")), pickedVendors()];
   const shown = device.value;
-  if (!hasData(shown)) {
+  if (!hasTables("hardware")(shown)) {
     return {
       controls: [device.node],
       body: [notMeasured("This device's hardware was not probed", "hardware")],
@@ -23,23 +22,25 @@ export function hardwareView() {
     controls: [device.node, vendors.node],
     body: [
       sideBySide(roofline(rowsOf("roofline", shown), vendors.value), bandwidthAgainstSize(shown)),
-      sideBySide(
-        precisionRatios(rowsOf("precisions", shown), vendors.value),
-        paceUnderLoad(rowsOf("paces", shown)),
-      ),
+      sideBySide(precisionRatios(shown, vendors.value), paceUnderLoad(rowsOf("paces", shown))),
       findingsPanel(shown.findings.hardware),
       resultTables(shown, "hardware"),
     ],
   };
 }
 
-function roofline(rows, cards) {
-  if (rows.length === 0)
+// Of one precision at a time.
+function roofline(every, cards) {
+  const names = every.filter((row) => row.kind === "roof").map((row) => row.precision);
+  if (names.length === 0)
     return notMeasured("A roofline needs a bandwidth and a peak GEMM", "hardware");
+  const precision = oneOf("roof", "Precision", names, names.includes("fp32") ? "fp32" : names[0]);
+  const kinds = ["roof", "gemm", "hwoptim", "torch-fused"];
+  const rows = every.filter((row) => row.precision === precision.value && kinds.includes(row.kind));
   const intensity = (row) => (1e3 * row.tflop_per_s) / row.gb_per_s;
   const published = cards.flatMap(({ name, ceilings: [memory, ...peaks] }) =>
     peaks
-      .filter((peak) => ["fp32", "fp16"].includes(peak.name))
+      .filter((peak) => peak.name === precision.value)
       .map((peak) => ({
         card: name,
         precision: peak.name,
@@ -96,7 +97,8 @@ function roofline(rows, cards) {
   }));
   return panel(
     "Roofline",
-    "From measured ceilings. A band shows how far they drifted between probes.",
+    "From measured ceilings. The band shows how far they drifted between probes. A point above it has beaten them, so the true roof is higher.",
+    el("div", { class: "actions" }, precision.node),
     chart({
       title: "Roofline",
       x: { title: "Operations per byte", log: true },
@@ -157,8 +159,13 @@ function bandwidthAgainstSize(device) {
   );
 }
 
-function precisionRatios(rows, cards) {
-  if (rows.length === 0) return notMeasured("The precisions' peaks were not measured", "hardware");
+function precisionRatios(device, cards) {
+  const rows = rowsOf("precisions", device);
+  if (rows.length === 0) {
+    const hasPeaks = rowsOf("ceilings", device).some((row) => row.name !== "memory" && !row.probe);
+    const lack = hasPeaks ? "Without fp32's peak there are no ratios" : "No peak was measured";
+    return notMeasured(lack, "hardware");
+  }
   const measured = rows.map((row) => ({
     group: cards.length > 0 && "Measured",
     label: row.precision,

@@ -1,11 +1,11 @@
 // Each series over time, with its change points and their commits.
 
 import { chart, guideLine } from "hwdash/chart.js";
-import { devices, page } from "hwdash/data.js";
-import { el, panel, required, sideBySide } from "hwdash/dom.js";
+import { devices, largest, page } from "hwdash/data.js";
+import { el, list, panel, quiet, required, sideBySide } from "hwdash/dom.js";
 import { badge } from "hwdash/figures.js";
-import { filter, labelled, typedInput } from "hwdash/filters.js";
-import { counted, significant } from "hwdash/format.js";
+import { filter, search } from "hwdash/filters.js";
+import { counted, duration, significant, timeUnit } from "hwdash/format.js";
 import { deviceLook, deviceName, legible } from "hwdash/looks.js";
 import { setState, state } from "hwdash/state.js";
 import { columnHint, table } from "hwdash/table.js";
@@ -39,49 +39,51 @@ export function historyView() {
     "class",
     "Device",
     every.map((own) => own.device),
+    (own) => classOf({ device: own }).name,
   );
   const metric = filter(
     "metric",
     "Metric",
     every.map((own) => own.metric),
   );
-  const words = (state().get("find") ?? "").toLowerCase().split(/\s+/);
+  const words = search();
   const kept = every.filter(
-    (own) =>
-      device.keeps(own.device) &&
-      metric.keeps(own.metric) &&
-      words.every((word) => own.case.toLowerCase().includes(word)),
+    (own) => device.keeps(own.device) && metric.keeps(own.metric) && words.keeps(own.case),
   );
-  const controls = [
-    device.node,
-    metric.node,
-    labelled("Case contains", typedInput("find", { type: "search" })),
-  ];
+  const controls = [device.node, metric.node, words.node];
   if (kept.length === 0) return { controls, body: [panel("The filters leave no series")] };
 
   const changes = kept.flatMap((series) => series.changes.map((change) => ({ ...change, series })));
   const urgency = (change) => (change.standing === "new" ? 1 : 0);
   changes.sort((a, b) => urgency(b) - urgency(a) || b.run - a.run);
+  const linked = state().get("series");
+  const isGone = linked !== null && !every.some((own) => own.key === linked);
   const shown =
-    kept.find((own) => own.key === state().get("series")) ??
+    kept.find((own) => own.key === linked) ??
     changes[0]?.series ??
     kept.find((own) => own.metric === "median_ms") ??
     kept[0];
   return {
     controls,
-    body: [seriesPanel(shown), changesPanel(changes, kept.length), seriesList(kept)],
+    body: [
+      isGone && list("warnings", ["The series in this link is not on this page. Here is another."]),
+      [seriesPanel(shown), changesPanel(changes, kept.length), seriesList(kept)],
+    ],
   };
 }
 
 // A series follows a class of hardware, which several of the page's devices may share.
 function classOf(series) {
-  return devices.find((device) => device.class === series.device);
+  const device = devices.find((own) => own.class === series.device);
+  return { ...device, name: device.name.replace(/ #\w+$/, "") };
 }
 
 function classCell(series) {
-  const device = classOf(series);
-  const label = device.name === series.device ? device.label : series.device;
-  return { text: series.device, draw: () => deviceName({ ...device, label }) };
+  return { text: series.device, draw: () => deviceName(classOf(series)) };
+}
+
+function lastDate(series) {
+  return page.history.runs[series.at.at(-1)][1].slice(0, 10);
 }
 
 function standingBadge(standing) {
@@ -108,23 +110,28 @@ function seriesCell(series) {
 
 function seriesPanel(series) {
   const hint = [
-    `${series.device}. `,
+    `${classOf(series).name}, last measured on ${lastDate(series)}. `,
     series.at.length < series.count
       ? `${series.at.length} of its ${series.count} runs are drawn`
       : counted(series.count, "run"),
     series.ratios ? `. Changes are judged by the ratio to its control (${series.control}).` : ".",
   ];
-  const value = { title: series.unit || series.metric, better: series.better, zero: true };
+  const unit = series.unit === "ms" && timeUnit(largest(series.values));
+  const values = unit ? series.values.map((ms) => (ms > 0 ? ms * unit.per_ms : ms)) : series.values;
+  const title = unit ? unit.name : series.unit || series.metric;
+  const value = { title, better: series.better, zero: true };
+  const accept = `hwbench track FOLDER --acknowledge ${series.id} --reason "why"`;
   const charts = [
-    timeline(series, series.values, series.words ? { names: series.words, title: "" } : value),
+    timeline(series, values, series.words ? { names: series.words, title: "" } : value),
     series.ratios &&
       timeline(series, series.ratios, { title: series.ratio_unit, better: "lower", zero: true }),
   ];
   const node = panel(
     [`${series.case}: ${series.metric} `, sourceBadge(series)],
     hint,
-    series.changes.length > 0 &&
-      el("ul", { class: "findings" }, series.changes.slice(-CHANGES_TOLD).map(changeInWords)),
+    list("findings", series.changes.slice(-CHANGES_TOLD).map(changeInWords)),
+    series.changes.some((change) => change.standing === "new") &&
+      quiet("To accept this regression: ", el("code", {}, accept)),
     sideBySide(...charts),
   );
   return Object.assign(node, { id: "series", tabIndex: -1 });
@@ -139,15 +146,7 @@ function changeInWords(change) {
   const whose = change.standing === "control" ? " The control:" : "";
   const size =
     change.change && `${whose} ${change.change}${change.interval && ` (${change.interval})`}.`;
-  return el(
-    "li",
-    {},
-    standingBadge(change.standing),
-    " ",
-    text,
-    size,
-    change.note && ` ${change.note}`,
-  );
+  return [standingBadge(change.standing), " ", text, size, change.note && ` ${change.note}`];
 }
 
 function timeline(series, values, y) {
@@ -222,8 +221,9 @@ function changesPanel(changes, seriesCount) {
   const title = `${regressions ? counted(regressions, "new regression") : "No new regression"} in ${seriesCount.toLocaleString("en-US")} series`;
   if (changes.length === 0) return panel(title, "No change point was found.");
   const columns = [
-    "standing",
     "case",
+    "standing",
+    "id",
     "metric",
     "change",
     "first run",
@@ -232,7 +232,6 @@ function changesPanel(changes, seriesCount) {
     "before",
     "after",
     "interval",
-    "id",
     "note",
   ].map((header) => ({
     header,
@@ -241,8 +240,9 @@ function changesPanel(changes, seriesCount) {
     wrap: header === "case",
   }));
   const rows = changes.map(({ series, standing, ...change }) => [
-    { text: STANDINGS[standing][0], draw: () => standingBadge(standing) },
     seriesCell(series),
+    { text: STANDINGS[standing][0], draw: () => standingBadge(standing) },
+    series.id,
     series.metric,
     { text: `${change.change} ${change.verdict}`, value: change.percent },
     changeDate(change),
@@ -251,7 +251,6 @@ function changesPanel(changes, seriesCount) {
     change.before,
     change.after,
     change.interval,
-    series.id,
     change.note,
   ]);
   const hint = "Where a case has a control, its change is that of the ratio to it.";
@@ -265,6 +264,7 @@ function seriesList(kept) {
     { header: "device" },
     { header: "newest", numeric: true },
     { header: "unit" },
+    { header: "measured on" },
     { header: "runs", numeric: true },
     { header: "change points", numeric: true },
   ];
@@ -279,11 +279,15 @@ function seriesList(kept) {
       series.metric,
       classCell(series),
       {
-        text: series.words?.[newest] ?? doubt + significant(newest),
-        value: series.words || doubt ? null : newest,
+        text:
+          series.words?.[newest] ??
+          doubt + (series.unit === "ms" && newest > 0 ? duration : significant)(newest),
+        value: series.words ? null : newest,
+        note: doubt && "(!) disturbed by other work",
         results: series.results,
       },
       series.words ? "" : columnHint(series),
+      lastDate(series),
       { text: String(series.count), value: series.count },
       { text: String(series.changes.length), value: series.changes.length },
     ];

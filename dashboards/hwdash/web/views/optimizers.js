@@ -2,13 +2,14 @@
 
 import { bars } from "hwdash/bars.js";
 import { chart } from "hwdash/chart.js";
-import { byPrecision, grouped, rowsOf } from "hwdash/data.js";
-import { notMeasured, panel, part, sideBySide } from "hwdash/dom.js";
-import { doubtsAbout } from "hwdash/figures.js";
+import { byPrecision, grouped, rowsOf, unique } from "hwdash/data.js";
+import { el, notMeasured, panel, sideBySide } from "hwdash/dom.js";
+import { badge, doubtsAbout, figure } from "hwdash/figures.js";
 import { filter, oneDevice, oneOf } from "hwdash/filters.js";
-import { percent, significant, times, withPrefix } from "hwdash/format.js";
+import { duration, percent, significant, times, withPrefix } from "hwdash/format.js";
 import { colourOf, GREY, kernelLook } from "hwdash/looks.js";
 import { hasTables, resultsIn, resultTables } from "hwdash/results.js";
+import { table } from "hwdash/table.js";
 
 export function optimizersView() {
   const device = oneDevice(hasTables("optimizers"));
@@ -18,38 +19,34 @@ export function optimizersView() {
       body: [notMeasured("No optimizer was timed on this device", "optimizers")],
     };
   }
-  const every = rowsOf("steps", device.value);
-  const optimizer = oneOf(
-    "optimizer",
-    "Optimizer",
-    every.map((row) => row.optimizer),
-  );
+  const cases = resultsIn(device.value, "optimizers");
+  const ruleOf = (result) => result.axes.optimizer ?? result.benchmark;
+  const optimizer = oneOf("optimizer", "Optimizer", cases.map(ruleOf));
+  const own = cases.filter((result) => ruleOf(result) === optimizer.value);
   const precision = filter(
     "precision",
     "Precision",
-    resultsIn(device.value, "optimizers").map((own) => own.precision),
+    own.map((result) => result.precision),
   );
-  const steps = every.filter(
+  const steps = rowsOf("steps", device.value).filter(
     (row) => row.optimizer === optimizer.value && precision.keeps(row.dtype),
   );
-  const models = steps.filter((row) => !row.sweep);
-  const shapes = oneOf(
-    "shapes",
-    "Model",
-    [...models, ...steps].map((row) => row.shapes),
-  );
-  const keeps = ({ precision: own, axes }) =>
-    precision.keeps(own) &&
-    (axes.optimizer ?? optimizer.value) === (optimizer.value ?? axes.optimizer);
+  const models = [...steps.filter((row) => !row.sweep), ...own.map((result) => result.axes)];
+  const shapes = oneOf("shapes", "Model", models.map((row) => row.shapes).filter(Boolean));
+  const keeps = (result) =>
+    ruleOf(result) === optimizer.value &&
+    precision.keeps(result.precision) &&
+    result.axes.shapes === shapes.value;
+  const onModel = steps.filter((row) => row.shapes === shapes.value);
   return {
     controls: [device.node, optimizer.node, shapes.node, precision.node],
     body: [
       sideBySide(
-        stepTimes(steps.filter((row) => row.shapes === shapes.value && row.median_ms > 0)),
-        ceilingShares(steps.filter((row) => row.shapes === shapes.value && row.ceiling_pct > 0)),
+        stepTimes(onModel.filter((row) => row.median_ms > 0)),
+        ceilingShares(onModel.filter((row) => row.ceiling_pct > 0)),
       ),
-      speedups(models.filter((row) => !row.peer && row.speedup > 0)),
-      sizeSweep(steps),
+      againstPeers(steps.filter((row) => row.state === row.dtype)),
+      sizeSweep(steps.filter((row) => row.sweep && row.state === row.dtype)),
       resultTables(device.value, "optimizers", keeps),
     ],
   };
@@ -78,7 +75,7 @@ function stepTimes(rows) {
     value: row.median_ms,
     low: row.median_low_ms,
     high: row.median_high_ms,
-    text: `${significant(row.median_ms)} ms`,
+    text: duration(row.median_ms),
   });
   const hint = "Lower is better. The median from a cold cache, with its 95% interval.";
   return panel(
@@ -96,7 +93,11 @@ function ceilingShares(rows) {
     value: row.ceiling_pct,
     text: `${percent(row.ceiling_pct)}, ${significant(row.gb_per_s)} GB/s`,
   });
-  const hint = "Higher is better. The dashed line is the bandwidth measured in the same rounds.";
+  const hint = [
+    "Higher is better. The dashed line is what a probe streamed in the same rounds.",
+    rows.some((row) => row.ceiling_pct >= 100.5) &&
+      " Over 100%, a kernel is level with the probe or has beaten it: the true ceiling is higher.",
+  ];
   return panel(
     "Share of the ceiling",
     hint,
@@ -105,73 +106,81 @@ function ceilingShares(rows) {
   );
 }
 
-function speedups(rows) {
-  if (rows.length === 0) return null;
-  const gain = (row) => ({
-    group: `${row.shapes}, over ${row.baseline}`,
-    label: row.impl === "hwoptim" ? stepsKind(row) : `${stepsKind(row)}, ${row.impl}`,
-    value: row.speedup,
-    low: row.speedup_low,
-    high: row.speedup_high,
-    text: times(row.speedup),
-    colour: colourOf(row.dtype),
-    results: row.results,
-  });
-  const hint =
-    "Higher is better. hwoptim, or the kernel named, in device time, with the 95% interval.";
-  return panel(
-    `Speed-up of ${rows[0].optimizer} on each model`,
-    hint,
-    doubtsAbout(rows),
-    bars(
-      grouped(rows, (row) => row.shapes).flatMap(([, own]) =>
-        byPrecision(own, (row) => row.dtype).map(gain),
-      ),
-      { guide: 1 },
-    ),
-  );
+// hwoptim against whichever peer did best, on every model and size, so that a loss stands out.
+function againstPeers(rows) {
+  const contest = (group) => {
+    const ours = group.find((row) => row.impl === "hwoptim");
+    const first = ours && {
+      peer: ours.baseline,
+      value: ours.speedup,
+      high: ours.speedup_high,
+      row: ours,
+    };
+    const others = group
+      .filter((row) => row.peer && row.impl !== ours?.baseline)
+      .map((row) => ({ peer: row.impl, value: row.slowdown, high: row.slowdown_high, row }));
+    const [closest] = [first, ...others]
+      .filter((own) => own?.value > 0)
+      .sort((a, b) => a.value - b.value);
+    if (!closest) return { text: "" };
+    const { peer, value, high, row } = closest;
+    const draw = () => [
+      high < 1 && badge("slower", "bad"),
+      " ",
+      figure(times(value), row.results),
+      el("small", {}, peer),
+    ];
+    return {
+      text: times(value),
+      value,
+      note: `over ${peer}`,
+      results: row.results,
+      draw,
+      loses: high < 1,
+    };
+  };
+  const dtypes = unique(byPrecision(rows, (row) => row.dtype).map((row) => row.dtype));
+  const bySize = [...rows].sort((a, b) => a.sweep - b.sweep || a.params - b.params);
+  const lines = grouped(bySize, (row) => row.shapes).map(([shapes, own]) => [
+    shapes,
+    ...dtypes.map((dtype) => contest(own.filter((row) => row.dtype === dtype))),
+  ]);
+  const contests = lines.flat().filter((cell) => cell.value);
+  if (contests.length === 0) return null;
+  const losses = contests.filter((cell) => cell.loses).length;
+  const title = "hwoptim against the fastest peer";
+  const columns = dtypes.map((header) => ({ header, numeric: true, better: "higher" }));
+  const hint = `It is clearly slower in ${losses || "none"} of these ${contests.length}.`;
+  return panel(title, hint, table(title, [{ header: "model" }, ...columns], lines));
 }
 
-function sizeSweep(steps) {
-  const sweep = steps
-    .filter((row) => row.sweep && row.state === row.dtype)
+// In one precision, and without the kernels that round with more care.
+function sizeSweep(every) {
+  const dtype = byPrecision(every, (row) => row.dtype).at(-1)?.dtype;
+  const rows = every
+    .filter((row) => row.dtype === dtype && !row.impl.startsWith("hwoptim-"))
     .sort((a, b) => a.params - b.params);
-  if (sweep.length === 0) return null;
-  const charts = grouped(sweep, stepsKind).map(([title, rows]) => {
-    const points = (own, rate) =>
-      own.map((row) => ({ x: row.params, y: row[rate], label: row.shapes, results: row.results }));
-    const kernelSeries = grouped(rows, (row) => row.impl).map(([name, own]) => ({
-      name,
-      ...kernelLook(name),
-      line: true,
-      points: points(own, "gb_per_s"),
-    }));
-    const ceilings = points(
-      grouped(rows, (row) => row.params).map(([, [first]]) => first),
-      "ceiling_gb_per_s",
-    );
-    return part(
-      title,
-      chart({
-        title: `GB/s against size, ${title}`,
-        x: {
-          title: "Parameters",
-          log: true,
-          write: withPrefix,
-          tick: (value) => withPrefix(value).replace(/\.0+/, ""),
-        },
-        y: { title: "GB/s", better: "higher", zero: true },
-        series: [
-          ...kernelSeries,
-          { name: "ceiling", colour: GREY, dash: "dash", points: ceilings },
-        ],
-        height: 250,
-      }),
-    );
-  });
+  if (rows.length === 0) return null;
+  const points = (own, rate) =>
+    own.map((row) => ({ x: row.params, y: row[rate], label: row.shapes, results: row.results }));
+  const kernels = grouped(rows, (row) => row.impl).map(([name, own]) => ({
+    name,
+    ...kernelLook(name),
+    line: true,
+    points: points(own, "gb_per_s"),
+  }));
+  const sizes = grouped(rows, (row) => row.params).map(([, [first]]) => first);
+  const ceiling = { name: "ceiling", colour: GREY, dash: "dash" };
+  const tick = (value) => withPrefix(value).replace(/\.0+/, "");
   return panel(
-    "One tensor of each size",
-    "From a cold cache. Small tensors show the cost of a call.",
-    sideBySide(...charts),
+    `One ${dtype} tensor of each size`,
+    "From a cold cache. Small tensors show the cost of a call. A point above the line has beaten the probe.",
+    chart({
+      title: `GB/s against size, ${dtype}`,
+      x: { title: "Parameters", log: true, write: withPrefix, tick },
+      y: { title: "GB/s", better: "higher", zero: true },
+      series: [...kernels, { ...ceiling, points: points(sizes, "ceiling_gb_per_s") }],
+      height: 280,
+    }),
   );
 }

@@ -1,232 +1,120 @@
-// The answer in brief: which device leads, and a card for each.
+// Each device's answer, as the terminal gives it, and then who is fastest for one job.
 
 import { bars } from "hwdash/bars.js";
-import { MEASURES, summed } from "hwdash/comparison.js";
-import { byPrecision, largest, page, rowsOf, runs, unique } from "hwdash/data.js";
-import { el, folded, panel, part, quiet, sideBySide } from "hwdash/dom.js";
-import { badge, figure } from "hwdash/figures.js";
-import { pickedDevices, pickedVendors } from "hwdash/filters.js";
-import { ceilingName, counted, significant, times } from "hwdash/format.js";
-import { colourOf, deviceLook, deviceName, GREY, swatch } from "hwdash/looks.js";
-import { findingsPanel } from "hwdash/results.js";
-import { hrefWith, setState } from "hwdash/state.js";
+import { beats } from "hwdash/comparison.js";
+import { grouped, page, runs, unique } from "hwdash/data.js";
+import { copyable, el, folded, panel, quiet, withArrowKeys } from "hwdash/dom.js";
+import { figure, sentence } from "hwdash/figures.js";
+import { oneOf, pickedDevices } from "hwdash/filters.js";
+import { counted, duration, times, withPrefix } from "hwdash/format.js";
+import { colourOf, deviceLook, deviceName } from "hwdash/looks.js";
+import { table } from "hwdash/table.js";
 
-const TASKS_ON_A_CARD = 3;
+const USUAL_JOB = "AdamW step in bf16 on gpt2";
+// Statements past this rank are one step away, and sooner where several cards share the screen.
+const LAST_RANK = { alone: 6, together: 3 };
 
 export function overviewView() {
-  const [picked, vendors] = [pickedDevices(), pickedVendors()];
-  const ceilings = [
-    ...picked.value.flatMap((device) => rowsOf("ceilings", device)),
-    ...vendors.value.flatMap((card) => card.ceilings),
-  ];
-  // All cards share their scales, so that a longer bar is a higher ceiling.
-  const most = (unit) =>
-    largest(ceilings.filter((row) => row.unit === unit).map((row) => row.value));
-  const cards = [
-    ...picked.value.map((device) => deviceCard(device, most, picked.value)),
-    ...vendors.value.map((card) => vendorCard(card, most)),
-  ];
-  const only = picked.value.length === 1 && picked.value[0];
+  const picked = pickedDevices();
+  const lastRank = picked.value.length === 1 ? LAST_RANK.alone : LAST_RANK.together;
+  const cards = picked.value.map((device) => deviceCard(device, lastRank));
   return {
-    controls: [picked.node, vendors.node],
-    body: [
-      leaders(picked.value),
-      cards.length > 0 ? el("div", { class: "cards" }, cards) : panel("No device is picked"),
-      only &&
-        sideBySide(
-          findingsPanel(only.findings.hardware, "Hardware"),
-          findingsPanel(only.findings.gemm, "GEMM"),
-        ),
-    ],
+    controls: [picked.node],
+    body:
+      cards.length > 0
+        ? [el("div", { class: "cards" }, cards), fastest(picked.value)]
+        : panel("No device is picked"),
   };
 }
 
-function leaders(picked) {
-  const byCeiling = (...names) =>
-    picked.map((device) => {
-      const own = rowsOf("ceilings", device).filter((row) => names.includes(row.name));
-      const [best] = own.sort((a, b) => b.value - a.value);
-      if (!best) return null;
-      const text = `${significant(best.value)} ${best.unit}${best.probe ? " (probe)" : ""}`;
-      return { ...best, device, text };
-    });
-  const byCases = (benchmark) => {
-    const rows = page.cases.filter((row) => row.benchmark === benchmark);
-    const { cells, count } = summed(rows, picked, MEASURES.get("rate"), picked[0]);
-    const onclick = () => setState({ view: "compare", benchmark, precision: null, measure: null });
-    return cells.map((cell, index) => ({
-      ...cell,
-      device: picked[index],
-      text: `Over ${counted(count, "like case")}`,
-      onclick,
-    }));
-  };
-  const tiles = [
-    ["Most memory bandwidth", byCeiling("memory")],
-    ["Fastest fp32 GEMM", byCeiling("fp32")],
-    ["Fastest 16-bit GEMM", byCeiling("fp16", "bf16")],
-    ["Fastest optimizer steps", byCases("optimizer")],
-    ["Fastest training steps", byCases("convergence")],
-  ].map(([title, entries]) => leaderTile(title, entries, picked.length));
-  return tiles.some(Boolean) && el("div", { class: "tiles" }, tiles);
-}
-
-function leaderTile(title, entries, devicesPicked) {
-  const ranked = entries.filter((entry) => entry?.value).sort((a, b) => b.value - a.value);
-  if (ranked.length < 2) return null;
-  const [first, second] = ranked;
-  const lead = `${times(first.value / second.value)} the next${second.probe ? " (probe)" : ""}`;
-  return el("section", { class: "panel tile" }, [
-    quiet(title),
-    el("strong", {}, deviceName(first.device)),
-    quiet(
-      figure(
-        `${first.text}, ${lead}`,
-        unique([...first.results, ...second.results]),
-        first.onclick,
-      ),
-    ),
-    ranked.length < devicesPicked && quiet(`Of the ${ranked.length} devices that ran it`),
-  ]);
-}
-
-function deviceCard(device, most, picked) {
-  const { passed, steps } = device.card;
-  const ceilings = rowsOf("ceilings", device);
-  const newest = runs.get(device.runs.at(-1)).started.slice(0, 10);
-  const warnings = warningsOf(device);
+function deviceCard(device, lastRank) {
+  const newest = runs.get(device.runs.at(-1));
+  const leads = (own) => own.rank <= lastRank || own.command;
+  const lesser = device.answer.filter((own) => !leads(own));
+  const hosts = device.hosts > 1 && ` Its runs are from ${device.hosts} hosts that took turns.`;
   return el("section", { class: "panel card", style: `--colour: ${deviceLook(device).colour}` }, [
-    el(
-      "h2",
-      {},
-      swatch(deviceLook(device)),
-      device.name,
-      warnings.length > 0 && badge(counted(warnings.length, "warning"), "warn"),
-    ),
-    quiet(
-      [
-        ...passed.map(([source, count]) => counted(count, `${source} case`)),
-        `newest run ${newest}`,
-      ].join(", "),
-    ),
-    passed.length === 0 && el("p", {}, "No case has finished on this device."),
-    passed.length > 0 &&
-      el("div", { class: "parts" }, [
-        part(
-          "Recommended",
-          recommendations(device, picked.length === 1 ? Infinity : TASKS_ON_A_CARD),
-        ),
-        part(
-          "Ceilings, higher is better",
-          ceilings.length > 0 ? ceilingBars(ceilings, most, device) : toMeasure("hardware"),
-        ),
-        steps &&
-          part(
-            "Fastest step, lower is better",
-            quiet(`${steps.optimizer} on ${steps.shapes}, state in the same dtype`),
-            stepBars(steps, picked),
-          ),
-      ]),
-    warnings.length > 0 && el("ul", { class: "warnings", "aria-label": "Warnings" }, warnings),
-    folded(counted(device.runs.length, "run"), () =>
+    el("h2", {}, deviceName(device)),
+    quiet(`Last measured on ${newest.started.slice(0, 10)}.`, hosts),
+    device.answer.length === 0 && el("p", {}, "No case has finished on this device."),
+    statements(device.answer.filter(leads)),
+    regressions(device),
+    newest.missing.length > 0 &&
+      folded(`The ${counted(newest.missing.length, "case")} that did not run`, () =>
+        table("Missing cases", [{ header: "case", wrap: true }, { header: "why" }], newest.missing),
+      ),
+    folded(lesser.length > 0 ? "More, and the runs behind this" : "The runs behind this", () =>
       el("div", { class: "stack" }, [
+        statements(lesser),
         device.runs.map((id) => quiet(runs.get(id).facts.map((fact) => [fact, el("br")]))),
       ]),
     ),
   ]);
 }
 
-function toMeasure(suite, ...reason) {
-  return quiet(
-    reason.length > 0 ? reason : "Not measured.",
-    " Use ",
-    el("code", {}, `hwbench run ${suite}`),
-  );
-}
-
-function recommendations(device, limit) {
-  if (device.tasks.length === 0) {
-    return toMeasure(
-      "convergence",
-      "Only training shows which precision is safe, and none has run here.",
-    );
-  }
-  const tasks = [...device.tasks].sort((a, b) => b.decided - a.decided);
-  const href = (task) => hrefWith({ view: "convergence", device: device.id, task: task.name });
-  return [
-    tasks
-      .slice(0, limit)
-      .map((task) =>
-        el("p", { class: "advice" }, [
-          el("span", { class: "quiet" }, "To train ", el("a", { href: href(task) }, task.name)),
-          el(task.decided ? "strong" : "span", {}, figure(task.headline, task.results)),
-        ]),
-      ),
-    tasks.length > limit &&
-      quiet(el("a", { href: href(tasks[limit]) }, counted(tasks.length - limit, "more task"))),
-  ];
-}
-
-function warningsOf(device) {
-  const series = (page.history?.series ?? []).filter((own) => own.device === device.class);
-  const regressions = series
-    .flatMap((own) => own.changes)
-    .filter((own) => own.standing === "new").length;
-  const href = hrefWith({ view: "history", class: device.class, series: null });
-  return [
-    ...device.card.warnings.map(({ text, results: ids }) => el("li", {}, figure(text, ids))),
-    ...(regressions
-      ? [
-          el(
-            "li",
-            {},
-            el("a", { href }, `${counted(regressions, "new regression")} in its history.`),
-          ),
-        ]
-      : []),
-  ];
-}
-
-// Without a device, the rows are a vendor's.
-function ceilingBars(rows, most, device) {
-  return bars(
-    rows.map((row) => ({
-      ...row,
-      label: ceilingName(row),
-      note: row.probe && "probe",
-      text: `${significant(row.value)} ${row.unit}`,
-      colour: row.name === "memory" ? GREY : colourOf(row.name),
-      most: most(row.unit),
-      vendor: !device,
-    })),
-  );
-}
-
-function stepBars({ optimizer, shapes, rows }, picked) {
-  const alike = picked
-    .map((device) => device.card.steps)
-    .filter((own) => own?.optimizer === optimizer && own.shapes === shapes);
-  const most = largest(alike.flatMap((own) => own.rows.map((row) => row.ms)));
-  return bars(
-    byPrecision(rows, (row) => row.dtype).map((row) => ({
-      label: [`${row.dtype} ${row.impl}`, row.gain && el("div", { class: "quiet" }, row.gain)],
-      value: row.ms,
-      most,
-      text: `${significant(row.ms)} ms`,
-      colour: colourOf(row.dtype),
-      results: row.results,
-    })),
-  );
-}
-
-function vendorCard(card, most) {
-  return el("section", { class: "panel card vendor" }, [
-    el("h2", {}, card.name),
-    quiet(
-      badge("vendor", "source"),
-      ` ${card.architecture}, ${card.tdp_w} W. Published peaks, not measured.`,
-    ),
-    part("Peaks, higher is better", ceilingBars(card.ceilings, most)),
-    folded("Source", () => quiet(card.source)),
+function statements(given) {
+  const said = ({ text, command, results: ids }) =>
+    el("p", {}, command && [el("code", {}, command), " "], sentence(text, ids));
+  const sections = grouped(given, (own) => own.section).map(([section, own]) => [
+    el("dt", { "data-section": section }, section),
+    el("dd", { class: "stack" }, [
+      withArrowKeys(el("div", { class: "stack" }, own.map(said))),
+      own.map(({ code }) => code && copyable(code, "code")),
+    ]),
   ]);
+  return el("dl", { class: "answer" }, sections);
+}
+
+function regressions(device) {
+  const series = (page.history?.series ?? []).filter((own) => own.device === device.class);
+  const { length } = series.flatMap((own) => own.changes).filter((own) => own.standing === "new");
+  // It drops the filters, which could hide what it promises.
+  const href = `#${new URLSearchParams({ view: "history", class: device.class })}`;
+  const link = el("a", { href }, `${counted(length, "new regression")} in its history.`);
+  return length > 0 && el("p", { class: "warnings" }, link);
+}
+
+// Several devices each enter their fastest kernel. A single one enters them all.
+function fastest(picked) {
+  const entriesOf = (row) =>
+    picked
+      .map((device) => ({ ...row, ...row.cells[device.position], device }))
+      .filter((entry) => entry.rate);
+  const every = page.cases.filter((row) => row.job).flatMap(entriesOf);
+  if (every.length === 0) return null;
+  const names = unique(every.map((entry) => entry.job)).sort();
+  const job = oneOf("job", "Job", names, names.includes(USUAL_JOB) ? USUAL_JOB : every[0].job);
+  const ranked = every.filter((entry) => entry.job === job.value).sort((a, b) => b.rate - a.rate);
+  const isDuel = picked.length > 1;
+  const entries = isDuel ? grouped(ranked, (own) => own.device).map(([, [best]]) => best) : ranked;
+  const nameOf = (entry) => (isDuel ? entry.device.name : entry.variant || entry.device.name);
+  const row = (entry) => ({
+    ...entry,
+    label: nameOf(entry),
+    note: isDuel && entry.variant,
+    value: entry.rate,
+    // A peak's work is sized to its device, so its time says nothing.
+    text: ["FLOP", "B"].includes(entry.unit)
+      ? withPrefix(entry.rate, `${entry.unit}/s`)
+      : duration(entry.ms),
+    colour: isDuel ? deviceLook(entry.device).colour : colourOf(entry.variant || entry.precision),
+    results: [entry.result],
+  });
+  const absent = picked.filter((device) => !entries.some((entry) => entry.device === device));
+  return panel("Who is fastest", null, [
+    el("div", { class: "actions" }, job.node),
+    el("p", { class: "headline" }, verdict(entries, nameOf)),
+    bars(entries.map(row)),
+    quiet(
+      "A longer bar is faster, and its line is the 95% interval.",
+      absent.length > 0 && ` Not measured on: ${absent.map((own) => own.name).join("; ")}.`,
+    ),
+  ]);
+}
+
+function verdict([first, second], nameOf) {
+  if (!second) return `Only ${nameOf(first)} has run this job.`;
+  const text = beats(first, second)
+    ? `${nameOf(first)} is ${times(first.rate / second.rate)} as fast as ${nameOf(second)}.`
+    : `${nameOf(first)} ties with ${nameOf(second)}.`;
+  return figure(text, [first.result, second.result]);
 }

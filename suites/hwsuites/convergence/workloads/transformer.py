@@ -59,7 +59,7 @@ class LanguageModel(nn.Module):
         return logits
 
 
-def _next_byte(model: nn.Module, windows: Tensor) -> Tensor:
+def next_byte(model: nn.Module, windows: Tensor) -> Tensor:
     tokens = windows.long()
     logits = model(tokens[:, :-1]).flatten(0, 1)
     # A mean in fp16 first adds up in fp16, which a large batch overflows.
@@ -75,7 +75,7 @@ def transformer(size: Size, text: str) -> Workload:
     held_out = spread(held_out, size.held_out)
     return Workload(
         model=partial(LanguageModel, size.width, size.depth, size.length),
-        loss=_next_byte,
+        loss=next_byte,
         train=[train],
         held_out=[held_out],
         batch_size=size.batch,

@@ -17,7 +17,7 @@ from hwsuites.optimizer.own.inspecting import rule_of, shapes_made_by
 from hwsuites.optimizer.own.safetensors_header import INDEX_SUFFIX, checkpoint_shapes
 
 _BENCHMARK = "optimizer"
-_STEPPING = (_BENCHMARK, "convergence")
+_STEPPING = (_BENCHMARK, "convergence", "training_step")
 _MOST_TENSORS = 100_000
 _MOST_DIMENSIONS = 25
 _MOST_ELEMENTS = 2**48

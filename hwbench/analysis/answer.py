@@ -1,0 +1,82 @@
+"""A device's answer: what the topics conclude, what went wrong, and what to run next."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from hwbench.grouping import grouped
+from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.statement import Section, Statement
+from hwbench.store.schema import FAILURES, Run
+from hwbench.topics import all_topics, common
+from hwbench.wording import counted, first_few
+
+_LONGEST_REASON = 120
+_DOUBTS: dict[str, Callable[[Result], object]] = {
+    "ran while other work took the cores or the card, and cannot be trusted": lambda r: r.disturbed,
+    "ran while the GPU was throttled": lambda r: r.values.get("throttled_pct"),
+}
+
+
+def answer_of(device: DeviceResults, to_finish: Callable[[Run], str]) -> list[Statement]:
+    """In the order of the sections, with one command at most."""
+    concluded = [statement for topic in all_topics() for statement in topic.answer(device)]
+    unspoken = _other_results(device, {key for s in concluded for key in s.results})
+    found = [*_problems(device, to_finish), *concluded, *unspoken]
+    steps = sorted((s for s in found if s.section is Section.NEXT), key=lambda s: s.rank)
+    found = [s for s in found if s.section is not Section.NEXT]
+    found += [_on_this_device(step, device) for step in steps[:1]]
+    return sorted(found, key=lambda s: (list(Section).index(s.section), s.rank))
+
+
+def _problems(device: DeviceResults, to_finish: Callable[[Run], str]) -> Iterator[Statement]:
+    def problem(text: str, results: list[Result], rank: int) -> Statement:
+        return Statement(Section.PROBLEMS, text, rank=rank, results=tuple(ids_of(results)))
+
+    failed = [result for result in device.results if result.record.status in FAILURES]
+    for is_peer, own in sorted(grouped(failed, lambda result: result.record.peer).items()):
+        first, whose = own[0].record, " of peers" * is_peer
+        name = f"{first.benchmark} {common.case_name(own[0])}"
+        reason = " ".join(str(first.reason).split())
+        reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}..."
+        example = f"{', such as' if len(own) > 1 else ':'} {name} ({first.status}: {reason})"
+        yield problem(f"{counted(len(own), 'case')}{whose} failed{example}.", own, 4 * is_peer)
+    for doubt, applies in _DOUBTS.items():
+        if own := [result for result in device.results if applies(result)]:
+            yield problem(f"{counted(len(own), 'case')} {doubt}.", own, 3)
+    if pending := (newest := device.runs[-1]).pending:
+        names = first_few(list(dict.fromkeys(case.benchmark for case in pending)), 3)
+        total = len(newest.header.plan.cases)
+        yield problem(f"{len(pending)} of {total} cases have not run ({names}).", [], 0)
+        yield Statement(Section.NEXT, "Finishes the run.", rank=0, command=to_finish(newest))
+
+
+def _other_results(device: DeviceResults, spoken_of: set[str]) -> Iterator[Statement]:
+    """No topic speaks for a user's benchmark, so say which of its variants win."""
+    by_benchmark = grouped(device.results, lambda result: result.record.benchmark)
+    for benchmark, results in by_benchmark.items():
+        if spoken_of and (results[0].built_in or spoken_of.intersection(ids_of(results))):
+            continue
+        statuses = Counter(result.record.status for result in results)
+        counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
+        rivalled = [r for r in results if r.number("speedup") > 0 and not r.superseded]
+        groups = [own for own in grouped(rivalled, lambda r: r.group).values() if len(own) > 1]
+        wins = Counter(filter(None, map(_clear_winner, groups))).most_common(1)
+        text = f"{benchmark}: {counted(len(results), 'case')} ({counts})."
+        for name, count in wins:
+            text += f" {name} is clearly the fastest in {count} of {counted(len(groups), 'group')}."
+        yield Statement(Section.RESULTS, text, rank=2, results=tuple(ids_of(results)))
+
+
+def _clear_winner(group: list[Result]) -> str | None:
+    best, *others = sorted(group, key=lambda result: -result.number("speedup"))
+    is_clear = all(best.number("speedup_low") > other.number("speedup_high") for other in others)
+    return best.case.variant if is_clear and not best.disturbed else None
+
+
+def _on_this_device(step: Statement, device: DeviceResults) -> Statement:
+    """A command without `--device` would measure the first GPU."""
+    if "--device" not in device.runs[-1].header.command or "--resume" in step.command:
+        return step
+    return replace(step, command=f"{step.command} --device {shlex.quote(device.hardware.spec)}")

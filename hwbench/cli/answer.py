@@ -1,0 +1,159 @@
+"""Print the devices' answers on one screen."""
+
+import math
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.cells import cell_len
+
+from hwbench.analysis.answer import answer_of
+from hwbench.analysis.findings import fleet_findings
+from hwbench.analysis.tables import device_tables
+from hwbench.cli.code import code_of
+from hwbench.cli.details import print_table
+from hwbench.cli.terminal import literal, say, stdout, wrapped
+from hwbench.grouping import grouped
+from hwbench.results.result import DeviceResults
+from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.store.schema import Run
+from hwbench.wording import counted
+
+LINES, COLUMNS = 40, 100
+_GUTTER = 11
+_CODE_RANK, _MOST_ON_A_FLEET = 2, 6
+_STYLES = {Section.USE: "bold green", Section.AVOID: "bold yellow", Section.PROBLEMS: "bold red"}
+
+
+class _Line(NamedTuple):
+    text: str = ""
+    style: str = ""
+    label: Section | None = None
+
+
+class _Part(NamedTuple):
+    """Lines that stay or go together."""
+
+    block: int
+    section: Section
+    rank: int
+    lines: list[_Line]
+
+
+def print_answer(
+    devices: Sequence[DeviceResults],
+    to_finish: Callable[[Run], str],
+    sources: Sequence[Path],
+    *,
+    before: Sequence[str] = (),
+    command: str = "show",
+) -> None:
+    """`before` is what the caller prints next, for which room is left.
+
+    `sources` are the paths whose details a line points to. Without any, the details follow.
+    """
+    more = shlex.join(["hwbench", command, *map(str, sources), "--details"])
+    hint = [f"Details: {more}"] if sources else []
+    lines = _fitted(devices, to_finish, LINES - sum(map(_height, [*hint, *before])))
+    for line in lines:
+        label = f"{line.label.value:{_GUTTER}}" if line.label else ""
+        start = literal("").append(label, line.label and _STYLES.get(line.label, "bold"))
+        stdout.print(start + literal(line.text, line.style), soft_wrap=True)
+    if sources and command == "show" and len(devices) == 1:
+        used = sum(_height(" " * _GUTTER * bool(line.label) + line.text) for line in lines)
+        _print_tables_that_fit(devices[0], LINES - used - sum(map(_height, [*hint, *before])))
+    for text in hint:
+        say(text)
+
+
+def _width() -> int:
+    return min(COLUMNS, stdout.width)
+
+
+def _height(text: str) -> int:
+    return max(1, math.ceil(cell_len(text) / COLUMNS))
+
+
+def _fitted(
+    devices: Sequence[DeviceResults], to_finish: Callable[[Run], str], room: int
+) -> list[_Line]:
+    """As many devices as there is room to name, and then their statements by rank."""
+    fleet = list(fleet_findings(devices))
+    titles = ["Fleet"] * bool(fleet) + [device.name for device in devices]
+    outliers = [of_finding(Section.PROBLEMS, f, rank=0) for f in fleet if f.warning]
+    summaries = [of_finding(Section.RESULTS, f, rank=0) for f in fleet if not f.warning]
+    parts = [_part(0, s) for s in [*summaries, *outliers][:_MOST_ON_A_FLEET]]
+    answers = [answer_of(device, to_finish) for device in devices]
+    # The screen ends with one command: the most pressing of any device.
+    steps = [s for answer in answers for s in answer if s.section is Section.NEXT]
+    step = min(steps, key=lambda statement: statement.rank, default=None)
+    for block, (device, answer) in enumerate(zip(devices, answers, strict=True), bool(fleet)):
+        for statement in (s for s in answer if s.section is not Section.NEXT):
+            parts.append(_part(block, statement))
+            if code := [_Line(text, "cyan") for text in code_of(statement, device.kind)]:
+                parts.append(_Part(block, statement.section, _CODE_RANK, [_Line(), *code, _Line()]))
+
+    def laid_out(kept: list[_Part], blocks: int) -> list[_Line]:
+        shown = [part for part in parts if part in kept]
+        lines = [line for block in range(blocks) for line in _block(titles[block], block, shown)]
+        if len(devices) > 1 and (blocks < len(titles) or len(kept) < len(parts)):
+            left = f"{counted(len(titles) - blocks, 'more device')}. " * (blocks < len(titles))
+            lines.append(_Line(f"{left}For one device's whole answer: show --select device=NAME"))
+        if step:
+            first, *rest = _part(0, step).lines
+            lines += [first._replace(label=Section.NEXT), *rest]
+        return lines
+
+    def fits(kept: list[_Part], blocks: int) -> bool:
+        # A narrow terminal shows the same statements, on more lines.
+        return sum(_height(x.text) for x in laid_out(kept, blocks)) <= room * COLUMNS / _width()
+
+    kept = [part for part in parts if part.rank == 0]
+    blocks = next((count for count in range(len(titles), 0, -1) if fits(kept, count)), 1)
+    lesser = sorted((part for part in parts if part.rank), key=lambda part: part.rank)
+    # Several devices get a kind of statement together or not at all.
+    kinds = grouped(lesser, lambda p: (p.rank, p.section) if len(devices) > 1 else id(p))
+    for more in kinds.values() if blocks == len(titles) else ():
+        kept += more if fits([*kept, *more], blocks) else []
+    return laid_out(kept, blocks)
+
+
+def _part(block: int, statement: Statement) -> _Part:
+    lines = [_Line(statement.command, "cyan")] if statement.command else []
+    style = "bold" if statement.section is Section.USE else ""
+    texts = wrapped(statement.text, max(20, _width() - _GUTTER), first="  " * len(lines))
+    lines += [_Line(text, style) for text in texts]
+    indented = [lines[0], *(x._replace(text=" " * _GUTTER + x.text) for x in lines[1:])]
+    return _Part(block, statement.section, statement.rank, indented)
+
+
+def _block(title: str, block: int, parts: list[_Part]) -> Iterator[_Line]:
+    yield from (_Line(text, "bold underline") for text in wrapped(title, _width()))
+    section = None
+    for part in (part for part in parts if part.block == block):
+        first, *rest = part.lines
+        if part.section is not section:
+            first = first._replace(label=part.section)
+        elif first.text:
+            first = first._replace(text=" " * _GUTTER + first.text)
+        section = part.section
+        yield from (first, *rest)
+    yield _Line()
+
+
+def _print_tables_that_fit(device: DeviceResults, room: int) -> None:
+    """A small run is best answered by its own figures."""
+    if len(device.results) > room:
+        return
+    width = stdout.width
+    try:
+        stdout.width = _width()
+        with stdout.capture() as captured:
+            for table in device_tables(device):
+                print_table(table)
+            say("")
+    finally:
+        stdout.width = width
+    if captured.get().count("\n") <= room:
+        stdout.file.write(captured.get())

@@ -1,0 +1,17 @@
+"""The code that goes with a statement of the answer."""
+
+from hwbench.device_kinds import DeviceKind
+from hwbench.results.statement import Statement
+from hwoptim.rules import RULES
+from hwsuites.convergence.recipes import MODES, RECIPES, Configuration
+from hwsuites.convergence.snippet import torch_lines
+
+
+def code_of(statement: Statement, kind: DeviceKind) -> list[str]:
+    if statement.recipe is None:
+        return []
+    configuration = Configuration.of(statement.recipe)
+    known = configuration.recipe in RECIPES and configuration.mode in MODES
+    if not (known and configuration.optimizer in RULES):
+        return ["# Upgrade hwbench to see the lines that apply it."]
+    return torch_lines(configuration, kind)

@@ -1,0 +1,119 @@
+"""Print every table and finding, as wide as the terminal allows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from rich.cells import cell_len
+from rich.console import JustifyMethod
+
+from hwbench.analysis.findings import findings, fleet_findings
+from hwbench.analysis.notes import notes_on
+from hwbench.analysis.tables import device_tables, run_facts
+from hwbench.cli.terminal import empty_table, literal, paragraph, say, stdout
+from hwbench.results.cells import EMPTY
+from hwbench.results.columns import CASE, Heading, Row, Table
+from hwbench.results.finding import Finding
+from hwbench.results.result import DeviceResults
+from hwbench.store.schema import Run
+
+_GAP = 2
+
+
+def print_details(
+    devices: Sequence[DeviceResults], to_finish: Callable[[Run], str], *, whole: bool = True
+) -> None:
+    """Findings speak of a whole device, so a selection of its cases gets none."""
+    explained: set[tuple[str, str]] = set()
+    for device in devices:
+        say("")
+        paragraph(device.name, "bold underline")
+        for run in device.runs:
+            for fact in run_facts(run):
+                paragraph(fact)
+            if run.pending:
+                say(f"To go on: {to_finish(run)}")
+        for table in device_tables(device):
+            # A column is explained under the first table that has it.
+            legend = [(c.header, c.meaning) for c in print_table(table) if c.meaning]
+            for header, meaning in (entry for entry in legend if entry not in explained):
+                paragraph(f"{header}: {meaning}", "dim")
+            explained.update(legend)
+        if found := findings(device) if whole else []:
+            say("")
+            say("Findings", "bold")
+        _print_findings(found)
+    if whole and (fleet := list(fleet_findings(devices))):
+        say("Fleet", "bold")
+        _print_findings(fleet)
+
+
+def _print_findings(found: Iterable[Finding]) -> None:
+    for finding in found:
+        if finding.warning:
+            paragraph(f"- Warning: {finding.text}", "yellow")
+        else:
+            paragraph(f"- {finding.text}")
+    say("")
+
+
+def _naming_each_group_once(table: Table) -> Table:
+    if CASE not in table.columns[:1]:
+        return table
+    rows = [r if r.starts_group else replace(r, values=[EMPTY, *r.values[1:]]) for r in table.rows]
+    return replace(table, rows=rows)
+
+
+def print_table(table: Table) -> list[Heading]:
+    """Return the columns that there was room for."""
+    table = _naming_each_group_once(table)
+    say("")
+    say(table.title, "bold")
+    shown, dropped = _narrowed(table)
+    if any(column.rank == 1 for column in dropped) and CASE in table.columns:
+        # To make room for the main figures, the case column becomes a heading above each group.
+        shown, dropped = _narrowed(table.without(CASE))
+        starts = [index for index, row in enumerate(table.rows) if row.starts_group]
+        for start, stop in pairwise([*starts, len(table.rows)]):
+            paragraph(table.rows[start].cells[table.columns.index(CASE)], "underline")
+            _print_rows(shown, shown.rows[start:stop], with_header=start == 0)
+    elif table.rows:
+        _print_rows(shown, shown.rows, with_header=True)
+    for note in [*(note.text for note in table.notes), *notes_on(table.results)]:
+        paragraph(note)
+    if dropped:
+        paragraph(
+            f"On the page and in wider terminals: {', '.join(c.header for c in dropped)}", "dim"
+        )
+    return list(shown.columns) if table.rows else []
+
+
+def _narrowed(table: Table) -> tuple[Table, list[Heading]]:
+    """As many columns as fit, and the others, the most important first."""
+    dropped: list[Heading] = []
+    while sum(_widths(table)) + _GAP * (len(table.columns) - 1) > stdout.width:
+        worst = max(table.columns, key=lambda column: column.rank)
+        if not worst.rank:
+            break
+        dropped.insert(0, worst)
+        table = table.without(worst)
+    return table, dropped
+
+
+def _print_rows(table: Table, rows: Sequence[Row], *, with_header: bool) -> None:
+    grid = empty_table()
+    grid.show_header = with_header
+    for column, width in zip(table.columns, _widths(table), strict=True):
+        justify: JustifyMethod = "right" if column.numeric else "left"
+        # Equal widths line the groups up. A whole table may fold its cells instead.
+        least = width if len(rows) < len(table.rows) else None
+        grid.add_column(literal(column.header), justify=justify, overflow="fold", min_width=least)
+    for row in rows:
+        style = "red" if row.failed else "bold" if row.starts_group else None
+        grid.add_row(*map(literal, row.cells), style=style)
+    stdout.print(grid)
+
+
+def _widths(table: Table) -> list[int]:
+    lines = [[column.header for column in table.columns], *(row.cells for row in table.rows)]
+    return [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]

@@ -1,0 +1,79 @@
+"""The command that measures a stored case again, with the rest of its group."""
+
+import shlex
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import hwsuites
+from hwbench.analysis.page.details import Command
+from hwbench.planning.cases import make_plan
+from hwbench.planning.suite_file import list_presets, read_suite
+from hwbench.store.schema import CaseKey, Header, PlannedCase
+from hwsuites.importing import is_import_name
+
+_USERS_OPTIONS = ("--optimizer", "--model", "--workload")
+
+
+def repeating_command(header: Header, case: PlannedCase) -> Command:
+    """Presets change and runs store no folders, so the run's own words may no longer work."""
+    if header.command[:2] == ["hwbench", "import"]:
+        return Command(shlex.join(header.command), "the file that was imported")
+    if header.command[:2] != ["hwbench", "run"]:
+        return Command()
+    suite, *words = header.command[2:] or [header.plan.suite]
+    options = list(zip(words[::2], words[1::2], strict=False))
+    users = [pair for pair in options if pair[0] in _USERS_OPTIONS]
+    files = [value for _, value in users if not is_import_name(value.rpartition("=")[2])]
+    selected = {
+        value.partition("=")[0].strip().casefold() for o, value in options if o == "--select"
+    }
+    series = header.plan.series_of(case.benchmark, case.axes)
+
+    needs, is_preset = "", suite.casefold() in _presets()
+    if is_preset:
+        still_has_it = bool(users) or series in _cases_of(suite.casefold())
+    else:
+        still_has_it = Path(suite).is_file()
+    if not still_has_it:
+        if other := next((name for name in _presets() if series in _cases_of(name)), None):
+            suite, users, files, selected = other, [], [], set()
+        elif is_preset:
+            needs = f"the hwbench that made this run, as today's {suite} lacks this case"
+        else:
+            files.append(suite)
+    if absent := [name for name in files if not Path(name).is_file()]:
+        needs = f"the path of {', '.join(absent)}"
+
+    chosen = {"benchmark": [case.benchmark]}
+    chosen |= {axis: [str(v)] for axis, v in case.axes.items() if axis not in case.compared}
+    for axis in (axis for axis in case.compared if axis in selected):
+        # The run may have selected values that only its other groups have.
+        group = (other for other in header.plan.cases if _is_beside(other, case))
+        chosen[axis] = list(dict.fromkeys(str(other.axes.get(axis)) for other in group))
+    command = ["hwbench", "run", suite, "--device", header.device.spec]
+    command += [word for pair in users for word in pair]
+    for axis, values in chosen.items():
+        if not any("," in value for value in values):
+            command += ["--select", f"{axis}={','.join(values)}"]
+    return Command(shlex.join(command), needs)
+
+
+def _is_beside(other: PlannedCase, case: PlannedCase) -> bool:
+    shared = (axis for axis in case.axes if axis not in case.compared)
+    return other.benchmark == case.benchmark and all(
+        other.axes.get(axis) == case.axes[axis] for axis in shared
+    )
+
+
+@cache
+def _presets() -> dict[str, Path]:
+    return list_presets(hwsuites.PRESETS)
+
+
+@cache
+def _cases_of(preset: str) -> frozenset[CaseKey]:
+    for module in hwsuites.MODULES:
+        import_module(module)
+    plan = make_plan(read_suite(_presets()[preset], preset=True))
+    return frozenset(plan.series_of(case.benchmark, case.axes) for case in plan.cases)

@@ -1,0 +1,171 @@
+"""The advice as statements: what to use, what to avoid, and how sure that is."""
+
+import math
+from collections.abc import Iterator
+
+from hwbench.grouping import grouped
+from hwbench.results.numbers import ratio, times
+from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.statement import Section, Statement, stated
+from hwbench.topics.training import words
+from hwbench.topics.training.advice import Advice, Candidate, advise
+from hwbench.topics.training.evidence import failure_in_brief, verdict_on, worst_excess_pct
+from hwbench.topics.training.trials import Runs
+from hwbench.wording import counted, listed, span_of
+
+_MOST_PRESSING_FAILURES = 2
+_MORE_EVIDENCE = "hwbench run convergence"
+
+
+def training_answer(device: DeviceResults) -> Iterator[Statement]:
+    if not (every := advise(device)):
+        if any(result.built_in for result in device.results):
+            why = "Says what to train with, for which these results have no training run."
+            yield Statement(Section.NEXT, why, rank=3, command="hwbench run")
+        return
+    main, *others = every
+    yield _use(main)
+    yield from _alternatives(main)
+    yield from _failures(main)
+    yield from _grounds(main, device)
+    yield _next_step(main)
+    for advice in others:
+        text = f"For {advice.subject}: {choice(advice)}"
+        yield Statement(Section.OR, text, rank=8, results=_results(advice.best))
+
+
+def choice(advice: Advice) -> str:
+    best = advice.best
+    if best is None:
+        lack = "fp32 itself fails here" if advice.baseline else "fp32 has not been trained"
+        return f"No advice: {lack}, and nothing is shown to match it and be faster."
+    name = words.whole_name(best.runs.first)
+    if best is not advice.baseline and best.speed:
+        speed = best.speed
+        span = f"{ratio(speed.low)}–{ratio(speed.high)}"
+        return f"{name}: {times(speed.median)} as fast as fp32 ({span}), {_memory(best, advice)}."
+    if len(advice.candidates) == 1:
+        return f"{name}. Nothing else was tried."
+    if advice.timed_on is None:
+        return f"{name}. Nothing has an undisturbed time beside it."
+    if advice.unproven:
+        return f"{name}, for now: what is faster is not yet shown to train as well."
+    return f"{name}. Nothing that trains as well is clearly faster here."
+
+
+def _use(advice: Advice) -> Statement:
+    best, first = advice.best, advice.tasks[0].results[0]
+    scope = f"For {first.values.get('workload')}: " * words.is_users_workload(first)
+    recipe = best.runs.first.record.axes if best else None
+    text = scope + choice(advice)
+    return Statement(Section.USE, text, rank=0, results=_results(best), recipe=recipe)
+
+
+def _results(candidate: Candidate | None) -> tuple[str, ...]:
+    own = [*candidate.timed.results, *candidate.runs.results] if candidate else []
+    return tuple(dict.fromkeys(ids_of(own)))
+
+
+def _memory(candidate: Candidate, advice: Advice) -> str:
+    wide = advice.baseline.memory if advice.baseline else math.nan
+    saved = 100 * (1 - candidate.memory / (wide or math.nan))
+    if math.isnan(saved):
+        return "memory not measured"
+    return f"{abs(saved):.0f}% {'less' if saved >= 0 else 'more'} memory"
+
+
+def _alternatives(advice: Advice) -> Iterator[Statement]:
+    def offer(purpose: str, candidate: Candidate, rank: int) -> Statement:
+        assert candidate.speed
+        name, memory = words.whole_name(candidate.runs.first), _memory(candidate, advice)
+        tie = ", a tie with the above" * (candidate in advice.ties)
+        speed = f"{times(candidate.speed.median)} fp32's speed{tie}"
+        text = f"{purpose}, {name}: {speed}, {memory}. It trains as well."
+        return Statement(Section.OR, text, rank=rank, results=_results(candidate))
+
+    if leaner := advice.leaner:
+        yield offer("To save memory", leaner, 3)
+    stock = next((c for c in advice.gainers if c.is_stock), None)
+    if stock and stock is not leaner and advice.best and not advice.best.is_stock:
+        yield offer("With torch alone", stock, 5)
+
+
+def _failures(advice: Advice) -> Iterator[Statement]:
+    """One for each recipe. Its kernel and mode are named only where it is sound with others."""
+    real = (c for c in advice.candidates if not c.runs.emulated)
+    failures = []
+    for own in grouped(real, lambda candidate: candidate.runs.first.values.get("recipe")).values():
+        if rejected := [c.runs for c in own if c.verdict.kind == "rejected"]:
+            runs = min(rejected, key=_plainest_and_worst)
+            naming = words.whole_name if any(c.matches for c in own) else words.recipe_name
+            failures.append((naming(runs.first), runs))
+    # The plain recipes come first, because those are what people try.
+    failures.sort(key=lambda pair: (not pair[0].startswith("pure"), len(pair[0])))
+    for place, (name, runs) in enumerate(failures):
+        text, results = f"{name}: {failure_in_brief(runs)}.", tuple(ids_of(runs.results))
+        rank = 1 if place < _MOST_PRESSING_FAILURES else 7
+        yield Statement(Section.AVOID, text, rank=rank, results=results)
+
+
+def _plainest_and_worst(runs: Runs) -> tuple[int, int]:
+    return len(words.recipe_name(runs.first)), -len(runs.having("non-finite"))
+
+
+def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
+    if timed := advice.timed_on:
+        toy = ", which can hide a faster precision" * words.is_a_toy(timed)
+        text = f"Speed: whole training steps of {words.model_name(timed)}{toy}."
+        yield stated(Section.SURE, text, timed, rank=1)
+    judged = advice.leaner if advice.best is advice.baseline else advice.best
+    yield _convergence(advice, judged)
+    for candidate in advice.unproven[:1]:
+        assert candidate.speed
+        name, speed = words.whole_name(candidate.runs.first), times(candidate.speed.median)
+        text = f"Unproven: {name}, at {speed} fp32's speed. So far {candidate.verdict.reason}."
+        yield Statement(Section.SURE, text, rank=3, results=_results(candidate))
+    values = judged.runs.first.values if judged else {}
+    if device.kind.is_host and "autocast" in values:
+        text = "The convergence runs emulated CUDA's autocast, which keeps more in fp32."
+        yield Statement(Section.SURE, text, rank=6)
+
+
+def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
+    each = [Runs(task.results) for task in advice.tasks]
+    if judged:
+        each = [own for own in judged.on_each_task if verdict_on(own).kind == "matches"]
+    every = Runs([result for own in each for result in own.results])
+    models = listed(list(dict.fromkeys(words.model_name(own.first) for own in each)))
+    seeds, rates = (min(_distinct(own.results, axis) for own in each) for axis in ("seed", "lr"))
+    text = (
+        f"Convergence: {models}, {counted(seeds, 'seed')} × {counted(rates, 'learning rate')}, "
+        f"{span_of(every.numbers('steps_planned'))} steps."
+    )
+    if judged:
+        text += (
+            f" All {len(every.results)} runs of {words.recipe_name(judged.runs.first)} ended "
+            f"within {worst_excess_pct(every):.2f}% of fp32's loss, with no NaN."
+        )
+    if all(words.is_a_toy(own.first) for own in each):
+        text += " A real model may differ."
+    return Statement(Section.SURE, text, rank=1, results=tuple(ids_of(every.results)))
+
+
+def _distinct(results: list[Result], axis: str) -> int:
+    return len({result.values.get(axis) for result in results})
+
+
+def _next_step(advice: Advice) -> Statement:
+    first = advice.tasks[0].results[0]
+    is_brief = all(task.results[0].values.get("size") == "brief" for task in advice.tasks)
+    if words.is_users_workload(first):
+        why = "Compares every kernel of the optimizer step, which was one part of these steps."
+        return Statement(Section.NEXT, why, rank=4, command="hwbench run optimizers")
+    if is_brief or advice.unproven or not advice.baseline or not advice.baseline.matches:
+        why = "More recipes, models and steps. Add --workload MODULE:FUNCTION to train your own."
+        return Statement(Section.NEXT, why, rank=1, command=_MORE_EVIDENCE)
+    if advice.timed_on is None or words.is_a_toy(advice.timed_on):
+        why = "Times a training step of realistic width, which these runs lack."
+        return Statement(Section.NEXT, why, rank=1, command="hwbench run")
+    why = "Checks this on your own model. The manual's walk-through shows the few lines it takes."
+    command = f"{_MORE_EVIDENCE} --workload MODULE:FUNCTION"
+    return Statement(Section.NEXT, why, rank=2, command=command)

@@ -1,0 +1,91 @@
+"""A configuration and a model, in the words of someone who trains networks."""
+
+from hwbench.results.numbers import significant
+from hwbench.results.result import Result
+
+_WAYS = {
+    "": "pure {}",
+    "autocast": "{} autocast",
+    "autocast-scaled": "{} autocast with GradScaler",
+    "master": "{} weights with an fp32 master copy",
+    "kahan": "{} weights with Kahan summation",
+    "stochastic": "{} weights with stochastic rounding",
+}
+_MODES = {
+    "reduced": "reduced-precision reduction",
+    "no-split-k": "no split-K",
+    "16-bit-accumulation": "fp16 accumulation",
+    "tf32": "TF32",
+}
+_KERNELS = {
+    "torch-fused": "torch's fused {}",
+    "torch-foreach": "torch's foreach {}",
+    "torch-forloop": "torch's for-loop {}",
+    "hwoptim": "hwoptim's {}",
+}
+_OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "rowwise-adagrad": "row-wise Adagrad"}
+_MODELS = {"gru": "GRU", "gru-nematus": "Nematus GRU", "skip-gram": "skip-gram model"}
+USUAL_EPS = 1e-8
+
+
+def optimizer_name(optimizer: object) -> str:
+    return _OPTIMIZERS.get(str(optimizer), str(optimizer).capitalize())
+
+
+def recipe_name(result: Result) -> str:
+    """With the mode and eps, where they are unusual."""
+    values = result.values
+    name = recipe = str(values.get("recipe"))
+    dtype, _, way = recipe.partition("-")
+    if way in _WAYS and recipe not in ("fp32", "fp64"):
+        name = _WAYS[way].format(dtype) + " without loss scaling" * (recipe == "fp16-autocast")
+    unusual = [] if (mode := str(values.get("mode"))) == "strict" else [_MODES.get(mode, mode)]
+    if values.get("eps", USUAL_EPS) != USUAL_EPS:
+        unusual.append(f"eps={result.number('eps'):g}")
+    return f"{name} ({', '.join(unusual)})" if unusual else name
+
+
+def kernel_name(result: Result) -> str:
+    impl = str(result.values.get("impl"))
+    optimizer = optimizer_name(result.values.get("optimizer"))
+    return _KERNELS[impl].format(optimizer) if impl in _KERNELS else impl
+
+
+def whole_name(result: Result) -> str:
+    return f"{recipe_name(result)} + {kernel_name(result)}"
+
+
+def is_users_model(result: Result) -> bool:
+    """It is named as module:function. A user's text trains our transformer."""
+    return ":" in str(result.values.get("workload"))
+
+
+def is_users_workload(result: Result) -> bool:
+    return result.values.get("workload") not in (*_MODELS, "transformer")
+
+
+def is_a_toy(result: Result) -> bool:
+    built_in = "workload" in result.values and not is_users_model(result)
+    return built_in and result.values.get("size") != "large"
+
+
+def model_name(result: Result) -> str:
+    """Of a training run, or of a timed step."""
+    values, weights = result.values, result.number("weights")
+    facts = [f"{count_of(weights)} parameters"] if weights > 0 else []
+    if "network" in values:
+        layers = values.get("layers")
+        name = "one GPT-2 block" if layers == 1 else f"{layers} GPT-2 blocks"
+        facts = [f"{values.get('width')} wide", *facts, f"{result.number('tokens'):,.0f} tokens"]
+    elif is_users_model(result):
+        name = f"your {values.get('workload')}"
+    else:
+        kind = _MODELS.get(str(values.get("workload")), "transformer")
+        name = f"a toy {kind}" if is_a_toy(result) else f"a {kind}"
+        name += f" on {values.get('workload')}" * is_users_workload(result)
+    return f"{name} ({', '.join(facts)})" if facts else name
+
+
+def count_of(count: float) -> str:
+    unit, factor = next(((u, f) for u, f in (("M", 1e6), ("k", 1e3)) if count >= f), ("", 1))
+    return significant(count / factor) + unit if unit else f"{count:.0f}"

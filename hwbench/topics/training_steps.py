@@ -1,0 +1,33 @@
+"""Whole training steps of realistic width. The advice takes its speeds from them."""
+
+from hwbench.results.columns import metric_column
+from hwbench.results.result import Result
+from hwbench.results.topic import Rate, Topic
+from hwbench.store.schema import Declaration
+from hwbench.topics.gemm import OVER_STRICT
+from hwbench.topics.training import words
+from hwbench.topics.training.metrics import STEP_FROM_TIMING, STEP_METRICS
+from hwbench.topics.training.trials import configuration_name
+
+_METRICS = STEP_METRICS | STEP_FROM_TIMING | OVER_STRICT
+
+
+def _job(result: Result) -> str:
+    values, recipe = result.values, words.recipe_name(result)
+    rule = words.optimizer_name(values.get("optimizer"))
+    return f"Training step of {values.get('network')} with {rule}, {recipe}"
+
+
+TOPIC = Topic(
+    benchmarks={"training_step": Declaration(_METRICS, depends_on_host=True)},
+    view="convergence",
+    columns=[
+        metric_column(_METRICS, "mode_speedup{}", rank=3, after="wall speed-up"),
+        metric_column(_METRICS, "peak_memory_bytes", rank=1, after="wall speed-up"),
+        metric_column(_METRICS, "tokens_per_s", rank=4, covers="tokens(_per_s)?"),
+    ],
+    hidden=["resident_bytes", "peak_extra_bytes"],
+    variant=configuration_name,
+    job=_job,
+    rate=lambda result: Rate(result.number("tokens_per_s"), "token"),
+)
