@@ -51,7 +51,10 @@ def _bytes(size: float) -> str:
 
 
 def roofline(data: pd.DataFrame) -> Figure:
-    title = "Roofline, from measured ceilings (a band shows how they drifted)"
+    title = (
+        "Roofline, from measured ceilings (a band shows how they drifted)\n"
+        "A point above its roof has beaten the probe"
+    )
     figure, panels = device_panels(data, title, height=4.8)
     for panel, rows in panels:
         rows = rows.assign(intensity=1e3 * rows["tflop_per_s"] / rows["gb_per_s"])

@@ -27,7 +27,7 @@ SHAPES = {
     "cross-thin": Shape("+", "M5 0v10M0 5h10"),
     "y-up": Shape("2", "M5 0v5.5L.5 9M5 5.5 9.5 9"),
 }
-# For things without a shape of their own, such as devices and training configurations.
+# For things without a shape of their own, such as devices.
 SHAPES_IN_TURN = tuple(SHAPES)[:12]
 
 KERNEL_SHAPES = {

@@ -118,7 +118,9 @@ def _ceiling_shares(data: pd.DataFrame) -> Figure:
         ceiling = rows["ceiling_gb_per_s"].median()
         panel.axvline(100, **GUIDE)
         panel.set_xlim(0, max(105, data["ceiling_pct"].max() + 5))
-        panel.set_xlabel(f"% of the ceiling, typically {ceiling:,.0f} GB/s (higher is better)")
+        label = f"% of the ceiling, typically {ceiling:,.0f} GB/s (higher is better)"
+        beaten = "\nOver 100%: it is level with the probe, or has beaten it"
+        panel.set_xlabel(label + beaten * bool(rows["ceiling_pct"].max() >= 100.5))
         panel.grid()
     add_legend(figure)
     return figure

@@ -83,13 +83,11 @@ def plain_log_ticks(*axes: Any) -> None:
         axis.set_minor_formatter("")
 
 
-def add_legend(figure: Figure, columns: int = 4, *, in_order: bool = False) -> None:
-    """In as many of the `columns` as fit across the figure."""
+def add_legend(figure: Figure) -> None:
+    """In as many columns as fit across the figure."""
     lines = [line for panel in figure.axes for line in panel.get_legend_handles_labels()[0]]
     handles = {line.get_label(): line for line in lines}
-    if in_order:
-        handles = dict(sorted(handles.items()))
-    for across in range(min(columns, len(handles)), 0, -1):
+    for across in range(min(4, len(handles)), 0, -1):
         legend = figure.legend(handles=handles.values(), loc="outside lower center", ncols=across)
         if across == 1 or legend.get_window_extent().width <= figure.bbox.width:
             return

@@ -8,14 +8,14 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from hwdash.colours import colour_of
-from hwdash.markers import SHAPES, SHAPES_IN_TURN
+from hwdash.colours import colour_of, device_colour
 from hwdash.paging import Paging
-from hwdash.style import GUIDE, add_legend, warning
+from hwdash.style import GUIDE, warning
 
-_LINES = ("-", "--", ":", "-.")
-_PANEL_WIDTH, _PANEL_HEIGHT, _LEGEND_ROW = 4.6, 2.9, 0.2
-_LEGEND_COLUMNS = 3
+# Curves that match lie on each other, so every other one is dashed.
+_LINES = ("-", "--")
+_PANEL_WIDTH, _PANEL_HEIGHT = 4.8, 3.1
+_MOST_CURVES, _MOST_BARS = 5, 8
 _HEADROOM = 1.12
 _BY_TASK = Paging(together=["device", "task"], row="task", most_rows=4)
 
@@ -23,67 +23,68 @@ _BY_TASK = Paging(together=["device", "task"], row="task", most_rows=4)
 def training_figures(data: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
     yield from _BY_TASK.figures("loss-curves", data, loss_curves)
     yield from _BY_TASK.figures("nan-incidence", data, nan_incidence)
-    yield from _BY_TASK.figures("time-to-target", data, time_against_loss)
+    timed = data.groupby(["device", "task"])["seconds_to_target"].transform("count") > 0
+    yield from _BY_TASK.figures("time-to-target", data[timed], time_to_target)
 
 
 def loss_curves(data: pd.DataFrame) -> Figure:
     title = "Held-out loss: the median of the seeds, and a band over their range"
     figure, panels = _task_panels(data, title)
-    styles = _styles(data)
     for panel, every in panels:
-        if (rows := every[every["curve"].map(bool)]).empty:
+        rows = every[every["curve"].map(bool)].nsmallest(_MOST_CURVES, "place")
+        if rows.empty:
             continue
+        if len(rows) < len(every):
+            panel.set_title(f"{panel.get_title()}\n{len(rows)} of {len(every)} configurations")
         first = max(curve[0][3] for curve in rows["curve"])
         lowest = min(point[1] for curve in rows["curve"] for point in curve)
         top = lowest + _HEADROOM * ((first - lowest) or abs(first) or 1)
         for number, row in enumerate(rows.to_dict("records")):
-            style = styles[row["name"]]
             steps, low, median, high = zip(*row["curve"], strict=True)
-            # Curves that coincide show their markers at different steps.
-            panel.plot(steps, median, lw=1, ms=4, markevery=(1 + number % 5, 5), **style)
-            panel.fill_between(steps, low, high, color=style["color"], alpha=0.12, lw=0)
-            for step, loss in row["deaths"]:
-                _mark_death(panel, step, min(loss, top))
+            colour, label = device_colour(number), row["name"]
+            # A run that died at once has no line, so its cross bears its name.
+            if len(steps) > 1:
+                panel.plot(steps, median, _LINES[number % 2], color=colour, lw=1.3, label=label)
+            panel.fill_between(steps, low, high, color=colour, alpha=0.1, lw=0)
+            if row["deaths"]:
+                at, losses = zip(*row["deaths"], strict=True)
+                style = {"color": colour, "ms": 9, "mec": "white", "clip_on": False, "zorder": 5}
+                heights = [min(loss, top) for loss in losses]
+                panel.plot(at, heights, "X", label=f"{label}: NaN", **style)
         if not math.isnan(trivial := rows["trivial_loss"].max()):
-            panel.axhline(trivial, label="a trivial predictor", **GUIDE)
+            panel.axhline(trivial, label="guessing by frequency", **GUIDE)
         margin = (top - lowest) / 20
         panel.set_ylim(lowest - margin, top + margin)
         panel.set(xlabel="Step", ylabel="Loss (lower is better)")
-    add_legend(figure, _LEGEND_COLUMNS, in_order=True)
+        panel.grid()
+        panel.legend(loc="upper right", fontsize=7)
     return figure
 
 
-def _mark_death(panel: Any, step: float, loss: float) -> None:
-    style = {"color": "#B3261E", "ms": 9, "mec": "white", "clip_on": False, "zorder": 5}
-    panel.plot(step, loss, "X", label="a run stops being finite", **style)
-
-
-def time_against_loss(data: pd.DataFrame) -> Figure:
-    figure, panels = _task_panels(data, "Time to the target loss against the final loss")
-    styles = _styles(data)
+def time_to_target(data: pd.DataFrame) -> Figure:
+    figure, panels = _task_panels(data, "Time until the loss has made 90% of fp32's fall")
     for panel, rows in panels:
         healthy = (rows["non-finite"] + rows["diverged"]) == 0
-        shown = rows[healthy & rows["seconds_to_target"].notna()]
-        for row in shown.to_dict("records"):
-            style = styles[row["name"]] | {"linestyle": "", "ms": 7, "alpha": 0.8}
-            panel.plot(row["seconds_to_target"], row["final_loss"], **style)
-        control, margin = rows["control_loss"].median(), rows["margin_pct"].max() / 100
-        if not math.isnan(control):
-            ends = control * (1 - margin), control * (1 + margin)
-            panel.axhspan(*ends, color="#ececec", zorder=0, label="fp32's loss, with the margin")
-        panel.set(xlabel="Seconds to target (lower is better)", ylabel="Final loss")
-        panel.margins(0.15)
-        if len(shown):
-            panel.set_xlim(0, 1.1 * shown["seconds_to_target"].max())
+        arrived = rows[healthy & rows["seconds_to_target"].between(0, math.inf, "neither")]
+        shown = arrived.nsmallest(_MOST_BARS, "seconds_to_target")
+        colours = [colour_of(precision) for precision in shown["precision"]]
+        bars = panel.barh(shown["name"], shown["seconds_to_target"], 0.7, color=colours)
+        labels = [
+            f"{seconds:.3g}" + ", worse final loss" * bool(degraded)
+            for seconds, degraded in zip(shown["seconds_to_target"], shown["degraded"], strict=True)
+        ]
+        panel.bar_label(bars, labels, padding=3, size=7)
+        panel.tick_params(axis="y", labelsize=7)
+        panel.margins(x=0.45)
+        panel.set(xlabel="Seconds (lower is better)", ylim=(_MOST_BARS - 0.4, -0.6))
         counts = {
+            "slower": len(arrived) - len(shown),
             "failed": (~healthy).sum(),
-            "never got there": (healthy & rows["timed"] & rows["seconds_to_target"].isna()).sum(),
-            "emulated": (healthy & ~rows["timed"]).sum(),
+            "without a time": healthy.sum() - len(arrived),
         }
         absent = ", ".join(f"{count} {why}" for why, count in counts.items() if count)
         note = f"\nNot shown: {absent}" if absent else ""
-        panel.set_title(panel.get_title() + note + warning(rows))
-    add_legend(figure, _LEGEND_COLUMNS, in_order=True)
+        panel.set_title(panel.get_title() + note + warning(rows), size=8)
     return figure
 
 
@@ -126,30 +127,13 @@ def _rates(rows: pd.DataFrame) -> list[float]:
     return sorted(set(rows["lr"]), reverse=True)
 
 
-def _styles(data: pd.DataFrame) -> dict[str, dict[str, Any]]:
-    """A configuration has its precision's colour, and a marker and a line of its own."""
-    styles = {}
-    for precision, rows in data.groupby("precision"):
-        for index, name in enumerate(rows["name"].unique()):
-            lap, turn = divmod(index, len(SHAPES_IN_TURN))
-            styles[name] = {
-                "label": name,
-                "color": colour_of(precision),
-                "marker": SHAPES[SHAPES_IN_TURN[turn]].matplotlib,
-                "mfc": colour_of(precision) if lap % 2 else "none",
-                "linestyle": _LINES[index % len(_LINES)],
-            }
-    return styles
-
-
 def _task_panels(
     data: pd.DataFrame, title: str
 ) -> tuple[Figure, Iterator[tuple[Any, pd.DataFrame]]]:
     """A row of panels for each device and task, with a panel per learning rate."""
     tasks = data.groupby(["device", "task"], sort=False)
     across = max(len(_rates(rows)) for _, rows in tasks)
-    legend = _LEGEND_ROW * (2 + data["name"].nunique() / _LEGEND_COLUMNS)
-    size = _PANEL_WIDTH * max(across, 2), 0.4 + legend + _PANEL_HEIGHT * len(tasks)
+    size = _PANEL_WIDTH * max(across, 2), 0.6 + _PANEL_HEIGHT * len(tasks)
     figure = Figure(figsize=size, layout="constrained")
     one_device = data["device"].nunique() == 1
     heading = f"{title}\n{data['device'].iloc[0]}" if one_device else title
@@ -160,6 +144,5 @@ def _task_panels(
             panel = figure.add_subplot(len(tasks), across, down * across + column + 1)
             name = f"{task}, lr {lr:g}"
             panel.set_title(name if one_device else f"{name}\n{textwrap.fill(device, 55)}")
-            panel.grid()
             panels.append((panel, rows[rows["lr"] == lr]))
     return figure, iter(panels)

@@ -12,6 +12,11 @@ from hwbench.store.schema import MetricSpec
 from hwbench.topics import common
 
 _UNDECLARED = MetricSpec("", "neither")
+_AXIS_MEANINGS = {
+    "impl": "Whose kernel it is.",
+    "mode": "How a matrix product sums: `strict` in fp32 throughout, `reduced` as torch's default.",
+    "recipe": "The dtype, and how the weights are kept and updated.",
+}
 
 
 def columns_for(results: Sequence[Result], topic: Topic) -> list[Column]:
@@ -50,7 +55,7 @@ def _axis_column(axis: str) -> Column:
     def cell(result: Result) -> Cell:
         return Cell(str(result.record.axes.get(axis, "")))
 
-    return Column(axis, "An axis whose values were sampled together.", cell, numeric=False)
+    return Column(axis, _AXIS_MEANINGS.get(axis, ""), cell, numeric=False)
 
 
 def _declared_columns(name: str, results: Sequence[Result]) -> Iterator[Column]:
@@ -67,5 +72,6 @@ def _declared_columns(name: str, results: Sequence[Result]) -> Iterator[Column]:
             return cells.metric(result, name, spec.format) if spec.heading == heading else Cell()
 
         metric = example.record.metrics[name]
-        meaning = f"{spec_of(example).meaning} Unit: {metric.unit or 'none'}.".lstrip()
+        unit = f" Unit: {metric.unit}." if metric.unit else ""
+        meaning = (spec_of(example).meaning + unit).lstrip()
         yield Column(heading or name, meaning, cell, rank=5, better=metric.better)

@@ -37,8 +37,10 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
     if memory := rows.pop(MEMORY, None):
         parts.append(f"Memory: {significant(memory['value'])} GB/s.")
     if rows:
-        peaks = ", ".join(f"{name} {significant(row['value'])}" for name, row in rows.items())
-        parts.append(f"Peak TFLOP/s: {peaks}.")
+        is_small = max(row["value"] for row in rows.values()) < 1
+        unit, factor = ("GFLOP/s", 1e3) if is_small else ("TFLOP/s", 1)
+        peaks = (f"{name} {significant(factor * row['value'])}" for name, row in rows.items())
+        parts.append(f"Peak {unit}: {', '.join(peaks)}.")
     if parts:
         sources = (result for result in device.results if result.id in shown)
         yield stated(Section.HARDWARE, " ".join(parts), *sources, rank=3)

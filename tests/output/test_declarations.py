@@ -56,7 +56,7 @@ def test_a_spec_gives_the_column_and_a_pair_only_the_unit(cli, tmp_path, declare
     path = write(tmp_path, night(0, record(metrics=metrics), declarations=declarations))
     assert read_run(path).header.plan.declarations == declarations
     columns = columns_of(cli, path)
-    assert columns["recall@10"] == ("97.1%", "Hits. Unit: none.")
+    assert columns["recall@10"] == ("97.1%", "Hits.")
     assert columns["spill"] == ("1.235", "Unit: MB.")
     assert columns["error"][0] == "3.0e-07"
     assert "recall@10" in cli("show", path).stdout

@@ -16,9 +16,9 @@ export function badge(text, kind = "", title = null) {
 export function marksOf(ids = []) {
   const own = ids.map((id) => results.get(id));
   const sources = own.map(({ provenance }) => provenance !== "measured" && provenance);
-  const days = own.map(({ stale_since: day }) => day && `from ${day}`);
+  const [oldest] = own.flatMap((result) => result.stale_since ?? []).sort();
   return {
-    sources: unique([...sources, ...days]).filter(Boolean),
+    sources: unique([...sources, oldest && `from ${oldest}`]).filter(Boolean),
     doubts: unique(own.map((result) => result.doubt)).filter(Boolean),
   };
 }

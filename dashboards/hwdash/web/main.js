@@ -87,6 +87,7 @@ fill(required("footer"), [
   el("span", {}, badge("emulated", "source"), " a model of a GPU's rounding"),
   el("span", {}, badge("imported", "source"), " timed by another program"),
   el("span", {}, badge("vendor", "source"), " a published peak"),
+  el("span", {}, badge("from DATE", "source"), " a later run left this case out"),
   el("span", {}, badge("(!)", "warn"), " disturbed, throttled or waiting for the host"),
 ]);
 required("#skip").onclick = () => required("#view").focus();

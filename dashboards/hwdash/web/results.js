@@ -43,7 +43,8 @@ export function resultTables(device, view, keeps = () => true) {
       .filter((row) => isKept(row.results[0]))
       .map((row) => row.cells.map((_, index) => resultCell(row, index, own.columns)));
     const notes = [...own.notes, ...remarksOn(own.results.filter(isKept))];
-    const meanings = () => pairs(own.columns.map((column) => [column.header, column.meaning]));
+    const meanings = () =>
+      pairs(own.columns.filter((c) => c.meaning).map((c) => [c.header, c.meaning]));
     return panel(own.title, null, [
       cells.length > 0 && table(own.title, own.columns, cells, { toCsv: stored, firstRows: 15 }),
       cells.length === 0 && quiet("None of these cases could be measured."),

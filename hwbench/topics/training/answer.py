@@ -7,11 +7,12 @@ from hwbench.grouping import grouped
 from hwbench.results.numbers import ratio, times
 from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.statement import Section, Statement, stated
+from hwbench.topics import common
 from hwbench.topics.training import words
 from hwbench.topics.training.advice import Advice, Candidate, advise
 from hwbench.topics.training.evidence import failure_in_brief, verdict_on, worst_excess_pct
 from hwbench.topics.training.trials import Runs
-from hwbench.wording import counted, listed, span_of
+from hwbench.wording import counted, first_few, listed, span_of
 
 _MOST_PRESSING_FAILURES = 2
 _MORE_EVIDENCE = "hwbench run convergence"
@@ -43,7 +44,9 @@ def choice(advice: Advice) -> str:
     if best is not advice.baseline and best.speed:
         speed = best.speed
         span = f"{ratio(speed.low)}–{ratio(speed.high)}"
-        return f"{name}: {times(speed.median)} as fast as fp32 ({span}), {_memory(best, advice)}."
+        toy = " on a toy model" * bool(advice.timed_on and words.is_a_toy(advice.timed_on))
+        gain = f"{times(speed.median)} as fast as fp32{toy} ({span})"
+        return f"{name}: {gain}, {_memory(best, advice)}."
     if len(advice.candidates) == 1:
         return f"{name}. Nothing else was tried."
     if advice.timed_on is None:
@@ -115,9 +118,10 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if timed := advice.timed_on:
         toy = ", which can hide a faster precision" * words.is_a_toy(timed)
         text = f"Speed: whole training steps of {words.model_name(timed)}{toy}."
-        yield stated(Section.SURE, text, timed, rank=1)
+        yield stated(Section.SURE, text + _untimed(timed, device), timed, rank=1)
     judged = advice.leaner if advice.best is advice.baseline else advice.best
     yield _convergence(advice, judged)
+    yield from _no_faster(advice)
     for candidate in advice.unproven[:1]:
         assert candidate.speed
         name, speed = words.whole_name(candidate.runs.first), times(candidate.speed.median)
@@ -127,6 +131,31 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if device.kind.is_host and "autocast" in values:
         text = "The convergence runs emulated CUDA's autocast, which keeps more in fp32."
         yield Statement(Section.SURE, text, rank=6)
+
+
+def _untimed(timed: Result, device: DeviceResults) -> str:
+    """A recipe that has no speed cannot win, so the reader must hear of it."""
+    left = [r for r in device.results if r.group == timed.group and r.record.status == "skipped"]
+    if timed.built_in != "training_step" or not left:
+        return ""
+    are_slow = all("max_call_s" in str(result.record.reason) for result in left)
+    precisions = listed(list(dict.fromkeys(map(common.precision, left))))
+    return f" Steps in {precisions} were {'too slow to time' if are_slow else 'skipped'}."
+
+
+def _no_faster(advice: Advice) -> Iterator[Statement]:
+    """Where fp32 wins, what it won against."""
+    sound = (c for c in advice.candidates if c.matches and not c.runs.emulated)
+    others = grouped(sound, lambda candidate: words.recipe_name(candidate.runs.first))
+    others.pop("fp32", None)
+    if others and advice.best is advice.baseline:
+        names = [
+            f"{name} ({times(first.speed.median)})" if first.speed else name
+            for name, (first, *_) in others.items()
+        ]
+        text = f"These reach fp32's loss too, but gain no speed: {first_few(names, 3)}."
+        results = tuple(key for first, *_ in others.values() for key in _results(first))
+        yield Statement(Section.SURE, text, rank=4, results=results)
 
 
 def _convergence(advice: Advice, judged: Candidate | None) -> Statement:

@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
+from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults, ids_of
 from hwbench.topics import common
+from hwbench.topics.training import words
+from hwbench.topics.training.advice import advise
 from hwbench.topics.training.trials import OUTCOMES, Runs, tasks_of
 
 
 def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
     """One row for each task, configuration and rate. Its curves are lists."""
+    advised = {advice.best.name for advice in advise(device) if advice.best}
     for task in tasks_of(device):
+        order = _most_telling_first(task.configurations, advised)
         for runs in (part for whole in task.configurations for part in whole.by_lr()):
             yield {
                 "task": task.name,
@@ -22,15 +27,27 @@ def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
                 "precision": common.precision(runs.first),
                 "seeds": len(runs.results),
                 **{outcome: len(runs.having(outcome)) for outcome in OUTCOMES},
-                **{name: runs.mean(name) for name in ("final_loss", "trivial_loss")},
-                **{name: runs.mean(name) for name in ("control_loss", "margin_pct")},
+                "trivial_loss": runs.mean("trivial_loss"),
                 "seconds_to_target": runs.median("seconds_to_target"),
                 "results": ids_of(runs.results),
-                "timed": not runs.emulated,
+                "place": order.index(runs.name),
                 "curve": _band(runs),
                 "deaths": _deaths(runs),
                 "disturbed": runs.disturbed,
             }
+
+
+def _most_telling_first(configurations: list[Runs], advised: set[str]) -> list[str]:
+    """For a chart with room for few: fp32, the advice and the failures, and each recipe once."""
+
+    def standing(runs: Runs) -> tuple[bool, bool, bool, int]:
+        is_sound = len(runs.having("matches")) == len(runs.results)
+        is_wide = words.recipe_name(runs.first) == "fp32"
+        return not is_wide, runs.name not in advised, is_sound, len(words.recipe_name(runs.first))
+
+    ordered = sorted(configurations, key=standing)
+    recipes = grouped(ordered, lambda runs: runs.first.values.get("recipe")).values()
+    return list(dict.fromkeys(runs.name for runs in [*(own[0] for own in recipes), *ordered]))
 
 
 def _band(runs: Runs) -> list[tuple[float, float, float, float]]:

@@ -25,7 +25,6 @@ def _advice(advice: Advice, device: DeviceResults) -> dict[str, Any]:
         "subject": advice.subject,
         "tasks": [task.name for task in advice.tasks],
         "choice": choice(advice),
-        "best": advice.best and advice.best.name,
         "baseline": advice.baseline and advice.baseline.name,
         "timed_on": advice.timed_on and words.model_name(advice.timed_on),
         "candidates": [_candidate(candidate, advice) for candidate in advice.candidates],

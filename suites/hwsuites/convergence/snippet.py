@@ -7,6 +7,7 @@ from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import (
     FIRST_LOSS_SCALE,
     TORCH_FLAGS,
+    USUAL_EPS,
     Configuration,
     is_for_embeddings,
 )
@@ -25,6 +26,11 @@ def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
         module, maker = "torch", f"optim.{configuration.rule.class_name}"
     options = {key: repr(value) for key, value in configuration.options.items()} | {"lr": "lr"}
     options.pop("seed", None)
+    if module in ("torch", "hwoptim"):
+        # These are their defaults. Another class may have others.
+        options.pop("betas", None)
+        if configuration.eps == USUAL_EPS and not is_for_embeddings(configuration.optimizer):
+            options.pop("eps", None)
     if parts.fp32_state:
         options["state_dtype"] = _DTYPES["fp32"]
     keywords = ", ".join(f"{key}={value}" for key, value in options.items())

@@ -50,7 +50,8 @@ export function convergenceView() {
       task &&
         kept(rows).length > 0 && [
           atOneRate(rows, precision, advice),
-          sideBySide(outcomes(task, kept(rows)), nanCauses(task, kept(task.causes))),
+          outcomes(task, kept(rows)),
+          nanCauses(task, kept(task.causes)),
         ],
       findingsPanel(findings.convergence, keeps),
       resultTables(device.value, "convergence", keeps),
@@ -109,23 +110,21 @@ function advicePanel(advice, candidates) {
 
 // The curves that tell the story: fp32, what is advised, the failures, and one that the reader adds.
 function atOneRate(every, precision, advice) {
+  const failures = (rows) => rows.reduce((sum, row) => sum + row.seeds - row.matches, 0);
+  const rates = grouped(every, (row) => String(row.lr));
+  const [[hardest]] = [...rates].sort(([, a], [, b]) => failures(b) - failures(a));
   const lr = oneOf(
     "lr",
     "Learning rate",
-    every.map((row) => String(row.lr)),
+    rates.map(([rate]) => rate),
+    hardest,
   );
   const rows = every.filter(
     (row) =>
       String(row.lr) === lr.value &&
       (precision.keeps(row.precision) || row.name === advice?.baseline),
   );
-  const standing = (row) =>
-    [advice?.baseline, advice?.best].includes(row.name) ? 0 : row.matches < row.seeds ? 1 : 2;
-  const recipes = grouped(
-    [...rows].sort((a, b) => standing(a) - standing(b) || a.name.length - b.name.length),
-    (row) => row.name.split(" ")[0],
-  );
-  const usual = recipes.map(([, [first]]) => first).slice(0, MOST_CURVES);
+  const usual = [...rows].sort((a, b) => a.place - b.place).slice(0, MOST_CURVES);
   const others = rows.filter((row) => !usual.includes(row)).map((row) => [row.name, row.name]);
   const added = choice("curve", "Also draw", [["", "Nothing"], ...others]);
   const drawn = [...usual, ...rows.filter((row) => row.name === added.value)];
@@ -219,7 +218,7 @@ function outcomes(task, rows) {
   const rates = unique(rows.map((row) => row.lr));
   const cell = (row) => {
     if (!row) return { text: "not run", draw: () => missing("not run") };
-    const value = 100 * (1 - row.matches / row.seeds);
+    const value = row.seeds - row.matches;
     const kinds = Object.entries({
       NaN: row["non-finite"],
       diverged: row.diverged,
@@ -227,7 +226,7 @@ function outcomes(task, rows) {
     });
     const failures = kinds.filter(([, count]) => count).map(([kind, count]) => `${count} ${kind}`);
     const text = `${failures.join(", ") || "none"} of ${row.seeds}`;
-    const style = `--heat: ${value && 15 + 0.45 * value}%`;
+    const style = `--heat: ${value && 15 + (45 * value) / row.seeds}%`;
     const draw = () => el("span", { class: "heat", style }, figure(text, row.results));
     return { text, value, note: text, results: row.results, draw };
   };
@@ -235,7 +234,7 @@ function outcomes(task, rows) {
     name,
     ...rates.map((lr) => cell(own.find((row) => row.lr === lr))),
   ]);
-  const columns = rates.map((lr) => ({ header: `lr ${lr}`, unit: "% of seeds", numeric: true }));
+  const columns = rates.map((lr) => ({ header: `lr ${lr}`, numeric: true }));
   const hint = `Runs of ${task.name} that went NaN, diverged, or ended with a worse loss than fp32.`;
   const naming = { header: "recipe and kernel", wrap: true };
   return panel(

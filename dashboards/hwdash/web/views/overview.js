@@ -11,13 +11,14 @@ import { colourOf, deviceLook, deviceName } from "hwdash/looks.js";
 import { table } from "hwdash/table.js";
 
 const USUAL_JOB = "AdamW step in bf16 on gpt2";
-// Statements past this rank are one step away, and sooner where several cards share the screen.
-const LAST_RANK = { alone: 6, together: 3 };
+// Statements past this rank are one step away.
+const LAST_RANK = 6;
+// Where several cards share the screen, the rest of each would push "Who is fastest" off it.
+const BRIEF = ["Use", "Avoid", "Problems"];
 
 export function overviewView() {
   const picked = pickedDevices();
-  const lastRank = picked.value.length === 1 ? LAST_RANK.alone : LAST_RANK.together;
-  const cards = picked.value.map((device) => deviceCard(device, lastRank));
+  const cards = picked.value.map((device) => deviceCard(device, picked.value.length === 1));
   return {
     controls: [picked.node],
     body:
@@ -27,9 +28,11 @@ export function overviewView() {
   };
 }
 
-function deviceCard(device, lastRank) {
+function deviceCard(device, isAlone) {
   const newest = runs.get(device.runs.at(-1));
-  const leads = (own) => own.rank <= lastRank || own.command;
+  const isBrief = !isAlone && device.answer.some((own) => own.section === "Use");
+  const leads = (own) =>
+    isBrief ? BRIEF.includes(own.section) && own.rank <= 1 : own.rank <= LAST_RANK || own.command;
   const lesser = device.answer.filter((own) => !leads(own));
   const hosts = device.hosts > 1 && ` Its runs are from ${device.hosts} hosts that took turns.`;
   return el("section", { class: "panel card", style: `--colour: ${deviceLook(device).colour}` }, [
@@ -42,7 +45,7 @@ function deviceCard(device, lastRank) {
       folded(`The ${counted(newest.missing.length, "case")} that did not run`, () =>
         table("Missing cases", [{ header: "case", wrap: true }, { header: "why" }], newest.missing),
       ),
-    folded(lesser.length > 0 ? "More, and the runs behind this" : "The runs behind this", () =>
+    folded(isBrief ? "How sure this is, and the rest" : "More, and the runs behind this", () =>
       el("div", { class: "stack" }, [
         statements(lesser),
         device.runs.map((id) => quiet(runs.get(id).facts.map((fact) => [fact, el("br")]))),
