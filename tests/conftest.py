@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from hwbench.cli import terminal
 from hwbench.cli.app import main
 from hwbench.hardware.limits import allowed_cpus
 from hwbench.running.switches import current_switches, switched_to
@@ -74,6 +75,7 @@ def any_device(request):
 def cli(monkeypatch, capsys, tmp_path):
     """Call the command line in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(terminal.stdout, "_width", 200)
 
     def call(*arguments):
         monkeypatch.setattr("sys.argv", ["hwbench", *map(str, arguments)])

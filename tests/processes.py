@@ -11,7 +11,7 @@ SOURCE_ROOTS = [CHECKOUT / root for root in ("", "optimizers", "suites", "dashbo
 
 def environment(*first_on_path, **variables):
     path = [*first_on_path, *SOURCE_ROOTS, *filter(None, [os.environ.get("PYTHONPATH")])]
-    only_ours = ("TRITON_INTERPRET", "PYTEST_XDIST_WORKER")
+    only_ours = ("TRITON_INTERPRET", "PYTEST_XDIST_WORKER", "COLUMNS")
     inherited = {name: value for name, value in os.environ.items() if name not in only_ours}
     return inherited | {"PYTHONPATH": os.pathsep.join(map(str, path))} | variables
 

@@ -73,11 +73,11 @@ def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: " ".join(p.opts[0] for p in c.params) for name, c in commands.items()} == {
         "run": "suite --device --select --out --budget --resume --dry-run --optimizer --model "
-        "--workload --ray",
-        "advise": "paths",
+        "--workload --ray --details",
+        "advise": "paths --details",
         "list": "",
         "info": "",
-        "show": "path",
+        "show": "path --select --details",
         "export": "path --format --out",
         "plot": "paths --out --format",
         "dashboard": "paths --out",

@@ -57,7 +57,7 @@ def loss_curves(data: pd.DataFrame) -> Figure:
         panel.set_ylim(lowest - margin, top + margin)
         panel.set(xlabel="Step", ylabel="Loss (lower is better)")
         panel.grid()
-        panel.legend(loc="upper right", fontsize=7)
+        panel.legend(loc="upper right", fontsize=7, frameon=True, edgecolor="none")
     return figure
 
 

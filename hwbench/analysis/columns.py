@@ -12,11 +12,6 @@ from hwbench.store.schema import MetricSpec
 from hwbench.topics import common
 
 _UNDECLARED = MetricSpec("", "neither")
-_AXIS_MEANINGS = {
-    "impl": "Whose kernel it is.",
-    "mode": "How a matrix product sums: `strict` in fp32 throughout, `reduced` as torch's default.",
-    "recipe": "The dtype, and how the weights are kept and updated.",
-}
 
 
 def columns_for(results: Sequence[Result], topic: Topic) -> list[Column]:
@@ -55,7 +50,7 @@ def _axis_column(axis: str) -> Column:
     def cell(result: Result) -> Cell:
         return Cell(str(result.record.axes.get(axis, "")))
 
-    return Column(axis, _AXIS_MEANINGS.get(axis, ""), cell, numeric=False)
+    return Column(axis, common.AXIS_MEANINGS.get(axis, ""), cell, numeric=False)
 
 
 def _declared_columns(name: str, results: Sequence[Result]) -> Iterator[Column]:

@@ -35,9 +35,9 @@ def selected(devices: Sequence[DeviceResults], wanted: dict[str, list[str]]) -> 
                 raise InputError(f"no device's name has {quote(part)} in it. They are: {names}")
         kept = [device for device in kept if any(_is_called(device, part) for part in parts)]
     rows = [_selectable(result) for device in kept for result in device.results]
-    names = dict.fromkeys([DEVICE, "benchmark", "status", *(name for row in rows for name in row)])
+    axes = dict.fromkeys([DEVICE, "benchmark", "status", *(name for row in rows for name in row)])
     for given, values in (pair for pair in wanted.items() if pair[0] != DEVICE):
-        axis = choose(given, names, "axis")
+        axis = choose(given, axes, "axis")
         present = dict.fromkeys(row[axis] for row in rows if axis in row)
         chosen = [_chosen(value, list(present), axis) for value in values]
         narrowed = (

@@ -22,7 +22,7 @@ from hwbench.wording import counted
 
 LINES, COLUMNS = 40, 100
 _GUTTER = 11
-_CODE_RANK, _MOST_ON_A_FLEET = 2, 6
+_CODE_RANK, _LAST_MAIN_RANK, _MOST_ON_A_FLEET = 2, 3, 6
 _STYLES = {Section.USE: "bold green", Section.AVOID: "bold yellow", Section.PROBLEMS: "bold red"}
 
 
@@ -106,8 +106,10 @@ def _fitted(
         return lines
 
     def fits(kept: list[_Part], blocks: int) -> bool:
-        # A narrow terminal shows the same statements, on more lines.
-        return sum(_height(x.text) for x in laid_out(kept, blocks)) <= room * COLUMNS / _width()
+        # A narrow terminal still gets the main statements, on more lines.
+        is_main = len(devices) == 1 and all(part.rank <= _LAST_MAIN_RANK for part in kept)
+        most = room * COLUMNS / _width() if is_main else room
+        return sum(_height(x.text) for x in laid_out(kept, blocks)) <= most
 
     kept = [part for part in parts if part.rank == 0]
     blocks = next((count for count in range(len(titles), 0, -1) if fits(kept, count)), 1)

@@ -78,6 +78,11 @@ SWITCH = Column(
     numeric=False,
 )
 # A case's label leaves these axes out.
+AXIS_MEANINGS = {
+    "impl": "Whose kernel it is.",
+    "mode": "How a matrix product sums: strict is in fp32 throughout, reduced is torch's default.",
+    "recipe": "The dtype, and how the weights are kept and updated.",
+}
 AXES_WITH_A_COLUMN = {
     "state_dtype": Column(
         "state",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -210,10 +211,17 @@ def test_nothing_is_left_running(project, ending, status):
     assert process.returncode == status
 
 
+def test_the_count_of_progress_moves_with_each_pass(project):
+    suite = project.suite(["good"], n=[1, 2, 3, 4])
+    suite.write_text(suite.read_text().replace("[settings]", "[settings]\npasses = 2"))
+    counts = re.findall(r"^\[(\d)/4\]", project.run(suite).stderr, re.MULTILINE)
+    assert list(map(int, counts)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
 def test_a_dry_run_lists_cases_and_writes_nothing(project):
     finished = project.run(project.suite(["good", "huge"], n=[1, 2]), "--dry-run")
-    assert finished.stdout.count("impl=good") == finished.stdout.count("will not fit") == 2
-    assert "4 cases on" in finished.stdout
+    assert finished.stdout.count("impl=good") == 2
+    assert "Left out: 2 will not fit\n2 cases on" in finished.stdout
     assert not (project.folder / "hwbench-runs").exists()
 
 

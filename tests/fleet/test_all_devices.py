@@ -34,7 +34,7 @@ def test_the_cards_work_at_once_and_one_command_resumes_them_all(site):
 
     (site.folder / "hold-oak").unlink()
     advice = shlex.split(interrupted.stderr.rpartition("To go on: hwbench run")[2])
-    resumed = site.finish(site.start(*advice, **two_cards))
+    resumed = site.finish(site.start(*advice, "--details", **two_cards))
     assert resumed.returncode == 0, resumed.stderr
     assert "other GPUs' workers shared the host" in resumed.stdout
     for run, spec in zip(site.runs().values(), ["cuda:0", "cuda:1"], strict=True):
@@ -105,7 +105,11 @@ def fake(monkeypatch, tmp_path):
                 return Failure(ENGINE, "crashed", "the card fell off the bus")
             return [bare_record(case, "ok") for case in task.cases]
 
-        call = stop = lambda *_: None
+        def call(self, function):
+            return {}
+
+        def stop(self):
+            pass
 
     monkeypatch.setattr(host, "Worker", FakeWorker)
     monkeypatch.setattr("hwbench.cli.report.write_report", lambda *_: [])

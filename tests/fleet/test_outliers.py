@@ -53,9 +53,10 @@ def test_show_names_the_slow_card_within_its_own_class(cli, tmp_path):
         write_run(tmp_path, records, "H100, 700 W", name, card=name, spec="cuda:2")
     for name in "de":
         write_run(tmp_path, probes(1.6), "H100, 350 W", name, card=name, spec="cuda:0")
-    shown = cli("show", tmp_path)
+    assert "#hot (cuda:2) is an outlier" in cli("show", tmp_path).stdout.partition("\n\n")[0]
+    shown = cli("show", tmp_path, "--details")
     assert shown.returncode == 0
-    assert shown.stdout.partition("\nFleet\n")[2].strip().splitlines() == [
+    assert shown.stdout.rpartition("\nFleet\n")[2].strip().splitlines() == [
         "- 2 × H100, 350 W: not compared, as that takes 3 with a like, undisturbed case.",
         "- 4 × H100, 700 W: 1 outlier.",
         "- Warning: #hot (cuda:2) is an outlier: bandwidth takes 1.30x the usual time "

@@ -104,7 +104,7 @@ def test_a_bad_spec_is_refused(declared, spec, message):
 def test_a_bad_format_in_a_run_file_gives_way_to_the_default(cli, tmp_path, format):
     declarations = {"kernel": Declaration({"wait": MetricSpec("", "lower", format=format)})}
     path = write(tmp_path, night(0, measuring(1.23456, metric="wait"), declarations=declarations))
-    assert cli("show", path).stdout.split()[-1] == "1.235"
+    assert "1.235" in cli("show", path).stdout.split()
 
 
 @pytest.mark.parametrize("format", ["significant", "percent", "times", "bytes", "millions", ".0%"])

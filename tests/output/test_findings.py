@@ -26,9 +26,9 @@ KIB, MIB = 1 << 10, 1 << 20
 def show(cli, tmp_path):
     def show(records, **device):
         write_run(tmp_path, records, **device)
-        finished = cli("show", tmp_path)
+        finished = cli("show", tmp_path, "--details")
         assert finished.returncode == 0
-        return finished.stdout
+        return " ".join(finished.stdout.split())
 
     return show
 
@@ -176,20 +176,30 @@ def test_a_strict_mode_that_was_not_obeyed_is_a_warning(show):
 def test_a_switch_that_changes_only_the_speed_is_reported(show):
     slow = product("square-256", "no-split-k", 2e-4, 0.3, effect="no effect")
     slow.metrics["mode_speedup_high"] = Metric(0.32, "x", "higher")
-    assert "changes no bit of 1 product, but gives 0.30x the speed" in show([slow])
+    assert "changes no bit of 1 product, but gives 0.30x the speed" in show([slow], spec="cuda:0")
+
+
+def test_a_switch_that_a_cpu_lacks_gains_nothing_there(show):
+    lucky = product("square-256", "reduced", 2e-4, 1.14, effect="no effect")
+    lucky.metrics["mode_speedup_low"] = Metric(1.1, "x", "higher")
+    shown = show([lucky])
+    assert "Does not matter here" in shown
+    assert "gives 1.14x" not in shown
 
 
 def test_a_later_emulation_leaves_the_measured_products_in_place(cli, tmp_path):
     write_run(tmp_path, PRODUCTS[3:5])
     write_run(tmp_path, PRODUCTS[5:], run_id="run-2", day=2)
-    shown = cli("show", tmp_path).stdout
+    shown = cli("show", tmp_path, "--details").stdout
     assert "- fp16 reduced changes" in shown
     assert "- Emulated fp16 reduced changes" in shown
 
 
-def test_a_narrow_terminal_keeps_a_products_rate_and_error(show, monkeypatch):
+def test_a_narrow_terminal_keeps_a_products_rate_and_error(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(terminal.stdout, "_width", 60)
-    lines = [" ".join(line.split()) for line in show(PRODUCTS).splitlines()]
+    write_run(tmp_path, PRODUCTS)
+    shown = cli("show", tmp_path, "--details").stdout
+    lines = [" ".join(line.split()) for line in shown.splitlines()]
     heading = lines.index("mm long-k-64x16k")
     assert lines[heading + 2] == "fp16 reduced torch 1.00 100 3.0e-04"
 
@@ -253,7 +263,7 @@ def test_any_value_that_the_format_allows_can_be_shown(cli, tmp_path, value):
     write_run(tmp_path, records, details=vendor_details("NVIDIA H200"))
     assert cli("dashboard", tmp_path, "--out", "page.html").returncode == 0
     assert "bandwidth" in plots(cli, tmp_path)
-    assert "Findings" in cli("show", tmp_path).stdout
+    assert "Findings" in cli("show", tmp_path, "--details").stdout
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ BUILT_IN = [entry for entry in REGISTRY.values() if entry.built_in]
 # The engine's own axes, and the detail by which any case picks its ceiling and its vendor's peak.
 ENGINES_OWN = {"impl", "cache", GRAPH_AXIS, "precision", *ENGINE_METRICS}
 # Names that mean something else in these files.
-HOMONYMS = {"analysis/page/sortable.py": {"rows"}, "cli/run_command.py": {"seconds"}}
+HOMONYMS = {"analysis/page/sortable.py": {"rows"}, "cli/dry_run.py": {"seconds"}}
 NEW_TOPIC = """
 from hwbench.results.columns import metric_column
 from hwbench.results.finding import Finding
@@ -91,7 +91,7 @@ def new_topic(monkeypatch, tmp_path):
 def test_one_file_gives_a_benchmark_its_columns_and_its_finding(cli, tmp_path, new_topic):
     metrics = {"median_ms": 2, "gb_per_s": 5, "swaps": 1200}
     path = write_run(tmp_path, [made_up("sort", {"impl": "heap"}, metrics)])
-    shown = " ".join(cli("show", path).stdout.split())
+    shown = " ".join(cli("show", path, "--details").stdout.split())
     assert re.search(r"ms swaps made GB/s \S+ heap 2\.00 1,200 5\.00", shown)
     assert "- Sorting takes 1200 swaps." in shown
     (device,) = content_of(cli, path)["devices"]

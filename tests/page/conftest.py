@@ -2,6 +2,7 @@ import pytest
 
 from hwbench.cli.report import write_dashboard
 from tests.page.browser import Tab, chromium
+from tests.page.fleet import everything, steps, with_metrics, write_night, write_nights
 
 
 @pytest.fixture(scope="module")
@@ -24,3 +25,14 @@ def visit(browser, tmp_path):
     for tab in tabs:
         tab.context.close()
         assert tab.problems == []
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    """B is 4 times as fast as A, and C 8 times. C lacks a case, and B has a disturbed one."""
+    folder = tmp_path / "runs"
+    write_nights(folder, "A", 12, everything())
+    first, *others = everything(4, watts=100)
+    write_night(folder, "B", [with_metrics(first, cpu_wait_pct=40), *others], day=11)
+    write_night(folder, "C", list(steps(8, watts=400))[1:], day=11)
+    return folder

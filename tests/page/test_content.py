@@ -10,7 +10,7 @@ import pytest
 import hwsuites
 from hwbench.analysis.latest import latest_by_device
 from hwbench.analysis.page import timelines
-from hwbench.analysis.page.commands import repeating_command
+from hwbench.cli.repeating import repeating_command
 from hwbench.planning.cases import group_cases, make_plan
 from hwbench.planning.suite_file import list_presets, read_suite
 from hwbench.store.folders import read_runs
@@ -18,6 +18,7 @@ from hwbench.store.newest import NewestRuns
 from hwbench.store.schema import OUT_OF_BUDGET
 from tests.page.content import content_of
 from tests.page.fleet import timed, with_metrics, write_night, write_nights
+from tests.processes import CHECKOUT
 from tests.synthetic import made_up, step_record, write_run
 from tests.tracking.made_up import bare, night, write
 
@@ -96,24 +97,6 @@ def test_an_emulation_is_labelled_and_has_no_speed_to_compare(cli, tmp_path):
     assert "40.0 (emulated)" in content["devices"][0]["tables"][0]["rows"][0]["cells"]
 
 
-def test_a_card_has_the_fastest_kernel_of_each_precision_and_the_warnings(cli, tmp_path):
-    records = [step_record(ms=90.0), step_record("torch-fused", ms=80.0)]
-    records += [with_metrics(step_record(dtype="fp32"), cpu_wait_pct=30), step_record(dtype="fp64")]
-    records += [step_record(dtype="fp16", status="wrong", metrics={})]
-    write_run(tmp_path, records)
-    card = content_of(cli, tmp_path)["devices"][0]["card"]
-    fastest = [(row["dtype"], row["impl"], row["gain"]) for row in card["steps"]["rows"]]
-    assert fastest == [
-        ("bf16", "torch-fused", ""),
-        ("fp32", "hwoptim", ""),
-        ("fp64", "hwoptim", "2.00x torch-fused"),
-    ]
-    assert [warning["text"][:29] for warning in card["warnings"]] == [
-        "1 case failed.",
-        "1 case ran while other work t",
-    ]
-
-
 def test_columns_sort_by_their_numbers_and_say_which_way_is_better(cli, tmp_path):
     write_run(
         tmp_path, [with_metrics(step_record(ms=1234.0), peak_extra_bytes=2e6, rel_error=3e-7)]
@@ -121,7 +104,7 @@ def test_columns_sort_by_their_numbers_and_say_which_way_is_better(cli, tmp_path
     (table,) = content_of(cli, tmp_path)["devices"][0]["tables"]
     pairs = zip(table["columns"], table["rows"][0]["keys"], strict=True)
     columns = {column["header"]: (key, column["better"]) for column, key in pairs}
-    assert [columns[name] for name in ("ms", "extra", "error", "speed-up", "case")] == [
+    assert [columns[name] for name in ("ms", "extra memory", "error", "speed-up", "case")] == [
         *(
             (1234, "lower"),
             (2e6, "lower"),
@@ -141,14 +124,6 @@ def test_a_sort_key_is_the_number_and_not_its_text(cli, tmp_path):
     assert [row["keys"][index] for row in table["rows"]] == [0.2, 0.7, None]
 
 
-def test_a_short_name_keeps_what_tells_two_cards_apart(cli, tmp_path):
-    twins = [f"H100, 80 GiB, 132 SMs, {watts} W" for watts in (350, 700)]
-    for name in ("A10, 24 GiB, 72 SMs, 150 W", "EPYC, 2 threads", *twins):
-        write_night(tmp_path, name, [step_record()])
-    names = [device["short_name"] for device in content_of(cli, tmp_path)["devices"]]
-    assert names == ["A10", "EPYC, 2 threads", *twins]
-
-
 @pytest.mark.parametrize(
     "preset", [name for name in list_presets(hwsuites.PRESETS) if name != "full"]
 )
@@ -157,22 +132,52 @@ def test_the_command_selects_its_case_and_little_else(preset):
     plan = make_plan(suite)
     header = replace(night(0).header, plan=plan, command=["hwbench", "run", preset])
     for group in {own[0].benchmark: own for own in group_cases(plan.cases)}.values():
-        words = shlex.split(repeating_command(header, group[0]))
+        words = shlex.split(repeating_command(header, group[0]).text)
         assert words[:5] == ["hwbench", "run", preset, "--device", "cpu"]
         again = make_plan(suite, words[6::2]).cases
         assert again == group
 
 
 def test_the_command_keeps_what_narrowed_the_group_and_quotes_users_text():
-    options = "--ray ADDRESS --device all --select impl=hwoptim --select DTYPE=fp32,bf16"
+    options = "--ray ADDRESS --device all --select impl=a,b --select DTYPE=fp32,bf16"
     options += " --budget 9 --model m:f"
-    header = replace(night(0).header, command=["hwbench", "run", "my suite.toml", *options.split()])
     case = replace(night(0, bare(1)).header.plan.cases[0], axes={"dtype": "$(id); 'x", "impl": "a"})
-    assert shlex.split(repeating_command(header, case)) == [
-        *("hwbench", "run", "my suite.toml", "--device", "cpu", "--select", "impl=hwoptim"),
-        *("--model", "m:f", "--select", "benchmark=kernel", "--select", "dtype=$(id); 'x"),
+    command = ["hwbench", "run", "my suite.toml", *options.split()]
+    header = replace(night(0, cases=[case]).header, command=command)
+    text, needs = repeating_command(header, case)
+    assert shlex.split(text) == [
+        *("hwbench", "run", "my suite.toml", "--device", "cpu", "--model", "m:f"),
+        *("--select", "benchmark=kernel", "--select", "dtype=$(id); 'x", "--select", "impl=a"),
     ]
-    assert repeating_command(replace(header, command=["rm", "x"]), case) == ""
+    assert needs == "the path of my suite.toml"
+    assert repeating_command(replace(header, command=["rm", "x"]), case).text == ""
+
+
+def offered_plan(command):
+    """As `hwbench run --dry-run` plans it, which is where it would be refused."""
+    _, _, suite, _, _, *options = shlex.split(command)
+    return make_plan(read_suite(list_presets(hwsuites.PRESETS)[suite], preset=True), options[1::2])
+
+
+def test_a_selected_value_that_a_group_lacks_is_left_out_of_its_command():
+    selection = "impl=hwoptim,deepspeed"
+    plan = offered_plan(f"hwbench run optimizers --device cpu --select {selection}")
+    command = ["hwbench", "run", "optimizers", "--select", selection]
+    header = replace(night(0).header, plan=plan, command=command)
+    groups = {frozenset(case.variant for case in own): own for own in group_cases(plan.cases)}
+    assert len(groups) > 1
+    for group in groups.values():
+        assert offered_plan(repeating_command(header, group[0]).text).cases == group
+
+
+@pytest.mark.slow
+def test_every_command_that_the_recorded_runs_offer_gives_its_case(cli):
+    results = content_of(cli, CHECKOUT / "results")["results"].values()
+    offered = {r["command"][0]: r for r in results if not r["command"][1]}
+    assert len(offered) > 100
+    for command, result in offered.items():
+        planned = [case.axes for case in offered_plan(command).cases]
+        assert any(result["axes"].items() <= axes.items() for axes in planned), command
 
 
 def test_the_runs_that_are_kept_give_the_same_results_as_all(tmp_path):

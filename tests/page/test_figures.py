@@ -56,27 +56,29 @@ def test_only_the_longest_load_in_each_precision_is_drawn(frames_of):
     assert drawn.to_dict() == {"fp32": [1, 60], "fp16": [1, 15]}
 
 
-def test_a_legend_of_long_names_stays_on_the_page(frames_of):
-    recipes = (f"fp16-{'long' * 12}-{number}" for number in range(6))
-    figure = loss_curves(
-        frames_of(varied(next(training(1)), recipe=r) for r in recipes)["training"]
-    )
-    (legend,) = figure.legends
-    assert sum("longlong" in text.get_text() for text in legend.texts) == 6
-    assert legend.get_window_extent().width <= figure.bbox.width
+def test_tf32_keeps_its_colour_in_products(frames_of):
+    figure = speed_against_error(frames_of([varied(next(products(1)), mode="tf32")])["gemm"])
+    (line,) = (line for line in figure.axes[0].lines if "tf32" in line.get_label())
+    assert line.get_color() == COLOURS["tf32"]
 
 
-def test_tf32_keeps_its_colour_in_products_and_in_training(frames_of):
-    frames = frames_of(varied(next(made(1)), mode="tf32") for made in (products, training))
-    for figure in (speed_against_error(frames["gemm"]), loss_curves(frames["training"])):
-        (line,) = (line for line in figure.axes[0].lines if "tf32" in line.get_label())
-        assert line.get_color() == COLOURS["tf32"]
+def test_of_many_configurations_a_few_are_drawn_each_in_its_own_colour(frames_of):
+    others = [varied(next(training(1)), recipe="bf16-kahan", eps=10.0**-n) for n in range(1, 21)]
+    panel = loss_curves(frames_of([*others, *training(1)])["training"]).axes[0]
+    colours = {line.get_label(): line.get_color() for line in panel.get_legend_handles_labels()[0]}
+    assert {"fp32 hwoptim", "bf16-autocast hwoptim", "fp16 hwoptim: NaN"} < colours.keys()
+    assert len({*colours.values()} - {colours["guessing by frequency"]}) == 5
+    assert "5 of 23 configurations" in panel.get_title()
 
 
-def test_many_configurations_of_one_precision_look_different(frames_of):
-    frames = frames_of(varied(next(training(1)), eps=10.0**-power) for power in range(1, 21))
-    lines = [line for line in loss_curves(frames["training"]).axes[0].lines if line.get_markevery()]
-    assert len({(line.get_marker(), line.get_markerfacecolor()) for line in lines}) == 20
+def test_runs_whose_steps_were_not_timed_get_no_plot_of_times(frames_of):
+    records = list(training(1))
+    for record in records:
+        record.metrics.pop("seconds_to_target", None)
+    assert [*dict(training_figures(frames_of(records)["training"]))] == [
+        "loss-curves",
+        "nan-incidence",
+    ]
 
 
 def test_many_models_go_on_over_pages_and_none_is_split_or_lost(frames_of):

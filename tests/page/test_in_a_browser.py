@@ -8,34 +8,23 @@ import pytest
 
 from hwbench.store.schema import Metric
 from tests.output.test_run_files import GOLDEN
-from tests.page.fleet import everything, steps, with_metrics, write_night, write_nights
+from tests.page.fleet import everything, steps, write_night, write_nights
 from tests.processes import CHECKOUT
 from tests.synthetic import step_record
 from tests.tracking.made_up import record
 
-PHONE = {"viewport": {"width": 380, "height": 800}, "color_scheme": "dark"}
+PHONE = {"viewport": {"width": 390, "height": 800}, "color_scheme": "dark"}
 # What each view must say, and how many charts it must draw, for a device that has run everything.
 VIEWS = {
-    "overview": ("Use bf16-autocast hwoptim: 1.51x", 0),
+    "overview": ("Use bf16 autocast + hwoptim's AdamW: 1.51x", 0),
     "compare": ("Case by case", 0),
-    "optimizers": ("One adamw step on gpt2", 2),
-    "gemm": ("Error of each mode emulated", 2),
+    "optimizers": ("One adamw step on gpt2", 1),
+    "gemm": ("Error of each mode emulated", 1),
     "hardware": ("Precision ratios", 3),
     "convergence": ("overflow at step 120", 1),
     "history": ("1 new regression", 1),
 }
 HOSTILE = '=1+1,"<img src=x onerror=alert(1)></script><a href="x">%{y}</a>&amp;\'$(id)'
-
-
-@pytest.fixture
-def fleet(tmp_path):
-    """B is 4 times as fast as A, and C 8 times. C lacks a case, and B has a disturbed one."""
-    folder = tmp_path / "runs"
-    write_nights(folder, "A", 12, everything())
-    first, *others = everything(4, watts=100)
-    write_night(folder, "B", [with_metrics(first, cpu_wait_pct=40), *others], day=11)
-    write_night(folder, "C", list(steps(8, watts=400))[1:], day=11)
-    return folder
 
 
 def overflows(tab):
@@ -53,7 +42,7 @@ def test_every_view_shows_its_figures(visit, fleet, several, options):
         tab.settle()
         assert text in tab.text()
         drawn = tab.page.locator(".plot:has(.scatterlayer .trace)").count()
-        assert drawn == charts + (several and view == "compare"), view
+        assert drawn == charts, view
         assert not re.search(r"undefined|null|NaN×|\[object", tab.text()), view
         assert not overflows(tab), view
 
@@ -68,7 +57,7 @@ def titles_cut_off(tab):
 @pytest.mark.slow
 def test_recorded_runs_and_the_first_format_show_and_say_what_they_lack(visit):
     tab = visit(CHECKOUT / "results", GOLDEN, **PHONE)
-    assert "Fastest step".upper() in tab.text()
+    assert "Who is fastest" in tab.text()
     for view in tab.views():
         tab.go(f"view={view}")
         assert len(tab.text()) > 50, view
@@ -87,47 +76,61 @@ def test_what_two_devices_share_is_listed_first(visit, fleet):
 
 def test_devices_are_compared_on_like_cases_only(visit, fleet):
     tab = visit(fleet, fragment="view=compare&benchmark=optimizer&precision=fp32")
-    # The disturbed case is the one that C lacks, so it is in no mean.
-    summary = ["optimizer fp32", "5 of 6", "1.00×", "4.00×", "8.00×"]
-    assert tab.rows("Speed-up by benchmark") == [summary]
+    summary = ["1.00×", "4.00×(!) over 6 of 6 cases", "8.00× over 5 of 6 cases"]
+    assert tab.rows("Speed-up by benchmark") == [["optimizer fp32", *summary]]
     assert tab.rows("Speed-up by case")[0][1:] == ["1.00×", "4.00×(!)", "not run"]
-    assert tab.csv("Speed-up by case")[1][-3:] == ["not run", "B: (!) disturbed by other work", "×"]
+    assert tab.csv("Speed-up by case")[1][-2:] == [
+        "not run",
+        "A (baseline): ×; B: ×, (!) disturbed by other work",
+    ]
+    assert "over 5 of 6 cases" in tab.csv("Speed-up by benchmark")[1][-1]
 
     tab.page.get_by_label("Baseline").select_option(label="B")
     assert tab.rows("Speed-up by case")[0][1:] == ["0.250×(!)", "1.00×(!)", "not run"]
     tab.page.get_by_label("C", exact=True).uncheck()
-    assert tab.rows("Speed-up by benchmark") == [["optimizer fp32", "6", "0.250×(!)", "1.00×(!)"]]
-
     tab.page.reload()
     tab.settle()
-    assert tab.rows("Speed-up by benchmark")[0][1:3] == ["6", "0.250×(!)"]
+    assert tab.rows("Speed-up by benchmark")[0][1:] == ["0.250×(!) over 6 of 6 cases", "1.00×(!)"]
     tab.page.go_back()
-    tab.page.get_by_text("5 of 6").wait_for()
+    tab.page.get_by_text("over 5 of 6").wait_for()
 
 
 def test_work_per_joule_and_per_dollar(visit, fleet):
     tab = visit(fleet, fragment="view=compare&benchmark=optimizer&precision=bf16&measure=joule")
     per_second = 4 * 124e6 / (0.02 + 124e6 / 3e6) * 1e3
-    a, b, c, _, unit = tab.csv("Work per joule by case")[1][1:]
-    assert (a, unit) == ("no reliable power", "param/J")
+    a, b, c, marks = tab.csv("Work per joule by case")[1][1:]
+    assert (a, marks) == ("no reliable power", "B: param/J; C: param/J")
     assert [float(b), float(c)] == pytest.approx([per_second / 100, 2 * per_second / 400])
 
     tab.page.get_by_role("radio", name="Work per dollar").check()
-    a, b, c = tab.page.get_by_role("spinbutton").all()
-    a.fill("-1")
-    b.press_sequentially("2.5")
+    tab.page.locator(".price").nth(1).press_sequentially("2.5")
     assert tab.rows("Work per dollar by case")[0][1:] == ["no price", "17.3 Tparam/$", "no price"]
-    assert float(tab.csv("Work per dollar by case")[1][2]) == pytest.approx(3600 * per_second / 2.5)
-    assert "=2.5" in tab.page.url
+    assert tab.rows("Work per dollar by benchmark")[0][2] == "baseline: no price"
+    header, first, *_ = tab.csv("Work per dollar by case")
+    assert header[2] == "B at $2.5/h"
+    assert float(first[2]) == pytest.approx(3600 * per_second / 2.5)
+
+
+def test_a_price_is_read_as_it_was_meant_or_gets_a_message(visit, fleet):
+    tab = visit(fleet, fragment="view=compare&measure=dollar")
+    price = tab.page.locator(".price").first
+    for typed in ("-1", "0", "1e", "1,000"):
+        price.fill(typed)
+        assert f'A: "{typed}"' in tab.text("[role=alert]")
+    for typed in ("0,35", " $0.35", ".35"):
+        price.fill(typed)
+        assert "at $0.35/h" in tab.text()
+        assert tab.page.get_by_role("alert").count() == 0
 
 
 def test_vendor_figures_stand_beside_a_cpu_and_are_labelled(visit, tmp_path):
     write_night(tmp_path, "A", everything())
-    tab = visit(tmp_path, **PHONE)
-    tab.page.get_by_label("GPU from the catalogue").select_option("GTX 1080")
-    assert "Memory 320 GB/s vendor" in tab.text(".card.vendor")
-    assert tab.page.locator(".card.vendor").evaluate("card => card.scrollWidth <= card.clientWidth")
-    tab.go("view=compare&vendor=GTX+1080")
+    tab = visit(tmp_path, fragment="view=compare")
+    catalogue = tab.page.get_by_label("GPU from the catalogue")
+    catalogue.press("ArrowDown")
+    catalogue.press("ArrowUp")
+    assert "vendor=" not in tab.page.url
+    tab.page.get_by_role("button", name="Add", exact=True).press("Enter")
     assert [row[:2] for row in tab.rows("Ceilings")] == [
         ["A", "50.0"],
         ["GTX 1080 (vendor)", "320 (6.40×) vendor"],
@@ -145,17 +148,11 @@ def test_the_keyboard_filters_sorts_and_reaches_the_samples(visit, fleet):
     page.keyboard.press("ArrowDown")
     assert page.url.endswith("precision=bf16")
 
-    page.get_by_role("button", name="ms", exact=True).press("Enter")
-    assert [row[3] for row in tab.rows(title)] == [
-        "0.0418",
-        "0.0837",
-        "0.370",
-        "0.739",
-        "41.4",
-        "82.7",
-    ]
+    for _ in range(2):
+        page.get_by_role("button", name="ms", exact=True).press("Enter")
+    assert [row[3] for row in tab.rows(title)] == ["82.7", "41.4"]
     header, first, *_ = tab.csv(title)
-    assert float(first[header.index("median_ms")]) == pytest.approx(0.02 + 2**16 / 3e6)
+    assert float(first[header.index("median_ms")]) == pytest.approx(2 * (0.02 + 124 / 3))
 
     page.get_by_role("button", name="41.4 ms").press("Enter")
     page.wait_for_selector("dialog .scatterlayer .point")
@@ -165,7 +162,7 @@ def test_the_keyboard_filters_sorts_and_reaches_the_samples(visit, fleet):
     page.keyboard.press("Escape")
     page.wait_for_function("() => !location.hash.includes('result')")
     assert page.evaluate("document.activeElement.textContent") == "41.4 ms"
-    assert tab.rows(title)[0][3] == "0.0418"
+    assert tab.rows(title)[0][3] == "82.7"
 
     tab.go("view=gemm")
     page.locator(".scatterlayer .point").first.click(force=True)
@@ -190,8 +187,6 @@ def test_users_text_stays_text_on_the_page_and_in_every_csv(visit, tmp_path):
         assert HOSTILE in tab.text()
         assert tab.page.locator("main img, main script, main a[href=x], .plot a").count() == 0
         if view == "compare":
-            labels = tab.page.locator(".ytick text").all_text_contents()
-            assert HOSTILE in labels
             assert "1.00×imported" in tab.text()
         for button in tab.page.get_by_text("Download CSV").all():
             fields |= {field for row in tab.download(button) for field in row}

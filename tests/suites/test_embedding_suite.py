@@ -10,6 +10,7 @@ import torch
 import hwoptim
 from hwbench import Case
 from hwbench.analysis.latest import latest_by_device
+from hwbench.analysis.notes import notes_on
 from hwbench.analysis.tables import device_tables
 from hwbench.errors import UnavailableError
 from hwbench.store.runfile import read_run
@@ -135,4 +136,4 @@ def test_a_speed_up_over_a_stalling_peer_is_marked(tmp_path):
     (device,) = latest_by_device([read_run(write_run(tmp_path, records))])
     (table,) = device_tables(device)
     assert "7.00x*" in table.rows[0].cells
-    assert "stalls on this CPU" in table.notes[0]
+    assert "stalls on this CPU" in " ".join(notes_on(table.results))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import hwbench
+from tests.page.content import content_in
 from tests.processes import CHECKOUT, environment, python
 from tests.synthetic import step_record, write_run
 
@@ -23,7 +24,7 @@ impl = ["hwoptim", "torch-fused"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_run_ends_with_a_table_plots_and_a_page(device, tmp_path):
+def test_a_run_ends_with_its_answer_plots_and_a_page(device, tmp_path):
     (tmp_path / "suite.toml").write_text(SUITE)
     out = tmp_path / "out"
     other = write_run(out, [step_record()], device="Another device")
@@ -33,14 +34,17 @@ def test_a_run_ends_with_a_table_plots_and_a_page(device, tmp_path):
     finished = python("-m", "hwbench", *arguments, env=env, cwd=CHECKOUT)
     assert finished.returncode == 0, finished.stderr
     assert "adamw many-small bf16" in finished.stdout
-    assert "Noise floor" in finished.stdout
+    assert "AdamW step alone (many-small), hwoptim against torch-fused" in finished.stdout
+    assert len(finished.stdout.splitlines()) <= 40
 
     assert len(list(out.glob("*.png"))) == 4
     (run_file,) = set(out.glob("*.jsonl")) - {other}
     # A GPU machine may lack it.
     if find_spec("plotly"):
         page = Path(finished.stdout.splitlines()[-1].removeprefix("Page: "))
-        assert "Another device" in page.read_text(encoding="utf-8")
+        assert "Another device" in [
+            d["name"] for d in content_in(page.read_text("utf-8"))["devices"]
+        ]
 
     cases = hwbench.load(run_file)
     assert list(cases["status"]) == ["ok"] * 4

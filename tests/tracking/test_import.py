@@ -3,6 +3,7 @@
 import copy
 import json
 import platform
+import re
 
 import pytest
 
@@ -138,7 +139,7 @@ def test_a_series_that_was_stored_under_a_shortened_id_goes_on(cli, imported, do
         (f"t.py::test[{id}]", "median_ms") for id in IDS
     }
     imported(later, out="both")
-    assert "@" not in cli("show", "both").stdout
+    assert not re.search(r"\S@", cli("show", "both", "--details").stdout)
 
 
 @pytest.mark.history

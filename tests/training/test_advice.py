@@ -13,58 +13,16 @@ from hwbench.store.folders import read_runs
 from hwbench.topics.training.incidence import binomial_interval_pct
 from hwdash.training_figures import loss_curves
 from tests.synthetic import made_up, write_run
-
-RATES = (3e-3, 3e-4)
-
-
-def runs(recipe, speedup, excesses=(0, 0.1, -0.1), *, outcome=None, rates=RATES, **changes):
-    """A record for each rate and seed. Without a speed-up, they are emulations."""
-    axes = {"workload": "gru", "size": "small", "steps": "usual", "optimizer": "adamw"}
-    axes |= {
-        "recipe": recipe,
-        "impl": "hwoptim",
-        "mode": changes.get("mode", "strict"),
-        "eps": 1e-8,
-    }
-    records = []
-    for lr in rates:
-        for seed, excess in enumerate(excesses, changes.get("first_seed", 0)):
-            died = math.isnan(excess)
-            loss = 1 + excess / 100
-            metrics = {"final_loss": loss, "control_loss": 1, "trivial_loss": 3, "margin_pct": 1}
-            metrics |= {"loss_excess_pct": excess, "nonfinite": died, "steps_planned": 200}
-            metrics |= {"largest_weight": 4000} | changes.get("metrics", {})
-            found = "non-finite" if died else "matches" if abs(excess) <= 1 else "degraded"
-            details = {"outcome": outcome or found, "data_digest": changes.get("digest", "abc")}
-            if died:
-                metrics |= {"nan_step": 7, "loss_nan_step": 90}
-                details |= {
-                    "nan_cause": "overflow",
-                    "nan_phase": "forward",
-                    "nan_tensor": "mm in a",
-                }
-            if speedup:
-                metrics |= {"speedup": speedup, "samples_per_s": speedup, "seconds_to_target": 2}
-                details["baseline"] = "fp32 hwoptim strict 1e-08"
-            curves = {"step": [0, 200][: 2 - died], "held_out_loss": [4, loss][: 2 - died]}
-            provenance = "measured" if speedup else "emulated"
-            own = axes | {"lr": lr, "seed": seed}
-            records.append(
-                made_up("convergence", own, metrics, provenance, details=details, curves=curves)
-            )
-    return records
-
-
-FP32 = runs("fp32", 1.0, (0, 0, 0))
+from tests.training.made_up import FP32, RATES, runs, tried
 
 
 @pytest.fixture
 def advice(cli, tmp_path):
     def advise(*records, **options):
         write_run(tmp_path / "runs", [record for some in records for record in some], **options)
-        finished = cli("advise", "runs")
+        finished = cli("advise", "runs", "--details")
         assert finished.returncode == 0, finished.stderr
-        return finished.stdout
+        return " ".join(finished.stdout.split())
 
     return advise
 
@@ -80,19 +38,77 @@ def test_the_fastest_match_wins_and_each_faster_one_has_its_reason(advice):
         runs("bf16-master", 1.5),
         runs("fp64", 0.5, (9, 9, 9)),
     )
-    assert "Use bf16-kahan hwoptim: 2.00x (2.00–2.00) the speed of fp32 hwoptim." in text
+    assert "Use bf16 weights with Kahan summation + hwoptim's AdamW: 2.00x as fast as fp32" in text
+    assert "2.00x as fast as fp32 on a toy model" in text
     for reason in (
         "non-finite in 1 of 3 seeds at lr 0.003: overflow at step 7 (forward: mm in a), "
         "and in the loss at step 90",
         "diverged without a NaN in 3 of 3 seeds",
         "7.0% above fp32's; rounding loses 40% of the updates",
         "51.0% below fp32's",
-        "up to 71% of runs",
-        "weight_update='kahan', state_dtype=torch.float32)",
+        "weight_update='kahan', state_dtype=torch.float32",
     ):
         assert reason in text
-    assert "fp64" not in text
-    assert "bf16-master" not in text
+    assert text.count("up to 71% of such runs") == 1
+
+
+STOCK_FP32 = tried("fp32", 1)
+
+
+def use_line(text):
+    return text.partition(" Use ")[2].partition(" import torch")[0]
+
+
+@pytest.mark.parametrize(
+    ("rivals", "advised"),
+    [
+        ([tried("fp32", 1.01, "hwoptim")], "fp32 + torch's fused AdamW. Nothing that trains"),
+        ([tried("bf16-autocast", 1.3, spread=0.3)], "fp32 + torch's fused AdamW. Nothing"),
+        (
+            [tried("bf16-stochastic", 2.04, "hwoptim"), tried("bf16-autocast", 2)],
+            "bf16 autocast + torch's fused AdamW: 2.00x as fast as fp32 (1.94–2.06)",
+        ),
+        (
+            [tried("fp16-autocast-scaled", 2.04), tried("bf16-autocast", 2)],
+            "bf16 autocast + torch's fused AdamW",
+        ),
+        (
+            [tried("bf16-stochastic", 2.5, "hwoptim"), tried("bf16-autocast", 2)],
+            "bf16 weights with stochastic rounding + hwoptim's AdamW: 2.50x",
+        ),
+    ],
+    ids=["too-small", "too-noisy", "stock", "simpler", "clear-win"],
+)
+def test_a_tie_goes_to_stock_torch_and_the_simpler_recipe(advice, rivals, advised):
+    assert use_line(advice(STOCK_FP32, *rivals)).startswith(advised)
+
+
+def test_among_recipes_of_equal_speed_the_leaner_one_is_named(advice):
+    lean = tried("bf16-stochastic", 2.02, "hwoptim", memory=50e6)
+    text = advice(STOCK_FP32, tried("bf16-autocast", 2, memory=90e6), lean)
+    assert use_line(text).endswith("10% less memory.")
+    assert "2.02x fp32's speed, a tie with the above, 50% less memory" in text
+
+
+def test_speed_comes_from_the_wide_step_and_each_model_is_named(advice):
+    text = advice(STOCK_FP32, tried("bf16-autocast", 3))
+    assert "3.00x as fast as fp32 (" in text
+    assert "Speed: whole training steps of one GPT-2 block (768 wide, 7.58M parameters" in text
+    assert "Convergence: a toy GRU, 3 seeds × 2 learning rates, 200 steps." in text
+    assert "A real model may differ" in text
+
+
+def test_a_step_that_was_too_slow_to_time_is_owned_up_to(advice):
+    *trained, step = tried("bf16-autocast", 3)
+    skipped = replace(step, status="skipped", reason="raise max_call_s to run it", metrics={})
+    text = advice(STOCK_FP32, trained, [skipped])
+    assert use_line(text).startswith("fp32 + ")
+    assert "Steps in bf16 were too slow to time." in text
+    assert "not shown to be faster: bf16 autocast." in text
+
+
+def test_a_lone_kernel_is_not_said_to_have_won(advice):
+    assert use_line(advice(STOCK_FP32)).endswith("Nothing else was tried.")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +116,7 @@ def test_the_fastest_match_wins_and_each_faster_one_has_its_reason(advice):
     [
         (runs("bf16", 2, (0, 0)), "it has 2 seeds at lr 0.003, and needs 3"),
         (runs("bf16", 2, rates=RATES[:1]), "it ran at 1 learning rate"),
-        (runs("bf16", 2, (-3, 0, 2)), "2 of 3 seeds at lr 0.003 miss the margin"),
+        (runs("bf16", 2, (-3, 0, 2)), "2 of 3 seeds at lr 0.003 are over 1% from fp32's loss"),
         # t(0.95, 2) = 2.92, and the standard error is 0.9 / sqrt(3).
         (runs("bf16", 2, (-0.9, 0, 0.9)), "at lr 0.003 its loss may differ by +0.0% ± 1.5%"),
         (runs("bf16", 2, metrics={"control_loss": 2.99}), "fp32 itself learns nothing"),
@@ -108,7 +124,7 @@ def test_the_fastest_match_wins_and_each_faster_one_has_its_reason(advice):
 )
 def test_thin_evidence_recommends_nothing(advice, fast, reason):
     text = advice(FP32, fast)
-    assert "Stay with fp32 hwoptim" in text
+    assert "Use fp32 + hwoptim's AdamW" in text
     assert f"Not enough evidence: {reason}" in text
 
 
@@ -122,7 +138,7 @@ def test_a_loss_at_the_low_rate_alone_rejects(advice):
 def test_emulated_and_disturbed_runs_have_no_speed(advice):
     emulated = runs("bf16", None, (0.1, 0.2, 0.1), mode="reduced", metrics={"speedup": 9})
     text = advice(FP32, emulated, runs("fp16-master", 8, metrics={"cpu_wait_pct": 30}))
-    assert "Stay with fp32 hwoptim" in text
+    assert "Use fp32 + hwoptim's AdamW" in text
     assert "bf16 hwoptim: safe in emulation" in text
     assert "It gains nothing on this device" in text
 
@@ -142,16 +158,11 @@ def test_the_answer_on_a_real_reduction_switch(advice, excesses, answer):
     assert "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction" in text
 
 
-@pytest.mark.parametrize(
-    ("excesses", "gain", "advised"),
-    [((0, 0.1, -0.1), 1.0, False), ((0, 0.1, -0.1), 1.2, True), ((0.1, 0.2, 0.1), 1.0, True)],
-    ids=["idle", "same-bits-but-faster", "other-bits"],
-)
-def test_a_switch_that_does_nothing_is_not_advised(advice, excesses, gain, advised):
-    reduced = runs("bf16", 2.01, excesses, mode="reduced", metrics={"mode_speedup": gain})
+@pytest.mark.parametrize(("speed", "mode"), [(2.01, "reduced"), (1.5, "strict")])
+def test_the_reduction_switch_stays_at_torchs_default_unless_that_is_slower(advice, speed, mode):
+    reduced = runs("bf16", speed, mode="reduced", metrics={"mode_speedup": speed / 2})
     text = advice(FP32, runs("bf16", 2), reduced, spec="cuda:0")
-    assert f"Use bf16 hwoptim{' reduced' * advised}: " in text
-    assert ("Rejected: the switch has no effect" in text) != advised
+    assert f"allow_bf16_reduced_precision_reduction = {mode == 'reduced'}" in text
 
 
 @pytest.mark.parametrize(
@@ -165,23 +176,21 @@ def test_the_share_of_the_gemm_speedup_that_survives(advice, gemm, step, answer)
 
 
 @pytest.mark.parametrize(
-    ("digest", "said"), [("abc", "Use bf16 hwoptim"), ("xyz", "gru adamw (data xyz)")]
+    ("digest", "said"), [("abc", "Use pure bf16"), ("xyz", "Not enough evidence")]
 )
 def test_later_seeds_add_to_earlier_ones_on_the_same_data(advice, digest, said):
-    assert "Not enough evidence: for bf16" in advice(
-        runs("fp32", 1.0, (0, 0)), runs("bf16", 2, (0, 0))
-    )
+    assert "So far it has 2 seeds" in advice(runs("fp32", 1.0, (0, 0)), runs("bf16", 2, (0, 0)))
     later = (
         runs(*kind, (0,), first_seed=2, digest=digest) for kind in (("fp32", 1.0), ("bf16", 2))
     )
     text = advice(*later, run_id="run-2", day=2)
     assert said in text
-    assert ("Use bf16" in text) == (digest == "abc")
+    assert ("Use pure bf16" in text) == (digest == "abc")
 
 
 def test_a_narrower_run_erases_no_evidence(advice):
     advice(FP32, runs("bf16", 2))
-    assert "Use bf16" in advice(runs("fp32", 1.0, (0, 0)), run_id="run-2", day=2)
+    assert "Use pure bf16" in advice(runs("fp32", 1.0, (0, 0)), run_id="run-2", day=2)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +199,15 @@ def test_a_narrower_run_erases_no_evidence(advice):
 )
 def test_damaged_records_give_no_traceback(advice, damage, tmp_path):
     damaged = [replace(record, **damage) for record in runs("bf16", 2, [math.nan], mode="reduced")]
-    assert "Stay with fp32" in advice(FP32, damaged)
+    assert "Use fp32" in advice(FP32, damaged)
     frames = figure_frames(latest_by_device(read_runs([tmp_path / "runs"])))
     assert len(loss_curves(frames["training"]).axes) == 2
 
 
 def test_a_device_without_training_runs_is_told_what_to_run(advice):
-    assert "hwbench run convergence" in advice([made_up("peak_gemm", {"precision": "fp16"}, {})])
+    assert "Next hwbench run Says what to train with" in advice(
+        [made_up("peak_gemm", {"precision": "fp16"}, {})]
+    )
 
 
 @pytest.mark.parametrize(("events", "trials"), [(0, 3), (1, 3), (3, 3), (0, 36), (7, 20)])
@@ -209,7 +220,9 @@ def test_incidence_is_exported_shown_and_drawn(cli, tmp_path):
     path = write_run(tmp_path, [*FP32, *runs("fp16", 5, (0, math.nan, 0)), *runs("bf16", None)])
     cases = hwbench.load(path).groupby("recipe")["nan_pct"].max()
     assert cases.to_dict() == pytest.approx({"fp32": 0, "fp16": 100 / 3, "bf16": 0})
-    (row, _) = (line for line in cli("show", path).stdout.splitlines() if " 1/3 " in line)
+    (row, _) = (
+        line for line in cli("show", path, "--details").stdout.splitlines() if " 1/3 " in line
+    )
     assert "2 matches, 1 non-finite" in row
     assert "1–91%" in row
     assert cli("plot", path, "--out", "plots", "--format", "svg").returncode == 0

@@ -56,7 +56,16 @@ def test_a_users_workload_and_optimizer_are_trained_judged_and_timed(cli, tmp_pa
     own = "--workload", "tests.training.toys:regression"
     own += "--optimizer", "tests.training.toys:UsersAdamW"
     finished = cli(
-        "run", "suite.toml", *own, "--select", "lr=1e-2", "--device", "cpu", "--out", "."
+        "run",
+        "suite.toml",
+        *own,
+        "--select",
+        "lr=1e-2",
+        "--device",
+        "cpu",
+        "--out",
+        ".",
+        "--details",
     )
     assert finished.returncode == 0, finished.stderr
 
@@ -78,7 +87,7 @@ def test_a_users_workload_and_optimizer_are_trained_judged_and_timed(cli, tmp_pa
     assert emulated[["median_ms", "samples_per_s", "speedup", "seconds_to_target"]].isna().all()
     assert cases.loc["fp16", "torch-forloop"]["nan_cause"] == "eps rounded to zero"
     assert "Remedy for eps rounded to zero" in finished.stdout
-    assert "Not enough evidence" in cli("advise", ".").stdout
+    assert "Not enough evidence" in cli("advise", ".", "--details").stdout
 
 
 def test_usual_rates_are_planned_as_numbers(suite):

@@ -148,7 +148,7 @@ def _advice(tasks: list[TaskRuns], device: DeviceResults) -> Advice:
     candidates = []
     for name, on_each_task in trained.items():
         own, (runs, verdict) = Runs(timed.get(name, [])), _deciding(on_each_task)
-        speed = base and speed_of(own, baseline=base.case.variant)
+        speed = speed_of(own, baseline=base.case.variant) if base else None
         speed = LEVEL if base and name == configuration_name(base) else speed
         candidates.append(Candidate(runs, on_each_task, verdict, own, speed))
     candidates.sort(key=lambda candidate: -candidate.speed.median if candidate.speed else 0)

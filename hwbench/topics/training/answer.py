@@ -153,7 +153,7 @@ def _no_faster(advice: Advice) -> Iterator[Statement]:
             f"{name} ({times(first.speed.median)})" if first.speed else name
             for name, (first, *_) in others.items()
         ]
-        text = f"These reach fp32's loss too, but gain no speed: {first_few(names, 3)}."
+        text = f"As good as fp32, but not shown to be faster: {first_few(names, 3)}."
         results = tuple(key for first, *_ in others.values() for key in _results(first))
         yield Statement(Section.SURE, text, rank=4, results=results)
 

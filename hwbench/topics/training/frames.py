@@ -40,10 +40,10 @@ def training_summaries(device: DeviceResults) -> Iterator[dict[str, Any]]:
 def _most_telling_first(configurations: list[Runs], advised: set[str]) -> list[str]:
     """For a chart with room for few: fp32, the advice and the failures, and each recipe once."""
 
-    def standing(runs: Runs) -> tuple[bool, bool, bool, int]:
+    def standing(runs: Runs) -> tuple[bool, bool, bool, bool, int]:
         is_sound = len(runs.having("matches")) == len(runs.results)
-        is_wide = words.recipe_name(runs.first) == "fp32"
-        return not is_wide, runs.name not in advised, is_sound, len(words.recipe_name(runs.first))
+        name = words.recipe_name(runs.first)
+        return name != "fp32", runs.name not in advised, is_sound, name == "fp64", len(name)
 
     ordered = sorted(configurations, key=standing)
     recipes = grouped(ordered, lambda runs: runs.first.values.get("recipe")).values()

@@ -20,7 +20,7 @@ class Size(NamedTuple):
 
 def _with_brief(small: Size, large: Size, **changes: int) -> dict[str, Size]:
     """A brief run is only long enough to tell the recipes apart, and its step is not timed."""
-    brief = small._replace(steps=100, held_out=small.held_out // 2, **changes)
+    brief = small._replace(steps=80, held_out=small.held_out // 4, **changes)
     return {"brief": brief, "small": small, "large": large}
 
 

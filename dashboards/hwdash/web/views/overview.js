@@ -2,7 +2,7 @@
 
 import { bars } from "hwdash/bars.js";
 import { beats } from "hwdash/comparison.js";
-import { grouped, page, runs, unique } from "hwdash/data.js";
+import { devices, grouped, page, runs, unique } from "hwdash/data.js";
 import { copyable, el, folded, panel, quiet, withArrowKeys } from "hwdash/dom.js";
 import { figure, sentence } from "hwdash/figures.js";
 import { oneOf, pickedDevices } from "hwdash/filters.js";
@@ -11,6 +11,7 @@ import { colourOf, deviceLook, deviceName } from "hwdash/looks.js";
 import { table } from "hwdash/table.js";
 
 const USUAL_JOB = "AdamW step in bf16 on gpt2";
+const CARDS_ACROSS = 3;
 // Statements past this rank are one step away.
 const LAST_RANK = 6;
 // Where several cards share the screen, the rest of each would push "Who is fastest" off it.
@@ -20,7 +21,7 @@ export function overviewView() {
   const picked = pickedDevices();
   const cards = picked.value.map((device) => deviceCard(device, picked.value.length === 1));
   return {
-    controls: [picked.node],
+    controls: [(devices.length > CARDS_ACROSS || cards.length < devices.length) && picked.node],
     body:
       cards.length > 0
         ? [el("div", { class: "cards" }, cards), fastest(picked.value)]
@@ -103,8 +104,8 @@ function fastest(picked) {
     results: [entry.result],
   });
   const absent = picked.filter((device) => !entries.some((entry) => entry.device === device));
-  return panel("Who is fastest", null, [
-    el("div", { class: "actions" }, job.node),
+  return el("section", { class: "panel" }, [
+    el("div", { class: "actions inline" }, el("h2", {}, "Who is fastest"), job.node),
     el("p", { class: "headline" }, verdict(entries, nameOf)),
     bars(entries.map(row)),
     quiet(

@@ -1,0 +1,97 @@
+"""What the default run rests on: a step of realistic width, and brief training runs."""
+
+import pytest
+import torch
+
+import hwsuites
+from hwbench import Case
+from hwbench.cli import run_command
+from hwbench.planning.cases import make_plan
+from hwbench.planning.discovery import load_benchmarks
+from hwbench.planning.protocol import REGISTRY
+from hwbench.planning.suite_file import list_presets, read_suite
+from hwbench.running.environment import describe_machine
+from hwbench.running.worker import Worker
+from hwbench.topics.training.evidence import LEAST_RATES, LEAST_SEEDS
+from hwsuites.convergence.sizes import NETWORKS, Network
+from hwsuites.convergence.trainer import Trainer
+from hwsuites.convergence.workloads.transformer import LanguageModel
+
+load_benchmarks(hwsuites.MODULES)
+QUICK = make_plan(read_suite(list_presets(hwsuites.PRESETS)["quick"], preset=True)).cases
+
+
+@pytest.fixture
+def step(monkeypatch, any_device):
+    monkeypatch.setitem(NETWORKS, "gpt2-block", Network(64, 1, 16, 2))
+
+    def set_up(recipe, impl="torch-fused"):
+        axes = {"network": "gpt2-block", "optimizer": "adamw", "mode": "strict"}
+        case = Case(axes | {"recipe": recipe, "impl": impl}, any_device)
+        return REGISTRY["training_step"].set_up(case)
+
+    return set_up
+
+
+@pytest.mark.parametrize(
+    ("recipe", "impl", "least", "most"),
+    [
+        ("fp32", "torch-fused", 1e-8, 2e-6),
+        ("fp16-autocast-scaled", "torch-fused", 1e-4, 5e-3),
+        ("bf16-autocast", "torch-fused", 1e-3, 3e-2),
+        ("bf16-stochastic", "hwoptim", 1e-3, 3e-2),
+    ],
+)
+def test_a_steps_gradient_is_as_exact_as_its_format(step, recipe, impl, least, most):
+    assert least < step(recipe, impl).check()["gradient_error"] < most
+
+
+def test_a_step_with_a_wrong_gradient_fails_its_check(step, monkeypatch):
+    monkeypatch.setattr(Trainer, "backward", lambda _, loss: (1.01 * loss).backward())
+    with pytest.raises(AssertionError, match="from float64's"):
+        step("fp32").check()
+
+
+def test_a_step_that_skips_its_update_fails_its_check(step, monkeypatch):
+    monkeypatch.setattr(Trainer, "update", lambda _: None)
+    with pytest.raises(AssertionError, match="no weight moved"):
+        step("fp32").check()
+
+
+def test_a_block_has_the_weights_of_one_of_gpt2s():
+    network = NETWORKS["gpt2-block"]
+    with torch.device("meta"):
+        one, two = (LanguageModel(network.width, layers, network.length) for layers in (1, 2))
+    counts = [sum(weight.numel() for weight in model.parameters()) for model in (one, two)]
+    assert counts[1] - counts[0] == pytest.approx(7_087_872, rel=0.002)
+
+
+def test_each_recipe_that_it_times_is_trained_often_enough_to_be_advised():
+    def configuration(case):
+        return case.axes["recipe"], case.axes["impl"]
+
+    timed = {configuration(case) for case in QUICK if case.benchmark == "training_step"}
+    assert len(timed) > 1
+    for own in timed:
+        runs = [c.axes for c in QUICK if c.benchmark == "convergence" and configuration(c) == own]
+        assert len({(axes["lr"], axes["seed"]) for axes in runs}) >= LEAST_RATES * LEAST_SEEDS
+
+
+@pytest.fixture
+def dry_run(cli, monkeypatch):
+    monkeypatch.setattr(Worker, "call", lambda _, function: function())
+    monkeypatch.setattr(Worker, "describe_machine", lambda _: describe_machine())
+    return lambda *arguments: cli("run", *arguments, "--device", "cpu", "--dry-run")
+
+
+def test_a_dry_run_counts_only_what_will_run(dry_run):
+    listed = dry_run("--select", "benchmark=gemm", "--select", "dtype=bf16").stdout
+    assert "llama-mlp-up-4096" in listed
+    assert "Left out: 3 too slow\n3 cases on " in listed
+
+
+def test_a_selection_from_the_released_default_suite_still_runs(dry_run):
+    listed = dry_run("--select", "optimizer=lion", "--select", "benchmark=optimizer")
+    assert listed.returncode == 0
+    assert f"{run_command.DEFAULT_SUITE} has no such case, so this runs survey" in listed.stderr
+    assert dry_run("--select", "optimizer=lino").returncode == 2
