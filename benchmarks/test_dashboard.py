@@ -1,4 +1,4 @@
-"""A year of a fleet: the time to build its page, the page's size, and its answer to a filter."""
+"""The time to build a page, its size, and how soon it answers a filter."""
 
 import random
 import shutil
@@ -12,29 +12,34 @@ from hwbench.store.runfile import create_run_file, read_run
 from tests.output.test_run_files import GOLDEN
 from tests.page.browser import Tab, chromium
 from tests.page.fleet import everything, header_of
-from tests.processes import python
+from tests.processes import CHECKOUT, python
 from tests.tracking.long_history import noisy
 
 DEVICES, NIGHTS, CASES = 8, 365, 100
 # Lines are drawn from this many for each case, because encoding each anew would take minutes.
 VARIANTS = 40
 FILTERS = {
+    "overview": "job",
     "compare": "precision",
     "optimizers": "precision",
     "gemm": "precision",
-    "hardware": "device",
+    "hardware": "roof",
     "convergence": "precision",
     "history": "metric",
 }
-# From the change of a filter to the frame after the view's last chart is drawn.
+# From the change of a filter to the next frame, and to the frame after the view's last chart.
 TIME_A_FILTER = """async ([name, nth]) => {
+    const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
     const select = document.querySelector(`select[name=${name}]`);
-    const start = performance.now();
+    const [start, first] = [performance.now(), frame()];
     select.selectedIndex = nth % select.options.length;
     select.dispatchEvent(new Event("change"));
+    await first;
+    const answered = performance.now() - start;
+    if (document.querySelector("main").ariaBusy === "false") return [answered, answered];
     while (document.querySelector("main").ariaBusy === "true") await new Promise(setTimeout);
-    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-    return performance.now() - start;
+    await frame();
+    return [answered, performance.now() - start];
 }"""
 
 
@@ -56,21 +61,35 @@ def write_year(folder):
                 file.writelines(map(noise.choice, variants))
 
 
-@pytest.mark.benchmark(group="dashboard")
-def test_a_year_of_eight_devices(benchmark, tmp_path):
-    page = tmp_path / "page.html"
+def measure(benchmark, runs, page):
     with chromium() as browser:
-        write_year(tmp_path / "runs")
-        arguments = "-m", "hwbench", "dashboard", tmp_path / "runs", "--out", page
+        arguments = "-m", "hwbench", "dashboard", runs, "--out", page
         built = benchmark.pedantic(python, arguments, rounds=1)
-        # pytest keeps its last few folders, and this one holds over a gigabyte.
-        shutil.rmtree(tmp_path / "runs")
         assert built.returncode == 0, built.stderr
         benchmark.extra_info["page_mb"] = page.stat().st_size / 1e6
         tab = Tab(browser, page)
+        # The first device of `results` has run the `full` suite.
+        tab.go("view=gemm")
+        device = tab.page.locator("[name=device] option").first.get_attribute("value")
         for view, name in FILTERS.items():
-            tab.go(f"view={view}")
+            tab.go(f"view={view}&device={device}")
             waits = [tab.page.evaluate(TIME_A_FILTER, [name, nth]) for nth in range(1, 10)]
-            benchmark.extra_info[f"{view}_ms"] = statistics.median(waits), max(waits)
+            for what, own in zip(("answered", "drawn"), zip(*waits, strict=True), strict=True):
+                benchmark.extra_info[f"{view}_{what}_ms"] = statistics.median(own), max(own)
     print(benchmark.extra_info)
     assert tab.problems == []
+
+
+@pytest.mark.benchmark(group="dashboard")
+def test_the_recorded_runs(benchmark, tmp_path):
+    measure(benchmark, CHECKOUT / "results", tmp_path / "page.html")
+
+
+@pytest.mark.benchmark(group="dashboard")
+def test_a_year_of_eight_devices(benchmark, tmp_path):
+    write_year(tmp_path / "runs")
+    try:
+        measure(benchmark, tmp_path / "runs", tmp_path / "page.html")
+    finally:
+        # pytest keeps its last few folders, and this one holds over a gigabyte.
+        shutil.rmtree(tmp_path / "runs")

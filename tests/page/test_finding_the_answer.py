@@ -80,7 +80,7 @@ def test_the_order_and_show_all_outlast_a_filter_and_a_dialog(visit, fleet):
     for _ in range(2):
         cases.get_by_role("button", name="case", exact=True).click()
     names = [row[0] for row in tab.rows("Speed-up by case")]
-    assert len(names) > 25
+    assert len(names) > 15
     tab.page.get_by_role("radio", name="Speed", exact=True).check()
     tab.page.get_by_role("radio", name="Speed-up").check()
     cases.locator("tbody button").first.click()

@@ -43,6 +43,7 @@ const FONT = { family: "system-ui, sans-serif", size: 12 };
 const ruler = el("canvas").getContext("2d");
 ruler.font = `${FONT.size}px ${FONT.family}`;
 const undrawn = [];
+const plots = new Map();
 
 /**
  * @param {{title: string, x: Axis, y: Axis, series: Series[], height?: number, shapes?: object[],
@@ -65,12 +66,8 @@ export function chart({
   if (series.length === 0) return quiet("No result here has a value that can be drawn.");
 
   const points = series.flatMap((own) => own.points);
-  const plot = el("div", {
-    class: "plot",
-    style: `height: ${height}px`,
-    role: "img",
-    "aria-label": title,
-  });
+  const plot = plotFor(`${title} ${y.title}`);
+  Object.assign(plot, { ariaLabel: title, style: `height: ${height}px` });
   undrawn.push([plot, () => drawPlot(plot, series, points, { x, y, shapes, annotations })]);
   const named = new Map(series.filter((own) => own.name).map((own) => [own.name, own]));
   return el("figure", { class: "chart" }, [
@@ -85,17 +82,22 @@ export function chart({
   ]);
 }
 
-// One chart at a time, so that the page answers before the last of them is drawn.
+// After the next frame and one at a time, so that a filter is answered before they are drawn.
 export function drawCharts() {
-  const [plot, draw] = undrawn.shift() ?? [];
-  required("main").ariaBusy = String(Boolean(plot));
-  if (!plot) return;
-  if (plot.isConnected) draw();
-  setTimeout(drawCharts);
+  const next = () => {
+    const [plot, draw] = undrawn.shift() ?? [];
+    if (plot?.isConnected) draw();
+    required("main").ariaBusy = String(undrawn.length > 0);
+    if (undrawn.length > 0) setTimeout(next);
+  };
+  required("main").ariaBusy = String(undrawn.length > 0);
+  if (undrawn.length > 0) requestAnimationFrame(() => setTimeout(next));
 }
 
-export function discardCharts(container) {
-  container.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
+// A chart keeps its element from one filter to the next, because plotly starts slowly.
+function plotFor(name) {
+  if (!plots.has(name)) plots.set(name, el("div", { class: "plot", role: "img" }));
+  return plots.get(name);
 }
 
 // plotly reads a few tags, links among them, in any label.
@@ -128,7 +130,8 @@ function drawPlot(plot, series, points, { x, y, shapes, annotations }) {
     })),
     font: { ...FONT, color: colour("quiet") },
     hoverlabel: { bgcolor: colour("panel"), font: { color: colour("ink") }, align: "left" },
-    margin: { l: leftMargin(y.names), r: 20, t: 16, b: 48 },
+    width: plot.clientWidth,
+    margin: { l: leftMargin(y.names), r: 20, t: 16, b: 60 },
     paper_bgcolor: colour("panel"),
     plot_bgcolor: colour("panel"),
     hovermode: "closest",
@@ -137,14 +140,18 @@ function drawPlot(plot, series, points, { x, y, shapes, annotations }) {
     showlegend: false,
   };
   const traces = series.map((own) => trace(own, x, y));
-  Plotly.newPlot(plot, traces, layout, { displayModeBar: false, responsive: true });
+  const drawing = JSON.stringify([traces, layout]);
+  if (drawing !== plot.drawing)
+    Plotly.react(plot, traces, layout, { displayModeBar: false, responsive: true });
+  plot.drawing = drawing;
+  plot.removeAllListeners("plotly_click");
   plot.on("plotly_click", ({ points: [hit] }) => {
     const ids = series[hit.curveNumber].points[hit.pointNumber].results;
     if (ids?.length) openResults(ids);
   });
 }
 
-// plotly widens a margin that is too narrow, but draws the whole chart a second time to do so.
+// plotly could fit the margin, but draws the whole chart a second time to do so.
 function leftMargin(names) {
   return names ? 32 + largest(names.map((name) => ruler.measureText(name).width)) : 72;
 }
@@ -153,7 +160,6 @@ function axisLayout(axis, values, room) {
   const title = [axis.title, betterText(axis.better)].filter(Boolean).map(plotlyText);
   const layout = {
     title: { text: title.join(room < 250 ? ",<br>" : ", "), standoff: 8 },
-    automargin: true,
     zeroline: false,
   };
   if (axis.names) {

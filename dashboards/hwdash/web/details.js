@@ -1,6 +1,6 @@
 // What lies behind a figure: its samples, its environment and the command that repeats it.
 
-import { chart, discardCharts } from "hwdash/chart.js";
+import { chart } from "hwdash/chart.js";
 import { devices, largest, results, runs } from "hwdash/data.js";
 import { copyable, el, fill, folded, list, part, quiet, required } from "hwdash/dom.js";
 import { badge, marksText } from "hwdash/figures.js";
@@ -28,7 +28,6 @@ function isOutside({ clientX: x, clientY: y }) {
 }
 
 export function showDetails() {
-  discardCharts(dialog);
   const wanted = state().get("result");
   if (wanted === null) return dialog.close();
   const ids = wanted.split(".").filter((id) => results.has(id));

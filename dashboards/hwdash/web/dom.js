@@ -25,6 +25,15 @@ export function fill(node, ...children) {
   return node;
 }
 
+// Children that stay are not touched, so the browser need not lay them out again.
+export function refill(node, ...children) {
+  const wanted = children.flat(Infinity).filter(Boolean);
+  Array.from(node.childNodes).forEach((old) => wanted.includes(old) || old.remove());
+  wanted.forEach(
+    (own, at) => node.childNodes[at] === own || node.insertBefore(own, node.childNodes[at] ?? null),
+  );
+}
+
 export function quiet(...children) {
   return el("p", { class: "quiet" }, children);
 }

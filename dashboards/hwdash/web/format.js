@@ -1,12 +1,14 @@
 // How numbers and names are written.
 
+const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+
 // Three significant digits, or all the whole ones. The run format spells NaN and infinity as text.
 export function significant(value) {
   if (value == null) return "n/a";
   if (typeof value !== "number" || value === 0 || !Number.isFinite(value)) return String(value);
   const size = Math.abs(value);
   if (size < 1e-3 || size >= 1e9) return value.toExponential(2);
-  return size >= 100 ? Math.round(value).toLocaleString("en-US") : value.toPrecision(3);
+  return size >= 100 ? WHOLE.format(value) : value.toPrecision(3);
 }
 
 export function times(value) {
@@ -40,7 +42,7 @@ export function binarySize(bytes) {
 }
 
 export function counted(count, noun) {
-  return `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
+  return `${WHOLE.format(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
 
 export function ceilingName({ name }) {

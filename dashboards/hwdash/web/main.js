@@ -1,9 +1,9 @@
 // Show the view that the URL names.
 
-import { discardCharts, drawCharts } from "hwdash/chart.js";
+import { drawCharts } from "hwdash/chart.js";
 import { devices } from "hwdash/data.js";
 import { showDetails } from "hwdash/details.js";
-import { el, fill, panel, required } from "hwdash/dom.js";
+import { el, fill, panel, refill, required } from "hwdash/dom.js";
 import { badge } from "hwdash/figures.js";
 import { oneDevice, search } from "hwdash/filters.js";
 import { darkMode } from "hwdash/looks.js";
@@ -66,8 +66,7 @@ function showView(typing) {
   fill(required("nav"), VIEWS.map(link));
   const { controls, body } = current.build();
   if (!typing) fill(required("#controls"), controls);
-  discardCharts(required("#view"));
-  fill(required("#view"), body);
+  refill(required("#view"), body);
 }
 
 // The keyboard goes on from the control that took the place of the one it was on.

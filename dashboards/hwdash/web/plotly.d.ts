@@ -1,6 +1,5 @@
 // The part of plotly.js that the page uses. chart.js unpacks it.
 
 declare const Plotly: {
-  newPlot(plot: Element, traces: object[], layout: object, config: object): Promise<unknown>;
-  purge(plot: Element): void;
+  react(plot: Element, traces: object[], layout: object, config: object): Promise<unknown>;
 };

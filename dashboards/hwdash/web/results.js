@@ -8,6 +8,9 @@ import { table } from "hwdash/table.js";
 
 /** @typedef {(result: any) => boolean} Keeps Whether the filters keep a result. */
 
+// Each table's panel, which is built again only when a filter changes its cases.
+const panels = new Map();
+
 /** @param {Keeps} keeps */
 function findingsList(findings, keeps, kind) {
   const item = ({ text, warning, results: ids }) =>
@@ -39,19 +42,24 @@ export function resultTables(device, view, keeps = () => true) {
   const tables = device.tables.filter((own) => own.view === view && own.results.some(isKept));
   if (tables.length === 0) return panel("The filters leave no case");
   return tables.map((own) => {
-    const cells = own.rows
-      .filter((row) => isKept(row.results[0]))
-      .map((row) => row.cells.map((_, index) => resultCell(row, index, own.columns)));
-    const notes = [...own.notes, ...remarksOn(own.results.filter(isKept))];
-    const meanings = () =>
-      pairs(own.columns.filter((c) => c.meaning).map((c) => [c.header, c.meaning]));
-    return panel(own.title, null, [
-      cells.length > 0 && table(own.title, own.columns, cells, { toCsv: stored, firstRows: 15 }),
-      cells.length === 0 && quiet("None of these cases could be measured."),
-      findingsList(notes, keeps, "quiet"),
-      cells.length > 0 && folded("What the columns mean", meanings),
-    ]);
+    const kept = own.results.filter(isKept).join();
+    if (panels.get(own)?.kept !== kept) panels.set(own, { kept, node: tablePanel(own, keeps) });
+    return panels.get(own).node;
   });
+}
+
+function tablePanel({ title, columns, rows, notes, results: ids }, keeps) {
+  const isKept = (id) => keeps(results.get(id));
+  const cells = rows
+    .filter((row) => isKept(row.results[0]))
+    .map((row) => row.cells.map((_, index) => resultCell(row, index, columns)));
+  const meanings = () => pairs(columns.filter((c) => c.meaning).map((c) => [c.header, c.meaning]));
+  return panel(title, null, [
+    cells.length > 0 && table(title, columns, cells, { toCsv: stored, firstRows: 12 }),
+    cells.length === 0 && quiet("None of these cases could be measured."),
+    findingsList([...notes, ...remarksOn(ids.filter(isKept))], keeps, "quiet"),
+    cells.length > 0 && folded("What the columns mean", meanings),
+  ]);
 }
 
 function remarksOn(ids) {

@@ -153,7 +153,7 @@ function casesPanel(rows, view) {
   }));
   const hint = `${measure.name}; higher is better. ${measure.method} A row holds only cases with the same axes, data and method.`;
   // Each cell is a button and a bar, and a filter waits for all of them.
-  const content = comparisonTable("by case", "case", groups, view, shown.length > 4 ? 10 : 25);
+  const content = comparisonTable("by case", "case", groups, view, shown.length > 4 ? 10 : 15);
   return Object.assign(panel("Case by case", hint, content), { id: "cases", tabIndex: -1 });
 }
 
