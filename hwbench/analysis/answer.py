@@ -14,7 +14,9 @@ from hwbench.wording import counted, first_few
 
 _LONGEST_REASON = 120
 _DOUBTS: dict[str, Callable[[Result], object]] = {
-    "ran while other work took the cores or the card, and cannot be trusted": lambda r: r.disturbed,
+    "ran while the machine was busy. Repeat them before you quote their times": lambda r: (
+        r.disturbed
+    ),
     "ran while the GPU was throttled": lambda r: r.values.get("throttled_pct"),
 }
 
@@ -44,7 +46,8 @@ def _problems(device: DeviceResults, to_finish: Callable[[Run], str]) -> Iterato
         yield problem(f"{counted(len(own), 'case')}{whose} failed{example}.", own, 4 * is_peer)
     for doubt, applies in _DOUBTS.items():
         if own := [result for result in device.results if applies(result)]:
-            yield problem(f"{counted(len(own), 'case')} {doubt}.", own, 3)
+            names = first_few(list(dict.fromkeys(result.record.benchmark for result in own)), 3)
+            yield problem(f"{counted(len(own), 'case')} of {names} {doubt}.", own, 3)
     if pending := (newest := device.runs[-1]).pending:
         names = first_few(list(dict.fromkeys(case.benchmark for case in pending)), 3)
         total = len(newest.header.plan.cases)

@@ -43,7 +43,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         parts.append(f"Peak {unit}: {', '.join(peaks)}.")
     if parts:
         sources = (result for result in device.results if result.id in shown)
-        yield stated(Section.HARDWARE, " ".join(parts), *sources, rank=3)
+        yield stated(Section.HARDWARE, " ".join(parts), *sources, rank=2)
 
 
 def published_ceilings(gb_per_s: float, tflop_per_s: Mapping[str, float]) -> list[FrameRow]:

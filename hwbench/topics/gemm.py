@@ -52,12 +52,11 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         for dtype, own in grouped(changed, lambda result: result.values.get("dtype")).items():
             count = sum(result.values.get("dtype") == dtype for result in defaults)
             bases = {group: r for (group, kind), r in strict.items() if kind == dtype}
-            name = f"It matters in {dtype}. Left on, torch's reduced-precision reduction"
-            yield of_finding(Section.REDUCTION, _switch(name, count, own, bases), rank=3)
+            yield _matters(str(dtype), count, own, bases)
     elif defaults:
         moved = [r for r in defaults if device.kind.has_reduction_switches and _moves_speed(r)]
-        shapes = counted(len({result.group for result in defaults}), "shape")
-        text = f"Does not matter here: {switch} changed no bit ({shapes})."
+        shapes = counted(len({result.group for result in defaults}), "matmul shape")
+        text = f"Does not matter here: {switch} gave identical results on and off ({shapes})."
         if moved:
             speeds = _span(result.number("mode_speedup") for result in moved)
             text = f"{switch} changed no bit ({shapes}), but gives {speeds} the speed."
@@ -70,6 +69,13 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
     for finding in _findings(device) if products else ():
         if finding.warning:
             yield of_finding(Section.REDUCTION, finding, rank=5)
+
+
+def _matters(
+    dtype: str, count: int, changed: list[Result], strict: dict[object, Result]
+) -> Statement:
+    switch = f"Matters in {dtype}. torch's default, allow_{dtype}_reduced_precision_reduction=True,"
+    return of_finding(Section.REDUCTION, _switch(switch, count, changed, strict, "False"), rank=3)
 
 
 def _is_strict(result: Result) -> bool:
@@ -132,7 +138,13 @@ def _strict(dtype: str, results: list[Result]) -> Iterator[Finding]:
         )
 
 
-def _switch(name: str, count: int, changed: list[Result], strict: dict[object, Result]) -> Finding:
+def _switch(
+    name: str,
+    count: int,
+    changed: list[Result],
+    strict: dict[object, Result],
+    rival: str = "strict mode",
+) -> Finding:
     pairs = [(result, strict[result.group]) for result in changed if result.group in strict]
     errors = (
         a.number("rel_error") / b.number("rel_error") for a, b in pairs if b.number("rel_error") > 0
@@ -147,9 +159,9 @@ def _switch(name: str, count: int, changed: list[Result], strict: dict[object, R
     ]
     text = f"{name} changes {len(changed)} of {counted(count, 'product')}"
     if against:
-        text += f", to {' and '.join(against)} of strict mode"
+        text += f", to {' and '.join(against)} of {rival}"
     if (overflow := max(result.number("nonfinite_pct") for result in changed)) > 0:
-        text += f". On large inputs, up to {percent(overflow)} of the results are not finite"
+        text += f". With large values, up to {percent(overflow)} of the results are inf or NaN"
     return Finding(f"{text}.").based_on(*changed)
 
 

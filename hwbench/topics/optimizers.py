@@ -53,7 +53,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         rivals = [_fastest_rival(group) for group in groups if len(group) > 1]
         pairs = grouped(rivals, lambda r: f"{r.case.variant} against {r.values.get('baseline')}")
         if contests := [f"{pair}: {', '.join(map(_outcome, own))}" for pair, own in pairs.items()]:
-            text = f"{optimizer_name(rule)} step alone ({shapes}), {'; '.join(contests)}."
+            text = f"The {optimizer_name(rule)} update alone ({shapes}), {'; '.join(contests)}."
             yield stated(Section.KERNELS, text, *rivals, rank=8 if place else 5)
     users = (result for result in steps if ":" in result.case.variant and not result.is_base)
     for (impl, base), own in grouped(

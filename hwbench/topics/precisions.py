@@ -53,9 +53,8 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
     for result in device.passed("peak_gemm"):
         if _is_a_trap(result) and not common.has_no_effect(result):
             name, slower = result.case.variant, 1 / result.number("speedup")
-            text = (
-                f"{name} arithmetic: its matrix products are {slower:.1f}x slower than fp32's here."
-            )
+            autocast = ", under autocast too" * (name in ("fp16", "bf16"))
+            text = f"{name} matmuls{autocast}: {slower:.1f}x slower than fp32's here."
             yield stated(Section.AVOID, text, result, rank=7 if name == "fp64" else 2)
     for result in device.passed("sustained"):
         yield of_finding(Section.HARDWARE, _pace(result).based_on(result), rank=8)

@@ -45,8 +45,8 @@ def test_one_screen_says_what_to_use_what_to_avoid_and_how_sure_that_is(cli, tmp
     for said in (
         "2.00x as fast as fp32 (1.94–2.06), 10% less memory",
         'with torch.autocast("cpu", torch.bfloat16):',
-        "pure fp16: NaN at step 7 in 6 of 6 runs (overflow)",
-        "pure bf16: the loss ends 8.0% above fp32's",
+        "pure fp16 (just model.half()): NaN at step 7 in 6 of 6 runs (overflow)",
+        "pure bf16 (just model.bfloat16()): the loss ends 8.0% above fp32's",
         "Reduction Does not matter here",
         "Memory: 50.0 GB/s. Peak TFLOP/s: fp32 0.250, fp16 1.00, bf16 1.00.",
         "Page: make it with hwbench dashboard runs",
@@ -111,7 +111,9 @@ def test_a_slow_precision_is_to_be_avoided(cli, tmp_path):
     peaks = [r for r in hardware(1) if r.benchmark == "peak_gemm"]
     peaks[1].metrics["speedup"] = replace(peaks[1].metrics["speedup"], value=0.125)
     write_night(tmp_path, "A", peaks)
-    assert re.search(r"Avoid +fp16 arithmetic: .* 8.0x slower", cli("show", tmp_path).stdout)
+    assert re.search(
+        r"Avoid +fp16 matmuls, under autocast too: 8.0x slower", cli("show", tmp_path).stdout
+    )
 
 
 def test_a_failure_is_part_of_the_answer(cli, tmp_path):

@@ -161,7 +161,7 @@ def test_each_switch_gets_its_gain_and_its_cost_or_no_effect(show):
     shown = show(PRODUCTS)
     assert (
         "- fp16 reduced changes 1 of 2 products, to 1.50x the speed and 1.50x the error of strict "
-        "mode. On large inputs, up to 50% of the results are not finite."
+        "mode. With large values, up to 50% of the results are inf or NaN."
     ) in shown
     assert "Emulated fp16 reduced changes 1 of 1 product, to 2.00x the error of strict" in shown
     assert "no effect on any product's bits: fp16 no-split-k." in shown

@@ -34,7 +34,7 @@ def test_a_run_ends_with_its_answer_plots_and_a_page(device, tmp_path):
     finished = python("-m", "hwbench", *arguments, env=env, cwd=CHECKOUT)
     assert finished.returncode == 0, finished.stderr
     assert "adamw many-small bf16" in finished.stdout
-    assert "AdamW step alone (many-small), hwoptim against torch-fused" in finished.stdout
+    assert "AdamW update alone (many-small), hwoptim against torch-fused" in finished.stdout
     assert len(finished.stdout.splitlines()) <= 40
 
     assert len(list(out.glob("*.png"))) == 4

@@ -62,8 +62,8 @@ def use_line(text):
 @pytest.mark.parametrize(
     ("rivals", "advised"),
     [
-        ([tried("fp32", 1.01, "hwoptim")], "fp32 + torch's fused AdamW. Nothing that trains"),
-        ([tried("bf16-autocast", 1.3, spread=0.3)], "fp32 + torch's fused AdamW. Nothing"),
+        ([tried("fp32", 1.01, "hwoptim")], "fp32 + torch's fused AdamW. No safe option"),
+        ([tried("bf16-autocast", 1.3, spread=0.3)], "fp32 + torch's fused AdamW. No safe option"),
         (
             [tried("bf16-stochastic", 2.04, "hwoptim"), tried("bf16-autocast", 2)],
             "bf16 autocast + torch's fused AdamW: 2.00x as fast as fp32 (1.94–2.06)",
@@ -87,14 +87,17 @@ def test_among_recipes_of_equal_speed_the_leaner_one_is_named(advice):
     lean = tried("bf16-stochastic", 2.02, "hwoptim", memory=50e6)
     text = advice(STOCK_FP32, tried("bf16-autocast", 2, memory=90e6), lean)
     assert use_line(text).endswith("10% less memory.")
-    assert "2.02x fp32's speed, a tie with the above, 50% less memory" in text
+    assert "2.02x fp32's speed (a tie), 50% less memory" in text
 
 
 def test_speed_comes_from_the_wide_step_and_each_model_is_named(advice):
     text = advice(STOCK_FP32, tried("bf16-autocast", 3))
     assert "3.00x as fast as fp32 (" in text
-    assert "Speed: whole training steps of one GPT-2 block (768 wide, 7.58M parameters" in text
-    assert "Convergence: a toy GRU, 3 seeds × 2 learning rates, 200 steps." in text
+    assert (
+        "Speed: measured on whole training steps of one GPT-2 block (768 wide, 7.58M parameters"
+        in text
+    )
+    assert "Convergence: shown only on a toy GRU, 3 seeds × 2 learning rates, 200 steps." in text
     assert "A real model may differ" in text
 
 
@@ -103,7 +106,7 @@ def test_a_step_that_was_too_slow_to_time_is_owned_up_to(advice):
     skipped = replace(step, status="skipped", reason="raise max_call_s to run it", metrics={})
     text = advice(STOCK_FP32, trained, [skipped])
     assert use_line(text).startswith("fp32 + ")
-    assert "Steps in bf16 were too slow to time." in text
+    assert "Steps in bf16 were skipped, as their matmuls are so slow." in text
     assert "not shown to be faster: bf16 autocast." in text
 
 

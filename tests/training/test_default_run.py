@@ -68,7 +68,7 @@ def test_a_block_has_the_weights_of_one_of_gpt2s():
 
 def test_each_recipe_that_it_times_is_trained_often_enough_to_be_advised():
     def configuration(case):
-        return case.axes["recipe"], case.axes["impl"]
+        return case.axes["recipe"], case.axes["impl"], case.axes["mode"]
 
     timed = {configuration(case) for case in QUICK if case.benchmark == "training_step"}
     assert len(timed) > 1

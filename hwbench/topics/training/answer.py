@@ -15,6 +15,7 @@ from hwbench.topics.training.trials import Runs
 from hwbench.wording import counted, first_few, listed, span_of
 
 _MOST_PRESSING_FAILURES = 2
+_CASTS = {"pure bf16": " (just model.bfloat16())", "pure fp16": " (just model.half())"}
 _MORE_EVIDENCE = "hwbench run convergence"
 
 
@@ -52,8 +53,8 @@ def choice(advice: Advice) -> str:
     if advice.timed_on is None:
         return f"{name}. Nothing has an undisturbed time beside it."
     if advice.unproven:
-        return f"{name}, for now: what is faster is not yet shown to train as well."
-    return f"{name}. Nothing that trains as well is clearly faster here."
+        return f"{name}, for now: what is faster is not yet shown to be safe."
+    return f"{name}. No safe option is clearly faster here."
 
 
 def _use(advice: Advice) -> Statement:
@@ -81,9 +82,9 @@ def _alternatives(advice: Advice) -> Iterator[Statement]:
     def offer(purpose: str, candidate: Candidate, rank: int) -> Statement:
         assert candidate.speed
         name, memory = words.whole_name(candidate.runs.first), _memory(candidate, advice)
-        tie = ", a tie with the above" * (candidate in advice.ties)
+        tie = " (a tie)" * (candidate in advice.ties)
         speed = f"{times(candidate.speed.median)} fp32's speed{tie}"
-        text = f"{purpose}, {name}: {speed}, {memory}. It trains as well."
+        text = f"{purpose}, {name}: {speed}, {memory}, the same loss.{_how(candidate)}"
         return Statement(Section.OR, text, rank=rank, results=_results(candidate))
 
     if leaner := advice.leaner:
@@ -91,6 +92,14 @@ def _alternatives(advice: Advice) -> Iterator[Statement]:
     stock = next((c for c in advice.gainers if c.is_stock), None)
     if stock and stock is not leaner and advice.best and not advice.best.is_stock:
         yield offer("With torch alone", stock, 5)
+
+
+def _how(candidate: Candidate) -> str:
+    """Only the first choice has room for its whole code."""
+    values = candidate.runs.first.values
+    way = str(values.get("recipe")).partition("-")[2]
+    is_ours = values.get("impl") == "hwoptim" and way in ("master", "kahan", "stochastic")
+    return f' The option is weight_update="{way}".' * is_ours
 
 
 def _failures(advice: Advice) -> Iterator[Statement]:
@@ -105,7 +114,8 @@ def _failures(advice: Advice) -> Iterator[Statement]:
     # The plain recipes come first, because those are what people try.
     failures.sort(key=lambda pair: (not pair[0].startswith("pure"), len(pair[0])))
     for place, (name, runs) in enumerate(failures):
-        text, results = f"{name}: {failure_in_brief(runs)}.", tuple(ids_of(runs.results))
+        call = _CASTS.get(name, "")
+        text, results = f"{name}{call}: {failure_in_brief(runs)}.", tuple(ids_of(runs.results))
         rank = 1 if place < _MOST_PRESSING_FAILURES else 7
         yield Statement(Section.AVOID, text, rank=rank, results=results)
 
@@ -117,7 +127,7 @@ def _plainest_and_worst(runs: Runs) -> tuple[int, int]:
 def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if timed := advice.timed_on:
         toy = ", which can hide a faster precision" * words.is_a_toy(timed)
-        text = f"Speed: whole training steps of {words.model_name(timed)}{toy}."
+        text = f"Speed: measured on whole training steps of {words.model_name(timed)}{toy}."
         yield stated(Section.SURE, text + _untimed(timed, device), timed, rank=1)
     judged = advice.leaner if advice.best is advice.baseline else advice.best
     yield _convergence(advice, judged)
@@ -140,22 +150,27 @@ def _untimed(timed: Result, device: DeviceResults) -> str:
         return ""
     are_slow = all("max_call_s" in str(result.record.reason) for result in left)
     precisions = listed(list(dict.fromkeys(map(common.precision, left))))
-    return f" Steps in {precisions} were {'too slow to time' if are_slow else 'skipped'}."
+    return f" Steps in {precisions} were skipped{', as their matmuls are so slow' * are_slow}."
 
 
 def _no_faster(advice: Advice) -> Iterator[Statement]:
     """Where fp32 wins, what it won against."""
     sound = (c for c in advice.candidates if c.matches and not c.runs.emulated)
-    others = grouped(sound, lambda candidate: words.recipe_name(candidate.runs.first))
-    others.pop("fp32", None)
+    rivals = (c for c in sound if c is not advice.baseline)
+    others = grouped(rivals, _short_name)
     if others and advice.best is advice.baseline:
         names = [
             f"{name} ({times(first.speed.median)})" if first.speed else name
             for name, (first, *_) in others.items()
         ]
-        text = f"As good as fp32, but not shown to be faster: {first_few(names, 3)}."
+        text = f"Safe, but not shown to be faster: {first_few(names, 4)}."
         results = tuple(key for first, *_ in others.values() for key in _results(first))
         yield Statement(Section.SURE, text, rank=4, results=results)
+
+
+def _short_name(candidate: Candidate) -> str:
+    name = words.recipe_name(candidate.runs.first)
+    return words.whole_name(candidate.runs.first) if name == "fp32" else name
 
 
 def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
@@ -165,16 +180,17 @@ def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
     every = Runs([result for own in each for result in own.results])
     models = listed(list(dict.fromkeys(words.model_name(own.first) for own in each)))
     seeds, rates = (min(_distinct(own.results, axis) for own in each) for axis in ("seed", "lr"))
+    are_toys = all(words.is_a_toy(own.first) for own in each)
     text = (
-        f"Convergence: {models}, {counted(seeds, 'seed')} × {counted(rates, 'learning rate')}, "
-        f"{span_of(every.numbers('steps_planned'))} steps."
+        f"Convergence: {'shown only on ' * are_toys}{models}, {counted(seeds, 'seed')} × "
+        f"{counted(rates, 'learning rate')}, {span_of(every.numbers('steps_planned'))} steps."
     )
     if judged:
         text += (
             f" All {len(every.results)} runs of {words.recipe_name(judged.runs.first)} ended "
             f"within {worst_excess_pct(every):.2f}% of fp32's loss, with no NaN."
         )
-    if all(words.is_a_toy(own.first) for own in each):
+    if are_toys:
         text += " A real model may differ."
     return Statement(Section.SURE, text, rank=1, results=tuple(ids_of(every.results)))
 
@@ -195,6 +211,5 @@ def _next_step(advice: Advice) -> Statement:
     if advice.timed_on is None or words.is_a_toy(advice.timed_on):
         why = "Times a training step of realistic width, which these runs lack."
         return Statement(Section.NEXT, why, rank=1, command="hwbench run")
-    why = "Checks this on your own model. The manual's walk-through shows the few lines it takes."
-    command = f"{_MORE_EVIDENCE} --workload MODULE:FUNCTION"
-    return Statement(Section.NEXT, why, rank=2, command=command)
+    why = "Add --workload MODULE:FUNCTION to check this on your own model."
+    return Statement(Section.NEXT, why, rank=2, command=_MORE_EVIDENCE)

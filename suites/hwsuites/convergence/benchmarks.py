@@ -56,9 +56,9 @@ def _run_seconds(axes: Axes) -> float:
 
 
 def _try_run(case: Case) -> None:
-    from hwsuites.convergence.cases import require_support
+    from hwsuites.convergence.cases import require_a_run
 
-    require_support(Configuration.of(case.axes), case.device)
+    require_a_run(case)
 
 
 def _peak_memory(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
@@ -119,9 +119,9 @@ def _stepping(axes: Mapping[str, AxisValue]) -> Configuration:
 
 
 def _try_step(case: Case) -> None:
-    from hwsuites.convergence.wide_step import require_a_real_step
+    from hwsuites.convergence.cases import require_real_arithmetic
 
-    require_a_real_step(_stepping(case.axes), case.device)
+    require_real_arithmetic(_stepping(case.axes), case.device)
 
 
 def _wide_state(case: Case) -> int:

@@ -35,7 +35,7 @@ def task_of(case: Case) -> Task:
 
 def training_run(case: Case) -> Timed | Untimed:
     configuration = Configuration.of(case.axes)
-    require_support(configuration, case.device)
+    require_a_run(case)
     task = task_of(case)
 
     def trained(wanted: Configuration) -> tuple[Trainer, History]:
@@ -67,6 +67,18 @@ def training_run(case: Case) -> Timed | Untimed:
         details=verdict.details,
         curves=verdict.curves,
     )
+
+
+def require_a_run(case: Case) -> None:
+    """A brief run has no time for an emulation."""
+    require = require_real_arithmetic if case["size"] == "brief" else require_support
+    require(Configuration.of(case.axes), case.device)
+
+
+def require_real_arithmetic(configuration: Configuration, spec: str) -> None:
+    if configuration.mode != "strict" and accelerator_of(spec).is_host:
+        raise NotImplementedError("a CPU has no such mode")
+    require_support(configuration, spec)
 
 
 def require_support(configuration: Configuration, spec: str) -> None:

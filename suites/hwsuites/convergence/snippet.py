@@ -40,7 +40,9 @@ def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
     if kind.has_reduction_switches and not is_for_embeddings(configuration.optimizer):
         lines += _switches(configuration.mode, parts.products)
         if configuration.mode != "tf32":
-            lines.append("torch.backends.cudnn.allow_tf32 = False")
+            lines.append(
+                "torch.backends.cudnn.allow_tf32 = False  # as measured: convolutions in full fp32"
+            )
     device = kind.torch_type
     if parts.weights != "fp32":
         lines.append(f"model.to({_DTYPES[parts.weights]})  # and floating-point inputs")
@@ -48,7 +50,7 @@ def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
     if parts.scaled:
         lines.append(f'scaler = torch.amp.GradScaler("{device}", init_scale={FIRST_LOSS_SCALE})')
 
-    body = ["loss = loss_of(model, *batch)"]
+    body = ["loss = loss_of(model, *batch)  # your forward pass"]
     if parts.autocast:
         body = [f'with torch.autocast("{device}", {_DTYPES[parts.autocast]}):', f"    {body[0]}"]
     if parts.scaled:
@@ -75,7 +77,7 @@ def _switches(mode: str, dtype: str) -> list[str]:
         return []
     reduction = f"{_MATMUL}.allow_{dtype}_reduced_precision_reduction"
     return {
-        "strict": [f"{_CUBLASLT}  # cuBLAS ignores the next line in bmm", f"{reduction} = False"],
+        "strict": [f"{_CUBLASLT}  # so that bmm obeys the next line", f"{reduction} = False"],
         "reduced": [f"{reduction} = True  # torch's default"],
         "no-split-k": [_CUBLASLT, f"{reduction} = (False, False)"],
         "16-bit-accumulation": [f"{_MATMUL}.allow_fp16_accumulation = True"],

@@ -6,9 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Case, Timed
-from hwsuites.convergence.cases import require_support
+from hwsuites.convergence.cases import require_real_arithmetic
 from hwsuites.convergence.recipes import Configuration
 from hwsuites.convergence.sizes import NETWORKS, Network
 from hwsuites.convergence.task import Batch, Task
@@ -23,14 +22,8 @@ from hwsuites.floats import DTYPES
 _ROUNDINGS = 30
 
 
-def require_a_real_step(configuration: Configuration, device: str) -> None:
-    require_support(configuration, device)
-    if configuration.mode != "strict" and accelerator_of(device).is_host:
-        raise NotImplementedError("a CPU has no such mode, and an emulation has no speed")
-
-
 def wide_step(case: Case, configuration: Configuration) -> Timed:
-    require_a_real_step(configuration, case.device)
+    require_real_arithmetic(configuration, case.device)
     network = NETWORKS[case["network"]]
     task = case.shared("task", lambda: Task(_workload(network), case.device, case.seed))
     # One sequence is enough for the check, and float64 is slow on most devices.
