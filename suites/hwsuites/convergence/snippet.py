@@ -45,12 +45,12 @@ def torch_lines(configuration: Configuration, kind: DeviceKind) -> list[str]:
             )
     device = kind.torch_type
     if parts.weights != "fp32":
-        lines.append(f"model.to({_DTYPES[parts.weights]})  # and floating-point inputs")
+        lines.append(f"model.to({_DTYPES[parts.weights]})  # float inputs too")
     lines += _call(f"optimizer = {make}", f"model.parameters(), {keywords}")
     if parts.scaled:
         lines.append(f'scaler = torch.amp.GradScaler("{device}", init_scale={FIRST_LOSS_SCALE})')
 
-    body = ["loss = loss_of(model, *batch)  # your forward pass"]
+    body = ["loss = loss_of(model, *batch)  # yours"]
     if parts.autocast:
         body = [f'with torch.autocast("{device}", {_DTYPES[parts.autocast]}):', f"    {body[0]}"]
     if parts.scaled:
