@@ -63,7 +63,9 @@ def _other_results(device: DeviceResults, spoken_of: set[str]) -> Iterator[State
             continue
         statuses = Counter(result.record.status for result in results)
         counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
-        rivalled = [r for r in results if r.number("speedup") > 0 and not r.superseded]
+        # A built-in benchmark has probes among its variants, which only its topic can tell apart.
+        own_kernels = (r for r in results if not r.built_in and not r.superseded)
+        rivalled = [r for r in own_kernels if r.number("speedup") > 0]
         groups = [own for own in grouped(rivalled, lambda r: r.group).values() if len(own) > 1]
         wins = Counter(filter(None, map(_clear_winner, groups))).most_common(1)
         text = f"{benchmark}: {counted(len(results), 'case')} ({counts})."

@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from hwbench.wording import counted
 LINES, COLUMNS = 40, 100
 _GUTTER = 11
 _CODE_RANK, _LAST_MAIN_RANK, _MOST_ON_A_FLEET = 2, 3, 6
+_CODE_HINT = "Its code is under --details."
 _STYLES = {Section.USE: "bold green", Section.AVOID: "bold yellow", Section.PROBLEMS: "bold red"}
 
 
@@ -44,18 +46,20 @@ class _Part(NamedTuple):
 def print_answer(
     devices: Sequence[DeviceResults],
     to_finish: Callable[[Run], str],
-    sources: Sequence[Path],
+    sources: Sequence[Path | str],
     *,
     before: Sequence[str] = (),
     command: str = "show",
 ) -> None:
     """`before` is what the caller prints next, for which room is left.
 
-    `sources` are the paths whose details a line points to. Without any, the details follow.
+    `sources` are the arguments for the line that points to the details. Without any, the details
+    follow, and the answer is given whole.
     """
     more = shlex.join(["hwbench", command, *map(str, sources), "--details"])
     hint = [f"Details: {more}"] if sources else []
-    lines = _fitted(devices, to_finish, LINES - sum(map(_height, [*hint, *before])))
+    room = LINES - sum(map(_height, [*hint, *before])) if sources else math.inf
+    lines = _fitted(devices, to_finish, room)
     for line in lines:
         label = f"{line.label.value:{_GUTTER}}" if line.label else ""
         start = literal("").append(label, line.label and _STYLES.get(line.label, "bold"))
@@ -76,7 +80,7 @@ def _height(text: str) -> int:
 
 
 def _fitted(
-    devices: Sequence[DeviceResults], to_finish: Callable[[Run], str], room: int
+    devices: Sequence[DeviceResults], to_finish: Callable[[Run], str], room: float
 ) -> list[_Line]:
     """As many devices as there is room to name, and then their statements by rank."""
     fleet = list(fleet_findings(devices))
@@ -90,8 +94,12 @@ def _fitted(
     step = min(steps, key=lambda statement: statement.rank, default=None)
     for block, (device, answer) in enumerate(zip(devices, answers, strict=True), bool(fleet)):
         for statement in (s for s in answer if s.section is not Section.NEXT):
+            code = [_Line(text, "cyan") for text in code_of(statement, device.kind)]
+            if code and statement.section is not Section.USE and room < math.inf:
+                # One screen has room for the first choice's code alone.
+                statement, code = replace(statement, text=f"{statement.text} {_CODE_HINT}"), []
             parts.append(_part(block, statement))
-            if code := [_Line(text, "cyan") for text in code_of(statement, device.kind)]:
+            if code:
                 parts.append(_Part(block, statement.section, _CODE_RANK, [_Line(), *code, _Line()]))
 
     def laid_out(kept: list[_Part], blocks: int) -> list[_Line]:
@@ -117,7 +125,11 @@ def _fitted(
     # Several devices get a kind of statement together or not at all.
     kinds = grouped(lesser, lambda p: (p.rank, p.section) if len(devices) > 1 else id(p))
     for more in kinds.values() if blocks == len(titles) else ():
-        kept += more if fits([*kept, *more], blocks) else []
+        if fits([*kept, *more], blocks):
+            kept += more
+        elif more[0].section is Section.SURE and more[0].rank <= _LAST_MAIN_RANK:
+            # Lesser lines in its place would make the answer look whole.
+            break
     return laid_out(kept, blocks)
 
 

@@ -23,14 +23,14 @@ def show_runs(path: Path, selections: Sequence[str], *, details: bool) -> None:
         # Advice from a part of the evidence would mislead.
         print_details(devices, command_to_finish, whole=False)
         return
-    _answer(devices, [path], "show", details=details)
+    _answer(devices, [path], "show", [f"--select={each}" for each in selections], details=details)
     if details:
         print_details(devices, command_to_finish)
 
 
 def advise_on(paths: Sequence[Path], *, details: bool) -> None:
     devices = latest_by_device(newest_of(StoredRuns(paths)))
-    _answer(devices, paths, "advise", details=details)
+    _answer(devices, paths, "advise", [], details=details)
     for device in devices if details else ():
         for advice in advise(device):
             say("")
@@ -42,12 +42,16 @@ def advise_on(paths: Sequence[Path], *, details: bool) -> None:
 
 
 def _answer(
-    devices: Sequence[DeviceResults], paths: Sequence[Path], command: str, *, details: bool
+    devices: Sequence[DeviceResults],
+    paths: Sequence[Path],
+    command: str,
+    options: Sequence[str],
+    *,
+    details: bool,
 ) -> None:
     page = f"Page: {_page(devices, paths)}"
-    print_answer(
-        devices, command_to_finish, [] if details else paths, before=[page], command=command
-    )
+    sources: list[Path | str] = [] if details else [*paths, *options]
+    print_answer(devices, command_to_finish, sources, before=[page], command=command)
     say(page)
 
 

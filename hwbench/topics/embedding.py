@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 
+from hwbench.grouping import grouped
 from hwbench.results import cells
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.numbers import percent
-from hwbench.results.result import Result
+from hwbench.results.numbers import percent, times
+from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.statement import Section, Statement, stated
 from hwbench.results.topic import Topic
 from hwbench.store.schema import Declaration
 from hwbench.topics import common
+from hwbench.wording import counted
 
 METRICS = common.REL_ERROR | common.STATE_SIZE
 _FROM_TIMING = {
@@ -66,6 +69,26 @@ def _remarks(result: Result) -> Iterator[str]:
         yield "over 100% of random rows, which sorting the indices allows: sorted rows is the limit"
 
 
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    """Against the peers alone: a probe is faster than any kernel, as it does no arithmetic."""
+    ours = [
+        result
+        for result in common.measured_cold(device, "rowwise_adagrad")
+        if result.case.variant == "hwoptim default" and not result.disturbed
+    ]
+    # Where FBGEMM's generated code stalls, a speed-up over it says little.
+    paired = (result for result in ours if result.number("speedup") > 0 and not result.is_base)
+    fair = (result for result in paired if not result.values.get("baseline_stalls"))
+    for base, own in grouped(fair, lambda result: str(result.values.get("baseline"))).items():
+        gains = sorted(result.number("speedup") for result in own)
+        span = " to ".join(dict.fromkeys(map(times, (gains[0], gains[-1]))))
+        text = (
+            f"The row-wise Adagrad update alone, hwoptim against {base.removesuffix(' default')}: "
+            f"{span} its speed over {counted(len(own), 'case')}."
+        )
+        yield stated(Section.KERNELS, text, *own, rank=6)
+
+
 TOPIC = Topic(
     benchmarks={
         "rowwise_adagrad": Declaration(
@@ -83,4 +106,5 @@ TOPIC = Topic(
         ),
     ],
     remarks=_remarks,
+    answer=_answer,
 )

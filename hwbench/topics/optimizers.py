@@ -8,9 +8,10 @@ from hwbench.results.numbers import NOTABLE_GAIN, times
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.statement import Section, Statement, stated
 from hwbench.results.topic import FrameRow, Topic, frame_row
-from hwbench.store.schema import Declaration
+from hwbench.store.schema import FAILURES, Declaration
 from hwbench.topics import common
 from hwbench.topics.training.words import optimizer_name
+from hwbench.wording import counted
 
 STEP_METRICS = common.STATE_SIZE | common.ERRORS
 OFFLOAD_METRICS = common.REL_ERROR
@@ -61,9 +62,13 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
     ).items():
         own.sort(key=lambda result: result.number("speedup"))
         ends = (f"{times(r.number('speedup'))} ({r.label})" for r in (own[0], own[-1]))
-        text = (
-            f"{impl} passes its checks, at {' to '.join(dict.fromkeys(ends))} the speed of {base}."
-        )
+        speed = f"{' to '.join(dict.fromkeys(ends))} the speed of {base}"
+        tried = [r for r in device.results if r.built_in == "optimizer" and r.case.variant == impl]
+        if failed := sum(result.record.status in FAILURES for result in tried):
+            share = f"{failed} of {counted(len(tried), 'case')}"
+            text = f"{impl} fails {share}. Where it passes, it has {speed}."
+        else:
+            text = f"{impl} passes its checks, at {speed}."
         yield stated(Section.KERNELS, text, *own, rank=1)
 
 

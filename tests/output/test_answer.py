@@ -9,7 +9,7 @@ import pytest
 from hwbench.analysis.device_names import names_of, plain_name
 from hwbench.cli import terminal
 from hwbench.store.schema import Device
-from tests.page.fleet import everything, hardware, write_night
+from tests.page.fleet import everything, hardware, timed, write_night
 from tests.processes import CHECKOUT
 from tests.synthetic import step_record, write_run
 from tests.training.made_up import tried
@@ -47,6 +47,7 @@ def test_one_screen_says_what_to_use_what_to_avoid_and_how_sure_that_is(cli, tmp
         'with torch.autocast("cpu", torch.bfloat16):',
         "pure fp16 (just model.half()): NaN at step 7 in 6 of 6 runs (overflow)",
         "pure bf16 (just model.bfloat16()): the loss ends 8.0% above fp32's",
+        "50% less memory, the same loss. Its code is under --details.",
         "Reduction Does not matter here",
         "Memory: 50.0 GB/s. Peak TFLOP/s: fp32 0.250, fp16 1.00, bf16 1.00.",
         "Page: make it with hwbench dashboard runs",
@@ -55,7 +56,7 @@ def test_one_screen_says_what_to_use_what_to_avoid_and_how_sure_that_is(cli, tmp
     assert len(re.findall(r"(?m)^Next +hwbench ", text)) == 1
 
 
-@pytest.mark.parametrize("count", [2, 5, 40])
+@pytest.mark.parametrize("count", [2, 4, 5, 40])
 def test_any_number_of_devices_fits_one_screen(cli, tmp_path, count):
     for number in range(count):
         write_night(tmp_path / "runs", f"Card {number:02}", whole_run())
@@ -63,7 +64,12 @@ def test_any_number_of_devices_fits_one_screen(cli, tmp_path, count):
     assert_one_screen(text)
     assert "Card 00\nUse " in text
     assert "show --select device=NAME" in text
-    assert "import torch" in cli("show", "runs", "--select", "device=card 01").stdout
+    prose = " ".join(text.split())
+    assert prose.count(" Use ") == prose.count("checked only on a toy model")
+    assert "How sure" in text or "Reduction" not in text
+    one = cli("show", "runs", "--select", "device=card 01").stdout
+    assert "import torch" in one
+    assert "hwbench show runs '--select=device=card 01' --details" in one
 
 
 @pytest.mark.slow
@@ -114,6 +120,27 @@ def test_a_slow_precision_is_to_be_avoided(cli, tmp_path):
     assert re.search(
         r"Avoid +fp16 matmuls, under autocast too: 8.0x slower", cli("show", tmp_path).stdout
     )
+
+
+def test_a_users_optimizer_that_fails_one_case_is_not_said_to_pass(cli, tmp_path):
+    wrong = step_record("my:Opt", dtype="fp16", status="wrong", reason="off by one", metrics={})
+    write_run(tmp_path, [step_record("my:Opt"), wrong])
+    text = " ".join(cli("show", tmp_path).stdout.split())
+    assert "my:Opt fails 1 of 2 cases. Where it passes, it has 2.00x" in text
+
+
+def test_a_probe_never_wins_and_a_stalled_peer_is_not_beaten(cli, tmp_path):
+    def update(impl, width, speedup, **details):
+        axes = {"width": width, "dtype": "fp32", "impl": impl, "prefetch": "default"}
+        gains = {f"speedup{end}": speedup for end in ("", "_low", "_high")}
+        return timed("rowwise_adagrad", axes, 9, gains, baseline="fbgemm default", **details)
+
+    stalled = update("hwoptim", 24, 30, baseline_stalls=True)
+    records = [update("fbgemm", 16, 1), update("hwoptim", 16, 3), update("random-rows", 16, 6)]
+    write_run(tmp_path, [*records, stalled])
+    answer = " ".join(cli("show", tmp_path).stdout.partition("Next")[0].split())
+    assert "hwoptim against fbgemm: 3.00x its speed over 1 case." in answer
+    assert "random-rows" not in answer
 
 
 def test_a_failure_is_part_of_the_answer(cli, tmp_path):

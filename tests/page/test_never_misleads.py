@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from hwbench.store.runfile import append_records, create_run_file
-from hwbench.store.schema import OUT_OF_BUDGET
+from hwbench.store.schema import OUT_OF_BUDGET, Source
 from tests.page.fleet import (
     everything,
     hardware,
@@ -43,6 +43,19 @@ def test_a_job_has_one_precision_and_a_tie_has_no_leader(visit, tmp_path):
     assert tab.text(".headline") == "A ties with B."
     tab.page.get_by_label("Job").select_option("Matrix product in fp16")
     assert tab.text(".headline") == "Only B has run this job."
+
+
+@pytest.mark.parametrize("view", ["overview", "compare"])
+@pytest.mark.parametrize("digest", ["same", "other"])
+def test_devices_that_ran_other_code_are_compared_with_a_warning(visit, tmp_path, view, digest):
+    records = list(steps(1))
+    for device, code, torch in (("A", "same", "2.13.0+cpu"), ("B", digest, "2.13.0+cu130")):
+        versions = {"code": {"hwoptim": Source(code, None)}, "packages": {"torch": torch}}
+        header = replace(header_of(records, 0, device), **versions)
+        append_records(create_run_file(tmp_path, header), records)
+    text = visit(tmp_path, fragment=f"view={view}").text()
+    assert ("did not all run the same version of hwoptim, so" in text) == (digest == "other")
+    assert text.count("did not all run") == (digest == "other")
 
 
 def test_labels_stay_with_their_figures_in_tables_and_downloads(visit, tmp_path):

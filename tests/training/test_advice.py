@@ -12,8 +12,9 @@ from hwbench.analysis.latest import latest_by_device
 from hwbench.store.folders import read_runs
 from hwbench.topics.training.incidence import binomial_interval_pct
 from hwdash.training_figures import loss_curves
+from tests.page.fleet import with_metrics
 from tests.synthetic import made_up, write_run
-from tests.training.made_up import FP32, RATES, runs, tried
+from tests.training.made_up import FP32, RATES, runs, tried, wide_step
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_the_fastest_match_wins_and_each_faster_one_has_its_reason(advice):
         runs("fp64", 0.5, (9, 9, 9)),
     )
     assert "Use bf16 weights with Kahan summation + hwoptim's AdamW: 2.00x as fast as fp32" in text
-    assert "2.00x as fast as fp32 on a toy model" in text
+    assert "2.00x as fast as fp32 on a toy GRU" in text
     for reason in (
         "non-finite in 1 of 3 seeds at lr 0.003: overflow at step 7 (forward: mm in a), "
         "and in the loss at step 90",
@@ -86,8 +87,13 @@ def test_a_tie_goes_to_stock_torch_and_the_simpler_recipe(advice, rivals, advise
 def test_among_recipes_of_equal_speed_the_leaner_one_is_named(advice):
     lean = tried("bf16-stochastic", 2.02, "hwoptim", memory=50e6)
     text = advice(STOCK_FP32, tried("bf16-autocast", 2, memory=90e6), lean)
-    assert use_line(text).endswith("10% less memory.")
-    assert "2.02x fp32's speed (a tie), 50% less memory" in text
+    assert use_line(text).endswith("10% less memory. Its loss was checked only on a toy model.")
+    offer = text.partition("2.02x fp32's speed (a tie), 50% less memory")[2].partition("How sure")[
+        0
+    ]
+    assert "model.to(torch.bfloat16)" in offer
+    assert "weight_update='stochastic'" in offer
+    assert "autocast" not in offer
 
 
 def test_speed_comes_from_the_wide_step_and_each_model_is_named(advice):
@@ -108,6 +114,62 @@ def test_a_step_that_was_too_slow_to_time_is_owned_up_to(advice):
     assert use_line(text).startswith("fp32 + ")
     assert "Steps in bf16 were skipped, as their matmuls are so slow." in text
     assert "not shown to be faster: bf16 autocast." in text
+
+
+def changed(records, **axes):
+    """The same figures, for another workload or network."""
+    return [
+        replace(record, axes=moved.axes, group=moved.group)
+        for record in records
+        for moved in [made_up(record.benchmark, record.axes | axes, {})]
+    ]
+
+
+@pytest.mark.parametrize("how", ["crashed", "disturbed"])
+def test_a_rival_without_a_usable_time_is_not_said_to_have_lost(advice, how):
+    *trained, step = tried("bf16-autocast", 3)
+    spoilt = {
+        "crashed": replace(step, status="crashed", reason="signal 11", metrics={}),
+        "disturbed": with_metrics(step, other_processes=1),
+    }[how]
+    text = advice(STOCK_FP32, trained, [spoilt])
+    assert use_line(text).endswith("a safe option that may be faster has no usable time.")
+    assert "its timing failed or was disturbed: bf16 autocast" in text
+    assert "Next hwbench run Times the training steps again" in text
+
+
+@pytest.mark.parametrize(("status", "speed"), [("crashed", "4.00x"), ("oom", "2.00x")])
+def test_the_widest_network_in_which_every_recipe_fits_gives_the_speed(advice, status, speed):
+    narrow = [*STOCK_FP32, *tried("bf16-autocast", 2), *tried("fp16-autocast-scaled", 1.5)]
+    steps = [wide_step("fp32", 1), wide_step("bf16-autocast", 4)]
+    steps = [replace(step, details=step.details | {"weights": 1e9}) for step in steps]
+    failed = replace(narrow[-1], status=status, reason="it died", metrics={}, details={})
+    text = advice(narrow, changed([*steps, failed], network="gpt2-small"))
+    assert f"{speed} as fast as fp32" in use_line(text)
+
+
+def test_a_gain_on_one_toy_is_given_with_the_loss_on_another(advice):
+    transformer = changed([*FP32, *runs("bf16-kahan", 1.2)], workload="transformer")
+    text = use_line(advice(FP32, runs("bf16-kahan", 0.75), transformer))
+    assert "1.20x as fast as fp32 on a toy transformer (1.20–1.20) but 0.75x on a toy GRU" in text
+
+
+@pytest.mark.parametrize(("excesses", "is_advised"), [((-0.9, 0, 0.9), False), ((0, 0), True)])
+def test_scatter_on_another_model_counts_but_a_lack_of_seeds_does_not(advice, excesses, is_advised):
+    other = changed([*FP32, *runs("bf16", 2, excesses)], workload="transformer")
+    assert use_line(advice(FP32, runs("bf16", 2), other)).startswith("pure bf16") == is_advised
+
+
+def test_the_seeds_are_those_of_the_rate_that_has_fewest(advice):
+    more = [
+        runs(*kind, (0, 0), first_seed=3, rates=RATES[:1]) for kind in (("fp32", 1), ("bf16", 2))
+    ]
+    assert "3 seeds × 2 learning rates" in advice(FP32, runs("bf16", 2), *more)
+
+
+def test_a_kernel_that_met_no_rival_in_fp32_says_so(advice):
+    text = use_line(advice(FP32, runs("bf16", 2, (7, 8, 9))))
+    assert text.endswith("is shown to be safe. No other kernel was tried in fp32.")
 
 
 def test_a_lone_kernel_is_not_said_to_have_won(advice):

@@ -1,6 +1,7 @@
 // Set the picked devices' like cases against each other.
 
-import { page, unique } from "hwdash/data.js";
+import { grouped, page, unique } from "hwdash/data.js";
+import { el } from "hwdash/dom.js";
 import { percent, times, withPrefix } from "hwdash/format.js";
 import { state } from "hwdash/state.js";
 
@@ -96,4 +97,14 @@ export function meanRatio(rows, device, view) {
 export function beats(one, other) {
   const areApart = (one.low ?? one.rate) > (other.high ?? other.rate);
   return areApart && one.rate >= page.notable_gain * other.rate;
+}
+
+// Each of `rows` is the timed cells that are set against each other.
+export function versionWarning(rows) {
+  const mixed = rows
+    .flatMap((cells) => grouped(cells, (cell) => cell.version[0]))
+    .filter(([, own]) => own.some((cell) => cell.version[1] !== own[0].version[1]));
+  const names = unique(mixed.map(([name]) => name)).join(" and ");
+  const text = `(!) These did not all run the same version of ${names}, so a gap may be the code's.`;
+  return mixed.length > 0 && el("p", { class: "warnings" }, text);
 }

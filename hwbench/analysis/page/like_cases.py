@@ -1,6 +1,7 @@
 """Line the devices' results up, so that only like cases share a row."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -37,8 +38,8 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
             "precision": common.precision(example),
             "unit": like.unit,
             "cells": [
-                _cell(own.get(like) or failed.get(like.case))
-                for own, failed in zip(timed, untimed, strict=True)
+                _cell(own.get(like) or failed.get(like.case), device)
+                for own, failed, device in zip(timed, untimed, devices, strict=True)
             ],
         }
         for pairs in by_benchmark.values()
@@ -86,7 +87,20 @@ def _rate(result: Result) -> Rate:
     return topic_of(result.built_in).rate(result) or common.declared_rate(result) or calls
 
 
-def _cell(result: Result | None) -> dict[str, Any] | None:
+def _kernels_version(result: Result, device: DeviceResults) -> tuple[str, str]:
+    """The package whose code was timed, and what tells two versions of it apart."""
+    header = next(r.header for r in device.runs if r.header.run_id == result.values["run_id"])
+    impl = str(result.record.axes.get("impl", ""))
+    package = "hwoptim" if impl.startswith("hwoptim") else re.split("[.:]", impl)[0]
+    if package in header.code:
+        return package, header.code[package].digest
+    if package == "hwoptim":
+        return package, header.commit.name() if header.commit else ""
+    # A CPU's and a GPU's builds of one release differ after the plus.
+    return "torch", header.packages.get("torch", "").partition("+")[0]
+
+
+def _cell(result: Result | None, device: DeviceResults) -> dict[str, Any] | None:
     if result is None:
         return None
     rate = _rate(result).per_second
@@ -106,4 +120,5 @@ def _cell(result: Result | None) -> dict[str, Any] | None:
         "per_joule": per_joule if reliable else math.nan,
     }
     known = {name: value for name, value in numbers.items() if 0 < value < math.inf}
-    return known | {"result": result.id, "lack": _lack(result)}
+    version = _kernels_version(result, device)
+    return known | {"result": result.id, "lack": _lack(result), "version": version}

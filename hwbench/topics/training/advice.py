@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults, Result
+from hwbench.store.schema import FAILURES
 from hwbench.topics.training import words
-from hwbench.topics.training.evidence import Verdict, verdict_on
+from hwbench.topics.training.evidence import Verdict, is_scattered, verdict_on
 from hwbench.topics.training.speeds import LEVEL, Speed, speed_of
 from hwbench.topics.training.trials import Runs, TaskRuns, configuration_name, tasks_of
 
@@ -18,6 +19,7 @@ _PLAIN_FIRST = ("", "autocast", "autocast-scaled", "master", "kahan", "stochasti
 _MODES_FIRST = ("reduced", "strict")
 # As shares of the best one's memory and speed.
 _NOTABLY_LEANER, _SLOWEST_WORTH_ITS_MEMORY = 0.9, 0.5
+_DID_NOT_FIT = ("skipped", "unsupported", "oom")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Candidate:
     # Where its speed and memory come from. It is empty if nothing has timed it.
     timed: Runs
     speed: Speed | None
+    # It has no speed because its step failed or was disturbed, and so another run may give one.
+    lost_its_time: bool
 
     @property
     def name(self) -> str:
@@ -41,6 +45,10 @@ class Candidate:
     @property
     def is_stock(self) -> bool:
         return str(self.runs.first.values.get("impl")).startswith("torch-")
+
+    @property
+    def is_plain_fp32(self) -> bool:
+        return _is_plain_fp32(self.runs)
 
     @property
     def memory(self) -> float:
@@ -101,6 +109,11 @@ class Advice:
         undecided = (c for c in self.candidates if c.verdict.kind == "undecided")
         return [c for c in undecided if c.speed and c.speed.beats(pace)]
 
+    @property
+    def untimed(self) -> list[Candidate]:
+        """Those that match fp32, and might have won if their timing had not gone wrong."""
+        return [c for c in self.candidates if c.matches and c.lost_its_time]
+
 
 def _beats(one: Candidate, other: Candidate) -> bool:
     return bool(one.speed and other.speed and one.speed.beats(other.speed))
@@ -145,14 +158,17 @@ def _advice(tasks: list[TaskRuns], device: DeviceResults) -> Advice:
     results, base = _timings(sound, device)
     timed = grouped(results, configuration_name)
     trained = grouped((runs for task in sound for runs in task.configurations), lambda r: r.name)
+    beside_base = (result for result in device.results if base and result.group == base.group)
+    failed = {configuration_name(r) for r in beside_base if r.record.status in FAILURES}
     candidates = []
     for name, on_each_task in trained.items():
         own, (runs, verdict) = Runs(timed.get(name, [])), _deciding(on_each_task)
         speed = speed_of(own, baseline=base.case.variant) if base else None
         speed = LEVEL if base and name == configuration_name(base) else speed
-        candidates.append(Candidate(runs, on_each_task, verdict, own, speed))
+        is_lost = speed is None and (name in failed or own.disturbed)
+        candidates.append(Candidate(runs, on_each_task, verdict, own, speed, is_lost))
     candidates.sort(key=lambda candidate: -candidate.speed.median if candidate.speed else 0)
-    wide = [c for c in candidates if _is_plain_fp32(c.runs)]
+    wide = [c for c in candidates if c.is_plain_fp32]
     baseline = min(wide, key=lambda c: (c.speed is not LEVEL, _complexity(c)), default=None)
     return Advice(sound, candidates, baseline, base)
 
@@ -171,7 +187,7 @@ def _deciding(on_each_task: list[Runs]) -> tuple[Runs, Verdict]:
 
     def weight(pair: tuple[Runs, Verdict]) -> tuple[bool, bool, bool, int]:
         runs, (kind, _) = pair
-        strays = bool(runs.having("degraded"))
+        strays = bool(runs.having("degraded")) or is_scattered(runs)
         return kind == "rejected", strays, kind == "matches", len(runs.results)
 
     return max(((runs, verdict_on(runs)) for runs in on_each_task), key=weight)
@@ -182,13 +198,15 @@ def _timings(tasks: list[TaskRuns], device: DeviceResults) -> _Timings:
     first = tasks[0].results[0]
     steps = [
         result
-        for result in device.passed("training_step")
-        if result.values.get("optimizer") == first.values.get("optimizer")
+        for result in device.results
+        if result.built_in == "training_step"
+        and result.record.status not in _DID_NOT_FIT
+        and result.values.get("optimizer") == first.values.get("optimizer")
         and not words.is_users_model(first)
     ]
-    networks = list(grouped(steps, lambda result: result.group).values())
     # A network in which only some recipes fit would leave the others without a speed.
-    networks.sort(key=lambda own: (-len(own), -own[0].number("weights")))
+    fullest_first = sorted(grouped(steps, lambda r: r.group).values(), key=_fit, reverse=True)
+    networks = [[r for r in own if r.record.status == "ok"] for own in fullest_first]
     largest_first = sorted(tasks, key=_likeness_to_a_real_model, reverse=True)
     for results in (*networks, *(task.results for task in largest_first)):
         # Speed-ups over different baselines cannot be ranked together.
@@ -197,6 +215,10 @@ def _timings(tasks: list[TaskRuns], device: DeviceResults) -> _Timings:
         if bases:
             return _Timings(results, max(bases, key=lambda result: counts[result.case.variant]))
     return _Timings([], None)
+
+
+def _fit(steps: list[Result]) -> tuple[int, float]:
+    return len(steps), max(Runs(steps).numbers("weights"), default=0)
 
 
 def _likeness_to_a_real_model(task: TaskRuns) -> tuple[bool, bool, int]:

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 
 from hwbench.grouping import grouped
-from hwbench.results.numbers import ratio, times
+from hwbench.results.numbers import NOTABLE_GAIN, ratio, times
 from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.statement import Section, Statement, stated
 from hwbench.topics import common
 from hwbench.topics.training import words
 from hwbench.topics.training.advice import Advice, Candidate, advise
 from hwbench.topics.training.evidence import failure_in_brief, verdict_on, worst_excess_pct
+from hwbench.topics.training.speeds import speed_of
 from hwbench.topics.training.trials import Runs
 from hwbench.wording import counted, first_few, listed, span_of
 
@@ -42,19 +43,47 @@ def choice(advice: Advice) -> str:
         lack = "fp32 itself fails here" if advice.baseline else "fp32 has not been trained"
         return f"No advice: {lack}, and nothing is shown to match it and be faster."
     name = words.whole_name(best.runs.first)
+    timed_on = advice.timed_on
+    toy = f" on {words.short_model_name(timed_on)}" if timed_on and words.is_a_toy(timed_on) else ""
     if best is not advice.baseline and best.speed:
         speed = best.speed
         span = f"{ratio(speed.low)}–{ratio(speed.high)}"
-        toy = " on a toy model" * bool(advice.timed_on and words.is_a_toy(advice.timed_on))
-        gain = f"{times(speed.median)} as fast as fp32{toy} ({span})"
-        return f"{name}: {gain}, {_memory(best, advice)}."
+        gain = f"{times(speed.median)} as fast as fp32{toy} ({span}){_contrary(best)}"
+        # With several devices on the screen, this may be the only line that says how sure it is.
+        are_toys = not toy and all(words.is_a_toy(own.first) for own in _matched(best))
+        caveat = " Its loss was checked only on a toy model." * are_toys
+        return f"{name}: {gain}, {_memory(best, advice)}.{caveat}"
     if len(advice.candidates) == 1:
         return f"{name}. Nothing else was tried."
-    if advice.timed_on is None:
+    if timed_on is None:
         return f"{name}. Nothing has an undisturbed time beside it."
     if advice.unproven:
         return f"{name}, for now: what is faster is not yet shown to be safe."
-    return f"{name}. No safe option is clearly faster here."
+    if advice.untimed:
+        return f"{name}, for now: a safe option that may be faster has no usable time."
+    if any(c.matches for c in advice.candidates if c is not best):
+        verdict = f"No safe option is clearly faster{toy or ' here'}."
+    else:
+        verdict = "Nothing else that was tried is shown to be safe."
+    kernels = {c.runs.first.values.get("impl") for c in advice.candidates if c.is_plain_fp32}
+    is_lone = len(kernels) == 1 and "torch-fused" not in kernels
+    return f"{name}. {verdict}{' No other kernel was tried in fp32.' * is_lone}"
+
+
+def _contrary(candidate: Candidate) -> str:
+    """Where a training run gave the speed, another model's runs may show no gain."""
+    if candidate.timed.first.built_in == "training_step":
+        return ""
+    speeds = ((speed_of(own), own.first) for own in candidate.on_each_task)
+    doubtful = [(speed, run) for speed, run in speeds if speed and speed.median < NOTABLE_GAIN]
+    if not doubtful:
+        return ""
+    speed, run = min(doubtful, key=lambda pair: pair[0].median)
+    return f" but {times(speed.median)} on {words.short_model_name(run)}"
+
+
+def _matched(candidate: Candidate) -> list[Runs]:
+    return [own for own in candidate.on_each_task if verdict_on(own).kind == "matches"]
 
 
 def _use(advice: Advice) -> Statement:
@@ -84,22 +113,15 @@ def _alternatives(advice: Advice) -> Iterator[Statement]:
         name, memory = words.whole_name(candidate.runs.first), _memory(candidate, advice)
         tie = " (a tie)" * (candidate in advice.ties)
         speed = f"{times(candidate.speed.median)} fp32's speed{tie}"
-        text = f"{purpose}, {name}: {speed}, {memory}, the same loss.{_how(candidate)}"
-        return Statement(Section.OR, text, rank=rank, results=_results(candidate))
+        text = f"{purpose}, {name}: {speed}, {memory}, the same loss."
+        recipe = candidate.runs.first.record.axes
+        return Statement(Section.OR, text, rank=rank, results=_results(candidate), recipe=recipe)
 
     if leaner := advice.leaner:
         yield offer("To save memory", leaner, 3)
     stock = next((c for c in advice.gainers if c.is_stock), None)
     if stock and stock is not leaner and advice.best and not advice.best.is_stock:
         yield offer("With torch alone", stock, 5)
-
-
-def _how(candidate: Candidate) -> str:
-    """Only the first choice has room for its whole code."""
-    values = candidate.runs.first.values
-    way = str(values.get("recipe")).partition("-")[2]
-    is_ours = values.get("impl") == "hwoptim" and way in ("master", "kahan", "stochastic")
-    return f' The option is weight_update="{way}".' * is_ours
 
 
 def _failures(advice: Advice) -> Iterator[Statement]:
@@ -128,10 +150,14 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if timed := advice.timed_on:
         toy = ", which can hide a faster precision" * words.is_a_toy(timed)
         text = f"Speed: measured on whole training steps of {words.model_name(timed)}{toy}."
-        yield stated(Section.SURE, text + _untimed(timed, device), timed, rank=1)
+        yield stated(Section.SURE, text + _skipped(timed, device), timed, rank=1)
     judged = advice.leaner if advice.best is advice.baseline else advice.best
     yield _convergence(advice, judged)
     yield from _no_faster(advice)
+    if untimed := advice.untimed:
+        names = first_few([words.whole_name(candidate.runs.first) for candidate in untimed], 2)
+        text = f"Safe, but its timing failed or was disturbed: {names}."
+        yield Statement(Section.SURE, text, rank=2, results=_results(untimed[0]))
     for candidate in advice.unproven[:1]:
         assert candidate.speed
         name, speed = words.whole_name(candidate.runs.first), times(candidate.speed.median)
@@ -143,7 +169,7 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
         yield Statement(Section.SURE, text, rank=6)
 
 
-def _untimed(timed: Result, device: DeviceResults) -> str:
+def _skipped(timed: Result, device: DeviceResults) -> str:
     """A recipe that has no speed cannot win, so the reader must hear of it."""
     left = [r for r in device.results if r.group == timed.group and r.record.status == "skipped"]
     if timed.built_in != "training_step" or not left:
@@ -156,7 +182,7 @@ def _untimed(timed: Result, device: DeviceResults) -> str:
 def _no_faster(advice: Advice) -> Iterator[Statement]:
     """Where fp32 wins, what it won against."""
     sound = (c for c in advice.candidates if c.matches and not c.runs.emulated)
-    rivals = (c for c in sound if c is not advice.baseline)
+    rivals = (c for c in sound if c is not advice.baseline and not c.lost_its_time)
     others = grouped(rivals, _short_name)
     if others and advice.best is advice.baseline:
         names = [
@@ -174,12 +200,11 @@ def _short_name(candidate: Candidate) -> str:
 
 
 def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
-    each = [Runs(task.results) for task in advice.tasks]
-    if judged:
-        each = [own for own in judged.on_each_task if verdict_on(own).kind == "matches"]
+    each = _matched(judged) if judged else [Runs(task.results) for task in advice.tasks]
     every = Runs([result for own in each for result in own.results])
     models = listed(list(dict.fromkeys(words.model_name(own.first) for own in each)))
-    seeds, rates = (min(_distinct(own.results, axis) for own in each) for axis in ("seed", "lr"))
+    seeds = min(_seeds_in(rate) for own in each for rate in own.by_lr())
+    rates = min(len(own.by_lr()) for own in each)
     are_toys = all(words.is_a_toy(own.first) for own in each)
     text = (
         f"Convergence: {'shown only on ' * are_toys}{models}, {counted(seeds, 'seed')} × "
@@ -195,13 +220,16 @@ def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
     return Statement(Section.SURE, text, rank=1, results=tuple(ids_of(every.results)))
 
 
-def _distinct(results: list[Result], axis: str) -> int:
-    return len({result.values.get(axis) for result in results})
+def _seeds_in(runs: Runs) -> int:
+    return len({result.values.get("seed") for result in runs.results})
 
 
 def _next_step(advice: Advice) -> Statement:
     first = advice.tasks[0].results[0]
     is_brief = all(task.results[0].values.get("size") == "brief" for task in advice.tasks)
+    if advice.untimed and advice.timed_on and advice.timed_on.built_in == "training_step":
+        why = "Times the training steps again. Leave the machine alone while it runs."
+        return Statement(Section.NEXT, why, rank=1, command="hwbench run")
     if words.is_users_workload(first):
         why = "Compares every kernel of the optimizer step, which was one part of these steps."
         return Statement(Section.NEXT, why, rank=4, command="hwbench run optimizers")

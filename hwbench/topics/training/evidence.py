@@ -35,6 +35,12 @@ def verdict_on(runs: Runs) -> Verdict:
     return Verdict("matches", f"no run's loss is more than {worst:.2f}% from fp32's")
 
 
+def is_scattered(runs: Runs) -> bool:
+    """Whether a rate has enough seeds, and they still leave room for a loss past the margin."""
+    rates = (own for own in runs.by_lr() if len(own.numbers(_EXCESS)) >= LEAST_SEEDS)
+    return any(map(_scatter, rates))
+
+
 def failure_in_brief(runs: Runs) -> str:
     """For runs that are rejected. It counts over all their seeds and rates."""
     total = counted(len(runs.results), "run")
@@ -112,9 +118,6 @@ def _mechanism(runs: Runs) -> str:
 
 
 def _doubt(runs: Runs) -> str | None:
-    """Two one-sided t-tests at 5%, on the paired differences, against the margin."""
-    from scipy.special import stdtrit
-
     excesses, margin = runs.numbers(_EXCESS), runs.mean("margin_pct")
     if len(excesses) < len(runs.results):
         return f"fp32 itself fails at lr {runs.lr:g}"
@@ -124,7 +127,15 @@ def _doubt(runs: Runs) -> str | None:
         spread = f"{min(excesses):+.1f}% to {max(excesses):+.1f}%"
         strays = f"{_share(stray, runs)} are over {margin:.2g}% from fp32's loss"
         return f"{strays}, and the seeds disagree ({spread})"
-    mean = statistics.fmean(excesses)
+    return _scatter(runs)
+
+
+def _scatter(runs: Runs) -> str | None:
+    """Two one-sided t-tests at 5%, on the paired differences, against the margin."""
+    from scipy.special import stdtrit
+
+    excesses, margin = runs.numbers(_EXCESS), runs.mean("margin_pct")
+    mean, count = statistics.fmean(excesses), len(excesses)
     reach = stdtrit(count - 1, 0.95) * statistics.stdev(excesses) / math.sqrt(count)
     if abs(mean) + reach > margin:
         return f"at lr {runs.lr:g} its loss may differ by {mean:+.1f}% ± {reach:.1f}%: add seeds"

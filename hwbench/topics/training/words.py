@@ -74,16 +74,21 @@ def model_name(result: Result) -> str:
     values, weights = result.values, result.number("weights")
     facts = [f"{count_of(weights)} parameters"] if weights > 0 else []
     if "network" in values:
-        layers = values.get("layers")
-        name = "one GPT-2 block" if layers == 1 else f"{layers} GPT-2 blocks"
         facts = [f"{values.get('width')} wide", *facts, f"{result.number('tokens'):,.0f} tokens"]
-    elif is_users_model(result):
-        name = f"your {values.get('workload')}"
-    else:
-        kind = _MODELS.get(str(values.get("workload")), "transformer")
-        name = f"a toy {kind}" if is_a_toy(result) else f"a {kind}"
-        name += f" on {values.get('workload')}" * is_users_workload(result)
+    name = short_model_name(result)
     return f"{name} ({', '.join(facts)})" if facts else name
+
+
+def short_model_name(result: Result) -> str:
+    values = result.values
+    if "network" in values:
+        layers = values.get("layers")
+        return "one GPT-2 block" if layers == 1 else f"{layers} GPT-2 blocks"
+    if is_users_model(result):
+        return f"your {values.get('workload')}"
+    kind = _MODELS.get(str(values.get("workload")), "transformer")
+    name = f"a toy {kind}" if is_a_toy(result) else f"a {kind}"
+    return name + f" on {values.get('workload')}" * is_users_workload(result)
 
 
 def count_of(count: float) -> str:

@@ -1,7 +1,7 @@
 // Devices against a baseline, by speed, share of the ceiling, energy and price.
 
 import { bar } from "hwdash/bars.js";
-import { meanRatio, MEASURES, priceOf, valueOf } from "hwdash/comparison.js";
+import { meanRatio, MEASURES, priceOf, valueOf, versionWarning } from "hwdash/comparison.js";
 import { byPrecision, grouped, largest, page, results, rowsOf, unique } from "hwdash/data.js";
 import { el, folded, list, panel, required } from "hwdash/dom.js";
 import { badgesOf, figure, missing, vendorFigure } from "hwdash/figures.js";
@@ -52,6 +52,7 @@ export function compareView() {
   );
 
   const view = { shown, baseline, measure: MEASURES[key.value] };
+  const timedCells = (row) => shown.map((own) => row.cells[own.position]).filter((c) => c?.rate);
   const isPriced = view.measure === MEASURES.dollar;
   const hasSummary = shown.length > 1 && view.measure !== MEASURES.ceiling;
   const ceilings = ceilingsPanel(shown, vendors.value, baseline);
@@ -64,6 +65,7 @@ export function compareView() {
     body: [
       isPriced && complaints(shown),
       ceilingsLead && ceilings,
+      versionWarning(rows.map(timedCells)),
       rows.length > 0
         ? [hasSummary && summaryPanel(rows, view), casesPanel(rows, view)]
         : panel("No timed case to compare", "None has finished, or the filters leave none."),

@@ -93,7 +93,8 @@ function advicePanel(advice, candidates) {
     own.reason,
   ]);
   const title = `What to train with: ${advice.subject}`;
-  const hint = advice.timed_on && `Speed and memory are those of ${advice.timed_on}.`;
+  const hint =
+    advice.timed_on && `Whichever task is chosen, speed and memory are those of ${advice.timed_on}.`;
   const parts = [["What a verdict rests on", advice.caveats], ...advice.questions];
   return panel(title, hint, [
     el("p", { class: "headline" }, advice.choice),

@@ -1,7 +1,7 @@
 // Each device's answer, as the terminal gives it, and then who is fastest for one job.
 
 import { bars } from "hwdash/bars.js";
-import { beats } from "hwdash/comparison.js";
+import { beats, versionWarning } from "hwdash/comparison.js";
 import { devices, grouped, page, runs, unique } from "hwdash/data.js";
 import { copyable, el, folded, panel, quiet, withArrowKeys } from "hwdash/dom.js";
 import { figure, sentence } from "hwdash/figures.js";
@@ -108,6 +108,7 @@ function fastest(picked) {
     el("div", { class: "actions inline" }, el("h2", {}, "Who is fastest"), job.node),
     el("p", { class: "headline" }, verdict(entries, nameOf)),
     bars(entries.map(row)),
+    versionWarning([entries]),
     quiet(
       "A longer bar is faster, and its line is the 95% interval.",
       absent.length > 0 && ` Not measured on: ${absent.map((own) => own.name).join("; ")}.`,
