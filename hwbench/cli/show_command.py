@@ -23,7 +23,8 @@ def show_runs(path: Path, selections: Sequence[str], *, details: bool) -> None:
         # Advice from a part of the evidence would mislead.
         print_details(devices, command_to_finish, whole=False)
         return
-    _answer(devices, [path], "show", [f"--select={each}" for each in selections], details=details)
+    options = [word for each in selections for word in ("--select", each)]
+    _answer(devices, [path], "show", options, details=details)
     if details:
         print_details(devices, command_to_finish)
 

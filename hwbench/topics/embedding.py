@@ -76,17 +76,23 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         for result in common.measured_cold(device, "rowwise_adagrad")
         if result.case.variant == "hwoptim default" and not result.disturbed
     ]
-    # Where FBGEMM's generated code stalls, a speed-up over it says little.
     paired = (result for result in ours if result.number("speedup") > 0 and not result.is_base)
-    fair = (result for result in paired if not result.values.get("baseline_stalls"))
+    fair = filter(_meets_fbgemm_at_its_best, paired)
     for base, own in grouped(fair, lambda result: str(result.values.get("baseline"))).items():
         gains = sorted(result.number("speedup") for result in own)
         span = " to ".join(dict.fromkeys(map(times, (gains[0], gains[-1]))))
         text = (
             f"The row-wise Adagrad update alone, hwoptim against {base.removesuffix(' default')}: "
-            f"{span} its speed over {counted(len(own), 'case')}."
+            f"{span} its speed in fp32, over {counted(len(own), 'case')}."
         )
         yield stated(Section.KERNELS, text, *own, rank=6)
+
+
+def _meets_fbgemm_at_its_best(result: Result) -> bool:
+    """Its generated code is for fp32 without weight decay, and stalls on some CPUs."""
+    values = result.values
+    is_plain = values.get("dtype") == "fp32" and values.get("decay", "off") == "off"
+    return is_plain and not values.get("baseline_stalls")
 
 
 TOPIC = Topic(

@@ -78,7 +78,13 @@ def _realism(shapes: str, example: Result) -> tuple[bool, float]:
 
 
 def _fastest_rival(group: list[Result]) -> Result:
-    return max(group, key=lambda result: (not result.is_base, result.number("speedup")))
+    """A kernel that rounds with more care does other work, so it is the last choice."""
+
+    def claim(result: Result) -> tuple[bool, bool, float]:
+        is_plain = not result.case.variant.startswith("hwoptim-")
+        return not result.is_base, is_plain, result.number("speedup")
+
+    return max(group, key=claim)
 
 
 def _outcome(rival: Result) -> str:

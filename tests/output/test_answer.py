@@ -69,7 +69,7 @@ def test_any_number_of_devices_fits_one_screen(cli, tmp_path, count):
     assert "How sure" in text or "Reduction" not in text
     one = cli("show", "runs", "--select", "device=card 01").stdout
     assert "import torch" in one
-    assert "hwbench show runs '--select=device=card 01' --details" in one
+    assert "hwbench show runs --select 'device=card 01' --details" in one
 
 
 @pytest.mark.slow
@@ -130,16 +130,16 @@ def test_a_users_optimizer_that_fails_one_case_is_not_said_to_pass(cli, tmp_path
 
 
 def test_a_probe_never_wins_and_a_stalled_peer_is_not_beaten(cli, tmp_path):
-    def update(impl, width, speedup, **details):
-        axes = {"width": width, "dtype": "fp32", "impl": impl, "prefetch": "default"}
+    def update(impl, width, speedup, dtype="fp32", **details):
+        axes = {"width": width, "dtype": dtype, "impl": impl, "prefetch": "default"}
         gains = {f"speedup{end}": speedup for end in ("", "_low", "_high")}
         return timed("rowwise_adagrad", axes, 9, gains, baseline="fbgemm default", **details)
 
     stalled = update("hwoptim", 24, 30, baseline_stalls=True)
     records = [update("fbgemm", 16, 1), update("hwoptim", 16, 3), update("random-rows", 16, 6)]
-    write_run(tmp_path, [*records, stalled])
+    write_run(tmp_path, [*records, stalled, update("hwoptim", 16, 15, "fp16")])
     answer = " ".join(cli("show", tmp_path).stdout.partition("Next")[0].split())
-    assert "hwoptim against fbgemm: 3.00x its speed over 1 case." in answer
+    assert "hwoptim against fbgemm: 3.00x its speed in fp32, over 1 case." in answer
     assert "random-rows" not in answer
 
 

@@ -20,6 +20,7 @@ from tests.page.fleet import (
 )
 from tests.synthetic import step_record, write_run
 from tests.tracking.made_up import bare, night, write
+from tests.training.made_up import tried
 
 OPTIMIZER_TABLE = "optimizer (cold cache unless marked warm)"
 
@@ -54,8 +55,17 @@ def test_devices_that_ran_other_code_are_compared_with_a_warning(visit, tmp_path
         header = replace(header_of(records, 0, device), **versions)
         append_records(create_run_file(tmp_path, header), records)
     text = visit(tmp_path, fragment=f"view={view}").text()
-    assert ("did not all run the same version of hwoptim, so" in text) == (digest == "other")
-    assert text.count("did not all run") == (digest == "other")
+    assert ("from different versions of hwoptim, which" in text) == (digest == "other")
+    assert text.count("different versions") == (digest == "other")
+
+
+def test_each_way_to_train_is_followed_by_its_own_code(visit, tmp_path):
+    lean = tried("bf16-stochastic", 3, "hwoptim", memory=50e6)
+    rivals = [*tried("bf16-master", 4, "hwoptim"), *lean, *tried("bf16-autocast", 2)]
+    write_night(tmp_path, "A", [*tried("fp32", 1), *rivals])
+    text = visit(tmp_path).text(".answer")
+    marks = ("='master'", "To save memory", "='stochastic'", "With torch alone", "torch.autocast")
+    assert sorted(marks, key=text.index) == list(marks)
 
 
 def test_labels_stay_with_their_figures_in_tables_and_downloads(visit, tmp_path):

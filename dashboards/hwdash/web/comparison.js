@@ -105,6 +105,6 @@ export function versionWarning(rows) {
     .flatMap((cells) => grouped(cells, (cell) => cell.version[0]))
     .filter(([, own]) => own.some((cell) => cell.version[1] !== own[0].version[1]));
   const names = unique(mixed.map(([name]) => name)).join(" and ");
-  const text = `(!) These did not all run the same version of ${names}, so a gap may be the code's.`;
+  const text = `(!) These results come from different versions of ${names}, which may explain a gap.`;
   return mixed.length > 0 && el("p", { class: "warnings" }, text);
 }

@@ -112,7 +112,7 @@ def _alternatives(advice: Advice) -> Iterator[Statement]:
         assert candidate.speed
         name, memory = words.whole_name(candidate.runs.first), _memory(candidate, advice)
         tie = " (a tie)" * (candidate in advice.ties)
-        speed = f"{times(candidate.speed.median)} fp32's speed{tie}"
+        speed = f"{times(candidate.speed.median)} fp32's speed{tie}{_contrary(candidate)}"
         text = f"{purpose}, {name}: {speed}, {memory}, the same loss."
         recipe = candidate.runs.first.record.axes
         return Statement(Section.OR, text, rank=rank, results=_results(candidate), recipe=recipe)
@@ -202,7 +202,8 @@ def _short_name(candidate: Candidate) -> str:
 def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
     each = _matched(judged) if judged else [Runs(task.results) for task in advice.tasks]
     every = Runs([result for own in each for result in own.results])
-    models = listed(list(dict.fromkeys(words.model_name(own.first) for own in each)))
+    naming = words.model_name if len(each) == 1 else words.short_model_name
+    models = listed(list(dict.fromkeys(naming(own.first) for own in each)))
     seeds = min(_seeds_in(rate) for own in each for rate in own.by_lr())
     rates = min(len(own.by_lr()) for own in each)
     are_toys = all(words.is_a_toy(own.first) for own in each)

@@ -58,12 +58,12 @@ function deviceCard(device, isAlone) {
 function statements(given) {
   const said = ({ text, command, results: ids }) =>
     el("p", {}, command && [el("code", {}, command), " "], sentence(text, ids));
+  const withItsCode = (own) => [said(own), own.code && copyable(own.code, "code")];
   const sections = grouped(given, (own) => own.section).map(([section, own]) => [
     el("dt", { "data-section": section }, section),
-    el("dd", { class: "stack" }, [
-      withArrowKeys(el("div", { class: "stack" }, own.map(said))),
-      own.map(({ code }) => code && copyable(code, "code")),
-    ]),
+    own.some(({ code }) => code)
+      ? el("dd", { class: "stack" }, own.map(withItsCode))
+      : withArrowKeys(el("dd", { class: "stack" }, own.map(said))),
   ]);
   return el("dl", { class: "answer" }, sections);
 }
