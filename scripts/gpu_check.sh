@@ -33,7 +33,8 @@ left=${#suites[@]}
 for suite in "${suites[@]}"; do
     share=$(((total_s - SECONDS) / left--))
     if ((share > report_s)); then
-        attempt "$share" hwbench run "$suite" --device cuda --out "$out" --budget $((share - report_s))
+        attempt "$share" hwbench run "$suite" --device cuda --out "$out" --details \
+            --budget $((share - report_s))
     else
         echo "== no time left for $suite" | tee -a "$out/log.txt"
         failed=1

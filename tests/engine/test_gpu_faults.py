@@ -153,7 +153,8 @@ def test_rocm_keeps_its_library_and_is_flushed_past_its_hidden_cache(card, monke
 
 def training(recipe, mode="strict"):
     fixed = {"optimizer": "adamw", "impl": "hwoptim", "eps": 1e-8, "lr": 0.1, "seed": 0}
-    return lambda: training_run(Case(fixed | {"recipe": recipe, "mode": mode}, "cuda:0"))
+    axes = fixed | {"size": "small", "recipe": recipe, "mode": mode}
+    return lambda: training_run(Case(axes, "cuda:0"))
 
 
 def compiled_step(dtype):

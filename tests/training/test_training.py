@@ -228,7 +228,7 @@ def test_a_step_of_torchs_that_skips_weights_is_not_blamed_on_the_precision(monk
         optimizer.param_groups[0]["params"][0][-3:] -= 1
 
     monkeypatch.setattr(torch.optim.SGD, "step", step_the_tail)
-    axes = asdict(configuration("bf16", "torch-fused", optimizer="sgd"))
+    axes = asdict(configuration("bf16", "torch-fused", optimizer="sgd")) | {"size": "small"}
     with pytest.raises(NotImplementedError, match="leaves such weights unchanged"):
         training_run(Case(axes, "cpu"))
 
@@ -236,4 +236,4 @@ def test_a_step_of_torchs_that_skips_weights_is_not_blamed_on_the_precision(monk
 def test_a_card_without_tf32_does_not_train_under_its_name(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(NotImplementedError, match="no TF32"):
-        training_run(Case(asdict(configuration(mode="tf32")), "cuda:0"))
+        training_run(Case(asdict(configuration(mode="tf32")) | {"size": "small"}, "cuda:0"))
