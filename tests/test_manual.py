@@ -125,7 +125,7 @@ def test_a_command(command, cli, monkeypatch, request, tmp_path):
     assert program == "hwbench"
     finished = cli(*arguments)
     assert finished.returncode == 0, finished.stderr
-    if arguments[0] == "run":
+    if arguments[0] == "run" and "--dry-run" not in arguments:
         (path,) = re.findall(r"^Run file: (.*)", finished.stdout, re.MULTILINE)
         assert list(hwbench.load(tmp_path / path)["status"]) == ["ok"]
 

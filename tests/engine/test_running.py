@@ -87,7 +87,7 @@ def test_each_failure_costs_one_case(project):
         "answers-false": "crashed",
         "peer": "ok",
     }
-    finished = project.run(project.suite(list(wanted), timeout_s=6))
+    finished = project.run(project.suite(list(wanted), timeout_s=6), "--details")
     assert finished.returncode == 1
     assert "Traceback" not in finished.stderr
     assert project.by_impl("status") == wanted
@@ -99,7 +99,7 @@ def test_each_failure_costs_one_case(project):
     assert "GB of memory" in reasons["huge"]
     for record in read_run(project.run_file).records.values():
         assert bool(record.metrics) == bool(record.samples) == (record.status == "ok")
-        assert record.status == "ok" or record.reason in finished.stdout
+        assert record.status == "ok" or record.reason in " ".join(finished.stdout.split())
     text = project.run_file.read_text()
     assert str(CHECKOUT) not in text
     assert str(project.folder) not in text
@@ -186,7 +186,7 @@ def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
     )
     assert finished.returncode == 0
     command = f"hwbench run --resume {project.run_file.relative_to(project.folder)}"
-    assert f"2 of 2 cases have not run. To go on: {command}\n" in finished.stdout
+    assert f"2 of 2 cases have not run (toy).\n\nNext       {command}\n" in finished.stdout
     assert "semaphore" not in finished.stderr
     assert list(hwbench.load(project.run_file)["status"]) == ["skipped"] * 2
     assert len(read_run(project.run_file).pending) == 2

@@ -177,9 +177,11 @@ precision = "fp32"
 
 def run_suite(folder, text, device):
     (folder / "suite.toml").write_text(text)
-    finished = python("-m", "hwbench", "run", "suite.toml", "--device", device, cwd=folder)
+    finished = python(
+        "-m", "hwbench", "run", "suite.toml", "--device", device, "--details", cwd=folder
+    )
     assert finished.returncode == 0, finished.stderr
-    return finished.stdout, hwbench.load(folder / "hwbench-runs")
+    return " ".join(finished.stdout.split()), hwbench.load(folder / "hwbench-runs")
 
 
 @pytest.mark.slow

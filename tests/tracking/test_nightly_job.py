@@ -12,6 +12,7 @@ import pytest
 
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Commit, Metric
+from tests.page.content import content_in
 from tests.processes import CHECKOUT, environment
 from tests.tracking.made_up import write
 
@@ -117,9 +118,8 @@ def test_a_regression_fails_the_job_until_it_is_acknowledged(repository):
     assert statuses == [0, 1, 0]
     summary = (clone / "summary.md").read_text()
     assert f"{first.header.commit.id[:10]} -> commit1" in summary
-    assert (
-        "day-1" in (clone / JOBS["track"]["steps"][-1]["with"]["path"] / "index.html").read_text()
-    )
+    page = clone / JOBS["track"]["steps"][-1]["with"]["path"] / "index.html"
+    assert "day-1" in content_in(page.read_text())["runs"]
 
     manual = (CHECKOUT / "docs" / "tracking.md").read_text()
     (commands,) = re.findall(r"```sh\n(scripts/history.sh pull\n.*?)```", manual, re.DOTALL)
