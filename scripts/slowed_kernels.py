@@ -1,6 +1,6 @@
-"""Loaded as a benchmark plug-in by `calibrate_gate.py`: on a CPU, every kernel takes 10% longer.
+"""Loaded as a benchmark plug-in by the calibrations: on a CPU, every kernel takes longer.
 
-Each call stays busy for a further tenth of its own time. Stepping a tenth more parameters instead
+Each call stays busy for a further share of its own time. Stepping a tenth more parameters instead
 costs 12% to 18%, for the second launch, and so would flatter the gate.
 """
 
@@ -12,7 +12,8 @@ import hwsuites.embedding.benchmark
 import hwsuites.optimizer.benchmark  # noqa: F401
 from hwbench.planning.protocol import REGISTRY, Case, Timed
 
-_SLOWDOWN = 1.1
+# `calibrate_against.py` sets its own.
+SLOWDOWN = 1.1
 
 
 def _slow_down(name: str) -> None:
@@ -26,7 +27,7 @@ def _slow_down(name: str) -> None:
         def run() -> None:
             start = perf_counter()
             timed.run()
-            end = start + _SLOWDOWN * (perf_counter() - start)
+            end = start + SLOWDOWN * (perf_counter() - start)
             while perf_counter() < end:
                 pass
 

@@ -4,7 +4,7 @@ import io
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -41,8 +41,52 @@ ReportFormat = Annotated[
 ]
 
 
+Benchmarks = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MODULE",
+        help="Load your own benchmarks from this module or file, with no install. Can be repeated.",
+    ),
+]
+Selection = Annotated[
+    list[str] | None,
+    typer.Option(metavar="AXIS=V1,V2", help="Keep only these cases. Can be repeated."),
+]
+Optimizers = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[RULE=]MODULE:CLASS[,NAME=VALUE...]",
+        help="Also check and time your optimizer. Can be repeated. RULE is one of: "
+        f"{', '.join(ELEMENTWISE)}; or any, for a rule of its own, as in "
+        "any=torch.optim:SGD,lr=0.1.",
+    ),
+]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="hf://NAME|FOLDER|MODULE:FACTORY|FILE",
+        help="The Hugging Face model that `finetune` trains. Other presets step its shapes, or "
+        "those of your nn.Module or safetensors file. Can be repeated.",
+    ),
+]
+Workloads = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="MODULE:FUNCTION|FILE",
+        help="Your own workload, or the text to train on; for `finetune` also JSON Lines or "
+        "CSV. Can be repeated.",
+    ),
+]
+_BUILD_HELP = "A shell command that builds each copy of the repository in place."
+_INCONCLUSIVE_HELP = "Exit with status 1 also if a result is inconclusive, or a run is incomplete."
+
+
 def _for_the_job(meaning: str, default: str) -> object:
     return typer.Option(help=meaning, show_default=default, rich_help_panel="Fine-tuning")
+
+
+def _for_a_comparison(*names: str, **details: Any) -> object:
+    return typer.Option(*names, rich_help_panel="Against a revision", **details)
 
 
 @app.command()
@@ -54,10 +98,7 @@ def run(
         str | None,
         typer.Option(help="cpu, cuda, cuda:N or all.", show_default="a GPU if there is one"),
     ] = None,
-    select: Annotated[
-        list[str] | None,
-        typer.Option(metavar="AXIS=V1,V2", help="Keep only these cases. Can be repeated."),
-    ] = None,
+    select: Selection = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where results go.", show_default="hwbench-runs"),
@@ -71,31 +112,9 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the cases and estimate their time.")
     ] = False,
-    optimizer: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="[RULE=]MODULE:CLASS[,NAME=VALUE...]",
-            help="Also check and time your optimizer. Can be repeated. RULE is one of: "
-            f"{', '.join(ELEMENTWISE)}; or any, for a rule of its own, as in "
-            "any=torch.optim:SGD,lr=0.1.",
-        ),
-    ] = None,
-    model: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="hf://NAME|FOLDER|MODULE:FACTORY|FILE",
-            help="The Hugging Face model that `finetune` trains. Other presets step its shapes, or "
-            "those of your nn.Module or safetensors file. Can be repeated.",
-        ),
-    ] = None,
-    workload: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="MODULE:FUNCTION|FILE",
-            help="Your own workload, or the text to train on; for `finetune` also JSON Lines or "
-            "CSV. Can be repeated.",
-        ),
-    ] = None,
+    optimizer: Optimizers = None,
+    model: Models = None,
+    workload: Workloads = None,
     ray: Annotated[
         str | None,
         typer.Option(
@@ -117,6 +136,31 @@ def run(
         list[str] | None,
         _for_the_job("ROLE=NAME: the column with the text, pair, target or label.", "by name"),
     ] = None,
+    benchmark: Benchmarks = None,
+    against: Annotated[
+        str | None,
+        _for_a_comparison(
+            metavar="REV",
+            help="Measure the working tree and this git revision in turn, and exit with status 1 "
+            "on a regression.",
+        ),
+    ] = None,
+    build: Annotated[str | None, _for_a_comparison(metavar="CMD", help=_BUILD_HELP)] = None,
+    threshold: Annotated[
+        float | None,
+        _for_a_comparison(
+            metavar="PCT", help="The slowdown that is allowed.", show_default="the suite's, or 5"
+        ),
+    ] = None,
+    format: Annotated[
+        str | None,
+        _for_a_comparison(
+            metavar="table|markdown|json", help="The report's format.", show_default="table"
+        ),
+    ] = None,
+    fail_inconclusive: Annotated[
+        bool, _for_a_comparison("--fail-inconclusive", help=_INCONCLUSIVE_HELP)
+    ] = False,
 ) -> None:
     """Measure this device, say what to train with and what to avoid, and write a page."""
     from hwbench.cli.run_command import Request, execute
@@ -124,10 +168,22 @@ def run(
 
     own = optimizer or [], model or [], workload or []
     job = JobFlags(batch, length, steps, lr, column or [])
-    request = Request(
-        suite, device, select or [], out, budget, resume, dry_run, *own, ray, details, job
-    )
-    if execute(request):
+    places = suite, device, select or [], out, budget, resume, dry_run
+    request = Request(*places, *own, ray, details, job, benchmark or [])
+    if against is not None:
+        from hwbench.cli.pair_commands import run_against
+        from hwbench.cli.tracking_commands import Judging
+
+        judging = Judging.of(threshold, format or "table", fail_inconclusive)
+        failed = run_against(request, against, build, judging)
+    elif fail_inconclusive or any(given is not None for given in (build, threshold, format)):
+        raise InputError(
+            "--build, --threshold, --format and --fail-inconclusive are for a comparison: add "
+            "--against REV"
+        )
+    else:
+        failed = execute(request)
+    if failed:
         raise typer.Exit(FAILED)
 
 
@@ -283,12 +339,51 @@ def dashboard(
 
 @app.command()
 def compare(
-    base: RunPath, new: RunPath, threshold: Threshold = None, format: ReportFormat = "table"
+    base: RunPath,
+    new: RunPath,
+    threshold: Threshold = None,
+    format: ReportFormat = "table",
+    fail_inconclusive: Annotated[
+        bool, typer.Option("--fail-inconclusive", help=_INCONCLUSIVE_HELP)
+    ] = False,
 ) -> None:
     """Judge new results against a base, and exit with status 1 if one has regressed."""
-    from hwbench.cli.tracking_commands import compare_runs
+    from hwbench.cli.tracking_commands import Judging, compare_runs
 
-    if compare_runs(base, new, threshold, format):
+    if compare_runs(base, new, Judging.of(threshold, format, fail_inconclusive)):
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def bisect(
+    good: Annotated[str, typer.Argument(help="A git revision from before the regression.")],
+    bad: Annotated[str, typer.Argument(help="A later one that has it.")],
+    suite: Annotated[str, typer.Argument(help="A preset or a TOML file.")],
+    select: Selection = None,
+    benchmark: Benchmarks = None,
+    build: Annotated[str | None, typer.Option(metavar="CMD", help=_BUILD_HELP)] = None,
+    threshold: Threshold = None,
+    format: ReportFormat = "table",
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The most time for each comparison.")
+    ] = None,
+    optimizer: Optimizers = None,
+    model: Models = None,
+    workload: Workloads = None,
+) -> None:
+    """Name the first commit at which a case got slower, less exact or broken."""
+    from hwbench.cli import pair_commands
+    from hwbench.cli.run_command import Request
+    from hwbench.cli.tracking_commands import Judging
+
+    own = optimizer or [], model or [], workload or []
+    request = Request(
+        suite, device, select or [], None, budget, None, False, *own, benchmarks=benchmark or []
+    )
+    if not pair_commands.bisect(request, (good, bad), build, Judging.of(threshold, format)):
         raise typer.Exit(FAILED)
 
 

@@ -14,7 +14,8 @@ from hwsuites.importing import is_import_name
 from hwsuites.pretrained.locating import HUB_PREFIX
 
 _USERS_OPTIONS = ("--optimizer", "--model", "--workload")
-_JOB_OPTIONS = ("--batch", "--length", "--steps", "--lr", "--column")
+# These name no file.
+_OTHER_OPTIONS = ("--benchmark", "--batch", "--length", "--steps", "--lr", "--column")
 
 
 def repeating_command(header: Header, case: PlannedCase) -> Command:
@@ -30,7 +31,7 @@ def repeating_command(header: Header, case: PlannedCase) -> Command:
     users = [pair for pair in options if pair[0] in _USERS_OPTIONS]
     files = [value for flag, value in users if flag != "--optimizer" and not is_import_name(value)]
     files = [name for name in files if not name.lower().startswith(HUB_PREFIX)]
-    users += [pair for pair in options if pair[0] in _JOB_OPTIONS]
+    users += [pair for pair in options if pair[0] in _OTHER_OPTIONS]
     selected = {
         value.partition("=")[0].strip().casefold() for o, value in options if o == "--select"
     }

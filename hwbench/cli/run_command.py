@@ -21,7 +21,7 @@ from hwbench.cli.run_files import RunFiles, unfinished_beside
 from hwbench.cli.terminal import remark, say
 from hwbench.errors import InputError
 from hwbench.planning.cases import make_plan
-from hwbench.planning.discovery import load_benchmarks
+from hwbench.planning.discovery import load_benchmarks, load_named, named_module, search_from_here
 from hwbench.planning.suite_file import Suite, find_suite, list_presets, read_suite
 from hwbench.running.cluster.address import parse_address
 from hwbench.running.cluster.connection import require_ray
@@ -68,35 +68,34 @@ class Request:
     ray: str | None = None
     details: bool = False
     job: JobFlags = field(default_factory=JobFlags)
+    benchmarks: Sequence[str] = ()
 
 
 def execute(request: Request) -> bool:
     """Return whether one of our own cases failed, or a device or node could not finish."""
-    if request.budget is not None and not request.budget > 0:
-        raise InputError(f"--budget must be a number of seconds above 0, not {request.budget:g}")
+    require_a_budget(request)
     deadline = time.monotonic() + (request.budget or math.inf)
     spec = None if request.device is None else parse_device(request.device)
     address = None if request.ray is None else parse_address(request.ray)
     if address:
         require_ray()
-    modules = load_benchmarks(hwsuites.MODULES)
+    modules = _load_all(request)
 
-    with RunFiles(lambda: _output_folder(request.out)) as files:
+    with RunFiles(lambda: output_folder(request.out)) as files:
         work: Launch | list[Run]
         if request.resume:
             work = _reopen(request, request.resume, files, every=bool(address) or spec == "all")
         else:
-            work = Launch(_plan(request), _command(request))
+            work = Launch(_plan(request), command_of(request))
         # Making the plan has already shown that this host has the user's code and files.
         needs = (require_optimizers, require_workloads) if request.resume or address else ()
         job = Job(work, spec, modules, deadline - time.monotonic(), request.dry_run, needs)
         try:
-            with _ending_in_order(), closing(_events(job, address)) as events:
+            with ending_in_order(), closing(_events(job, address)) as events:
                 _follow(events, files, request)
         except KeyboardInterrupt as interruption:
             remark(f"Interrupted. {_how_to_go_on(files, request)}".strip())
-            (number,) = interruption.args or [signal.SIGINT]
-            raise typer.Exit(_KILLED_BY_A_SIGNAL + number) from None
+            raise typer.Exit(status_after(interruption)) from None
 
     runs = {files.paths[run_id]: files.runs[run_id] for run_id in sorted(files.begun)}
     if runs:
@@ -106,8 +105,29 @@ def execute(request: Request) -> bool:
     return files.had_setback or any(run.failed for run in runs.values())
 
 
+def require_a_budget(request: Request) -> None:
+    if request.budget is not None and not request.budget > 0:
+        raise InputError(f"--budget must be a number of seconds above 0, not {request.budget:g}")
+
+
+def _load_all(request: Request) -> list[str]:
+    """The modules that register benchmarks. A run that is resumed names its own."""
+    stored = _given_to(read_run(request.resume), "--benchmark") if request.resume else []
+    named = list(dict.fromkeys(map(named_module, [*stored, *request.benchmarks])))
+    if named:
+        search_from_here()
+    modules = load_benchmarks(hwsuites.MODULES)
+    load_named(named)
+    return modules + named
+
+
+def status_after(interruption: KeyboardInterrupt) -> int:
+    (number,) = interruption.args or [signal.SIGINT]
+    return _KILLED_BY_A_SIGNAL + int(number)
+
+
 @contextmanager
-def _ending_in_order() -> Iterator[None]:
+def ending_in_order() -> Iterator[None]:
     """A scheduler's SIGTERM ends a run as Ctrl-C does: workers stop, and the way on is printed."""
 
     def interrupt(number: int, _frame: object) -> None:
@@ -123,6 +143,8 @@ def _ending_in_order() -> Iterator[None]:
 def _reopen(request: Request, path: Path, files: RunFiles, *, every: bool) -> list[Run]:
     """The run to finish, or with `every` those of all the devices that began together."""
     run = read_run(path)
+    if run.header.pair:
+        raise InputError("that run is one side of a comparison, which cannot be resumed. Repeat it")
     if request.out and request.out.resolve() != path.parent.resolve():
         raise InputError("--resume adds to its file where it lies: leave out --out")
     replans = request.suite or request.select or request.optimizers or request.models
@@ -221,6 +243,7 @@ def _command_to_go_on(run: Run, files: RunFiles, request: Request) -> str:
 def _planning_arguments(request: Request, path: Callable[[str], str] = str) -> list[str]:
     """`path` rewrites those that may name a file."""
     options = {
+        "--benchmark": map(named_module, request.benchmarks),
         "--select": request.select,
         "--optimizer": request.optimizers,
         "--model": map(path, request.models),
@@ -232,28 +255,32 @@ def _planning_arguments(request: Request, path: Callable[[str], str] = str) -> l
 
 
 def _plan(request: Request) -> Plan:
+    # Not the worker that measures: whatever a user's model does to its process must end with it.
+    with Worker([]) as inspector:
+        return plan_of(request, inspector)
+
+
+def plan_of(request: Request, inspector: Worker) -> Plan:
     name = request.suite or DEFAULT_SUITE
     try:
-        return _plan_of(name, request)
+        return _plan_of_suite(name, request, inspector.call)
     except InputError as error:
         if name.casefold() != DEFAULT_SUITE or not (request.select or request.optimizers):
             raise
         # Scripts and published pages select cases from the default suite that only this one has.
         try:
-            plan = _plan_of(_WIDER_SUITE, request)
+            plan = _plan_of_suite(_WIDER_SUITE, request, inspector.call)
         except InputError:
             raise error from None
         remark(f"{DEFAULT_SUITE} has no such case, so this runs {_WIDER_SUITE}")
         return plan
 
 
-def _plan_of(name: str, request: Request) -> Plan:
+def _plan_of_suite(name: str, request: Request, elsewhere: Elsewhere) -> Plan:
     path = find_suite(name, list_presets(hwsuites.PRESETS))
     suite = read_suite(path, preset=path.parent == hwsuites.PRESETS)
-    # Not the worker that measures: whatever a user's model does to its process must end with it.
-    with Worker([]) as inspector:
-        suite = _with_models_and_data(suite, request, inspector.call)
-        suite = with_optimizers(suite, request.optimizers, inspector.call, remark)
+    suite = _with_models_and_data(suite, request, elsewhere)
+    suite = with_optimizers(suite, request.optimizers, elsewhere, remark)
     return make_plan(suite, request.select)
 
 
@@ -276,7 +303,7 @@ def _without_folders(text: str) -> str:
     return (Path(text).resolve() if Path(text).name in ("", "..") else Path(text)).name
 
 
-def _command(request: Request) -> list[str]:
+def command_of(request: Request) -> list[str]:
     """The arguments that decide what is measured, with no folder or address in them."""
     suite, *options = _planning_arguments(request, _without_folders)
     device = ["--device", request.device] if request.device else []
@@ -288,7 +315,7 @@ def _command(request: Request) -> list[str]:
     return command
 
 
-def _output_folder(out: Path | None) -> Path:
+def output_folder(out: Path | None) -> Path:
     if out is None and not DEFAULT_OUT.exists():
         DEFAULT_OUT.mkdir()
         (DEFAULT_OUT / ".gitignore").write_text("*\n")

@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -23,11 +23,11 @@ from hwbench.tracking.acknowledgements import (
     read_acknowledgements,
     write_acknowledgements,
 )
-from hwbench.tracking.comparison import compare
+from hwbench.tracking.comparison import Comparison, compare
 from hwbench.tracking.environments import environment_of
 from hwbench.tracking.history import History, histories, with_acknowledged
 from hwbench.tracking.markdown import to_markdown
-from hwbench.tracking.reports import Report, comparison_report, history_report
+from hwbench.tracking.reports import Report, Section, comparison_report, history_report
 from hwbench.tracking.series import gather
 
 _FORMATS = ("table", "markdown", "json")
@@ -35,20 +35,42 @@ _GAP = 2
 _MOST_GAPS_LISTED = 10
 
 
-def compare_runs(base: Path, new: Path, threshold: float | None, format: str) -> bool:
-    """Return whether something regressed."""
-    format = _checked(format, threshold)
+@dataclass(frozen=True)
+class Judging:
+    threshold: float | None
+    format: str
+    fails_inconclusive: bool = False
+
+    @classmethod
+    def of(
+        cls, threshold: float | None, format: str, fails_inconclusive: bool = False
+    ) -> "Judging":
+        return cls(threshold, _checked(format, threshold), fails_inconclusive)
+
+
+def compare_runs(base: Path, new: Path, judging: Judging) -> bool:
+    """Return whether the gate fails."""
     olds, news = StoredRuns([base], warns=False), StoredRuns([new], warns=False)
     # A run file is of one device, so it cannot be said to lack the others.
-    comparison = compare(olds, news, threshold, every_device=new.is_dir())
+    comparison = compare(olds, news, judging.threshold, every_device=new.is_dir())
     newest = min(sides.new[-1].started for sides in comparison.sides if sides.new)
     _require_the_newest(news, newest, if_undated=True)
     judged = {run.run_id for sides in comparison.sides for run in (*sides.base, *sides.new)}
     gaps = list(dict.fromkeys([*_gaps(news, judged), *_gaps(olds, judged)]))
-    _print(
-        format, comparison_report(comparison), gaps, partial(as_json.comparison_json, comparison)
-    )
-    return comparison.regressed
+    return print_comparison(comparison, gaps, judging)
+
+
+def print_comparison(
+    comparison: Comparison, gaps: list[str], judging: Judging, more: Sequence[Section] = ()
+) -> bool:
+    """Return whether the gate fails."""
+    report = comparison_report(comparison)
+    report = replace(report, sections=[*report.sections, *(own for own in more if own.rows)])
+    is_unsure = judging.fails_inconclusive and bool(comparison.inconclusive or gaps)
+    if is_unsure and not comparison.regressed:
+        report = replace(report, headline=f"{report.headline}. That fails --fail-inconclusive")
+    print_report(judging.format, report, gaps, partial(as_json.comparison_json, comparison))
+    return comparison.regressed or is_unsure
 
 
 def track_history(
@@ -72,7 +94,7 @@ def track_history(
         remark(f"Acknowledged {len(added)} series in {folder / FILE_NAME}")
         found = [with_acknowledged(history, added) for history in found]
     gaps = _gaps(stored, stored.shortfalls)
-    _print(format, history_report(found), gaps, partial(as_json.history_json, found))
+    print_report(format, history_report(found), gaps, partial(as_json.history_json, found))
     return any(point.standing == "new" for history in found for point in history.points)
 
 
@@ -128,9 +150,17 @@ def _acknowledgements_of(
     ]
 
 
-def _print(
-    format: str, report: Report, gaps: list[str], json_text: Callable[[list[str]], str]
+def print_report(
+    format: str,
+    report: Report,
+    gaps: list[str],
+    json_text: Callable[[list[str]], str],
+    *,
+    leads: bool = False,
 ) -> None:
+    """After long tables the headline is the last line, where it stays in sight. A short report
+    `leads` with it.
+    """
     listed = gaps[-_MOST_GAPS_LISTED:]
     if unlisted := len(gaps) - len(listed):
         listed.append(f"and {unlisted} more, which the JSON lists")
@@ -142,15 +172,20 @@ def _print(
         text = json_text(gaps) if format == "json" else to_markdown(replace(report, gaps=listed))
         typer.echo(text.encode(errors="replace"), nl=False)
         return
+    closing = [(sentence, "") for sentence in report.remarks]
+    closing += [(f"Incomplete: {gap}", "yellow") for gap in listed]
+    headline = report.headline, "bold"
+    for line in [headline, *closing] if leads else []:
+        say(*line)
     for section in report.sections:
+        if leads:
+            say("")
         say(f"{section.title} on {section.device}", "bold")
         _print_table(*section.without_empty_columns())
-        say("")
-    for sentence in report.remarks:
-        say(sentence)
-    for gap in listed:
-        say(f"Incomplete: {gap}", "yellow")
-    say(report.headline, "bold")
+        if not leads:
+            say("")
+    for line in [] if leads else [*closing, headline]:
+        say(*line)
 
 
 def _print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

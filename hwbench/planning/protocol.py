@@ -150,6 +150,7 @@ class Benchmark:
     call_limit: Callable[[Axes], float | None] = lambda axes: None
     builds_on: Sequence[str] = ()
     outlasts_budget: bool = False
+    checked_once: bool = False
     host_clock: bool = False
     host_bound: bool = False
     control: Callable[[Case], Control] | None = None

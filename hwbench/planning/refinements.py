@@ -23,6 +23,7 @@ def refined(
     call_limit: Callable[[Axes], float | None] = lambda axes: None,
     builds_on: Sequence[str] = (),
     outlasts_budget: bool = False,
+    checked_once: bool = False,
     host_clock: bool = False,
     host_bound: bool = False,
     control: Callable[[Case], Control] | None = None,
@@ -56,6 +57,8 @@ def refined(
         builds_on: benchmarks whose records so far its set-up gets from `stored_for`. If it names
             itself, each case is stored as soon as it is checked, and its group gets those too.
         outlasts_budget: it runs to its end whatever `--budget` says, and is printed at once.
+        checked_once: its check is slow, repeats exactly, and is not needed by `run`. When two
+            versions are measured in turn, only the first pass calls it.
         host_clock: time the call on the host even on a GPU, because the host has a part in it.
             A cold case then has both caches flushed.
         host_bound: its main figure depends on the host, so the workers of other GPUs wait while
@@ -96,6 +99,7 @@ def refined(
             call_limit=call_limit,
             builds_on=builds_on,
             outlasts_budget=outlasts_budget,
+            checked_once=checked_once,
             host_clock=host_clock,
             host_bound=host_bound,
             control=control,

@@ -140,7 +140,10 @@ def _to_grid(table: dict[str, Any], preset: bool) -> Grid:
     if name is None:
         _known_keys(table, ["name", *(a for b in REGISTRY.values() for a in b.axes)], "key")
         raise InputError(f"add a name, one of: {', '.join(REGISTRY)}")
-    name = choose(name, REGISTRY, "benchmark")
+    try:
+        name = choose(name, REGISTRY, "benchmark")
+    except InputError as error:
+        raise InputError(f"{error}. To load one of your own, add --benchmark MODULE") from None
     benchmark = registered(name, prefer_ours=preset)
     given = _known_keys(table, ["name", *benchmark.axes], "key")
     grid = grid_of(benchmark, given)

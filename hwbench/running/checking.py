@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hwbench.accelerators.base import Accelerator
-from hwbench.planning.protocol import REGISTRY, Case, RefinedTimed, Timed, Untimed, in_a_graph
+from hwbench.planning.protocol import (
+    REGISTRY,
+    Benchmark,
+    Case,
+    RefinedTimed,
+    Timed,
+    Untimed,
+    in_a_graph,
+)
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import Switches, current_switches, seed_generators, switched_to
 from hwbench.store.schema import AxisValue, Metric, PlannedCase, Provenance
@@ -71,15 +79,45 @@ def check_case(
         # A GPU reports a fault late, when another case would get the blame.
         accelerator.synchronize()
 
-    if undeclared := sorted(values.keys() - benchmark.specs.keys()):
+    own = _declared(values, benchmark, provenance)
+    return Checked(culprit, planned, work, switches, own | metrics, {**work.details, **details})
+
+
+def set_up_again(
+    planned: PlannedCase,
+    accelerator: Accelerator,
+    shared: dict[Hashable, Any],
+    culprit: int,
+    with_check: bool,
+) -> Checked:
+    """For a later pass of a timed case, whose memory and errors are known from the first."""
+    benchmark = REGISTRY[planned.benchmark]
+    case = Case(planned.axes, accelerator.spec, _shared=shared)
+    seed_generators(case.seed)
+    with switched_to(current_switches()):
+        work = benchmark.set_up(case)
+        switches, values = current_switches(), {}
+        if isinstance(work, Timed):
+            values = dict(_values_of(work)) if with_check else {}
+            if benchmark.has_graph_axis and in_a_graph(planned.axes):
+                # What a first call compiles or allocates cannot be captured.
+                work.before()
+                work.run()
+                work = _as_a_graph(work, accelerator)
+        accelerator.synchronize()
+    return Checked(culprit, planned, work, switches, _declared(values, benchmark, "measured"), {})
+
+
+def _declared(
+    values: Mapping[str, float], benchmark: Benchmark, provenance: Provenance
+) -> dict[str, Metric]:
+    specs = benchmark.specs
+    if undeclared := sorted(values.keys() - specs.keys()):
         raise ValueError(f"declare {undeclared} in benchmark(metrics=...)")
-    own = {
-        name: Metric(
-            float(value), benchmark.specs[name].unit, benchmark.specs[name].better, provenance
-        )
+    return {
+        name: Metric(float(value), specs[name].unit, specs[name].better, provenance)
         for name, value in values.items()
     }
-    return Checked(culprit, planned, work, switches, own | metrics, {**work.details, **details})
 
 
 def _as_a_graph(timed: Timed, accelerator: Accelerator) -> Timed:

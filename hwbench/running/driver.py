@@ -11,7 +11,7 @@ from hwbench.planning.cases import group_cases
 from hwbench.planning.protocol import REGISTRY
 from hwbench.running.passes import Pool
 from hwbench.running.sharing import SharedHost, Turn
-from hwbench.running.tasks import CEILING, Failure, GroupTask, bare_record
+from hwbench.running.tasks import CEILING, Failure, GroupTask, bare_record, built_on
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.schema import NOT_YET_TIMED, OUT_OF_BUDGET, Device, PlannedCase, Record, Run
 
@@ -90,7 +90,7 @@ class Driver:
                 models=self._run.header.plan.models,
                 earlier=self._pool.waiting(cases),
                 workloads=self._run.header.plan.workloads,
-                stored=self._built_on(cases[0]),
+                stored=built_on(cases[0], self._run.records.values()),
             )
             on_news = partial(self._hear, turn)
             reply = self._worker.measure(task, deadline, self._observer.waiting, on_news)
@@ -114,15 +114,6 @@ class Driver:
             self._observer.advanced(news)
         else:
             self._store([turn.noted_in(news, None)])
-
-    def _built_on(self, case: PlannedCase) -> list[Record]:
-        wanted = REGISTRY[case.benchmark].builds_on
-        return [
-            record
-            for record in self._run.records.values()
-            if record.built_in in wanted
-            and (record.benchmark != case.benchmark or record.group == case.group)
-        ]
 
     def _store(self, records: Iterable[Record]) -> None:
         new = [record for record in records if record.kind != "case" or record.key in self._pending]

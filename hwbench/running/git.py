@@ -27,5 +27,6 @@ def python_files_in_repository(folder: Path) -> tuple[Path, list[Path]]:
 def _git(folder: Path, *arguments: str) -> str:
     if not shutil.which("git"):
         return ""
-    command = ["git", "-C", str(folder), *arguments]
+    # `git status` would otherwise rewrite the user's index.
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     return os.fsdecode(subprocess.run(command, capture_output=True, check=False).stdout)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,6 +29,8 @@ from hwbench.timing.clocks import HostClock
 from hwbench.timing.contention import CpuWait
 from hwbench.timing.graphs import CaptureError
 from hwbench.timing.sampling import Reading, sample_interleaved
+
+T = TypeVar("T")
 
 _CHOOSING_A_PROBE = Settings(sample_s=0)
 # A case that is checked sooner is not worth a second record in the file.
@@ -57,8 +59,12 @@ class Bench:
         return CacheFlusher(HOST, accelerator_of(HOST).cache_bytes())
 
     def measure(self, task: GroupTask) -> list[Record] | Failure:
+        return self._blaming(partial(self._measure, task))
+
+    def _blaming(self, work: Callable[[], T]) -> T | Failure:
+        """An error becomes a failure of the case whose code was running."""
         try:
-            return self._measure(task)
+            return work()
         except WrongResultError as error:
             return Failure(self._activity.culprit, "wrong", str(error) or "the check failed")
         except CaptureError as error:

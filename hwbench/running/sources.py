@@ -16,7 +16,7 @@ from hwbench.planning.protocol import REGISTRY
 from hwbench.running import git
 from hwbench.store.schema import Commit, Plan, Source
 
-_OURS = ("hwbench", "hwoptim", "hwsuites")
+OURS = ("hwbench", "hwoptim", "hwsuites")
 _TEXT = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".hip", ".ptx")
 _COMPILED = (".so", ".pyd", ".dylib", ".dll", ".cubin", ".whl", ".zip")
 # Within functions too, which is where a benchmark imports its kernel.
@@ -31,7 +31,7 @@ class ImportedCode:
 
     def __init__(self, plan: Plan, modules: Sequence[str], libraries: Collection[str]) -> None:
         self._libraries = {*libraries, *sys.stdlib_module_names}
-        self._places = {name: _places_of(name, from_here=False) for name in _OURS}
+        self._places = {name: _places_of(name, from_here=False) for name in OURS}
         for module in modules:
             self._add(module.partition(".")[0], from_here=False)
         for name in dict.fromkeys(_named_on_the_command_line(plan)):

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hwbench.planning.protocol import REGISTRY
@@ -60,6 +61,17 @@ class Activity(ctypes.Structure):
     def enter(self, culprit: int) -> None:
         self.since = time.monotonic()
         self.culprit = culprit
+
+
+def built_on(case: PlannedCase, records: Iterable[Record]) -> list[Record]:
+    """Of a run's records so far, those that the case's set-up is given."""
+    wanted = REGISTRY[case.benchmark].builds_on
+    return [
+        record
+        for record in records
+        if record.built_in in wanted
+        and (record.benchmark != case.benchmark or record.group == case.group)
+    ]
 
 
 def bare_record(case: PlannedCase, status: Status, reason: str | None = None) -> Record:

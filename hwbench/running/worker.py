@@ -1,5 +1,6 @@
 """The worker process, and the driver's handle on it. Only the worker imports torch."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -7,11 +8,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from hwbench.errors import InputError, describe
 from hwbench.planning.progress import LISTENERS
@@ -21,7 +22,10 @@ from hwbench.store.schema import OUT_OF_BUDGET, Device, Record
 
 T = TypeVar("T")
 # None asks for a description of the machine, and a device for a trial of it.
-_Task = GroupTask | Device | Callable[[], object] | None
+_Task = GroupTask | Device | Callable[..., object] | None
+# Inside a worker: what sends news to the driver, and what answers a task.
+Send = Callable[[Interim], None]
+Answer = Callable[[Any], object]
 
 _POLL_S = 0.5
 _BETWEEN_REPORTS_S = 1.0
@@ -42,21 +46,26 @@ class WorkerError(RuntimeError):
 class Worker:
     """One process, started when needed and reused until it dies or is stopped."""
 
-    def __init__(self, modules: Sequence[str]) -> None:
-        self._modules = list(modules)
-        self._context = multiprocessing.get_context("spawn")
+    def __init__(self, modules: Sequence[str], start_method: str = "spawn") -> None:
+        # It runs in each new process.
+        self._begin: Callable[[Activity, Send], Answer] = partial(_begin, list(modules))
+        self._context: Any = multiprocessing.get_context(start_method)
         self._activity: Any = self._context.RawValue(Activity)
         self._process: Any = None
         self._on_news: Callable[[str | Record], None] | None = None
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and bool(self._process.is_alive())
+
     def describe_machine(self) -> Machine:
-        reply = self._ask(None, _ENGINE_TIMEOUT_S, float("inf"), lambda: None)
+        reply = self._ask(None)
         if not isinstance(reply, Machine):
             raise WorkerError(
                 f"could not look at the devices: {reply.reason}. To measure only the CPU, set "
@@ -66,12 +75,12 @@ class Worker:
 
     def try_device(self, device: Device, on_wait: Callable[[], None]) -> Failure | None:
         """torch also lists a card that is busy, or that its build has no kernels for."""
-        failure: Failure | None = self._ask(device, _ENGINE_TIMEOUT_S, float("inf"), on_wait)
+        failure: Failure | None = self._ask(device, on_wait=on_wait)
         return failure
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function that can be pickled, and that looks at a user's code."""
-        reply = self._ask(function, _ENGINE_TIMEOUT_S, float("inf"), lambda: None)
+        reply = self._ask(function)
         if isinstance(reply, Failure):
             raise InputError(f"{reply.reason}. Make sure that it loads in plain Python")
         if isinstance(reply, InputError):
@@ -101,22 +110,36 @@ class Worker:
 
     def _start(self) -> None:
         self._pipe, far_end = self._context.Pipe()
-        process = self._context.Process(
-            target=_serve, args=(far_end, self._activity, self._modules)
-        )
-        with _ignoring_ctrl_c():
+        process = self._context.Process(target=_serve, args=(far_end, self._activity, self._begin))
+        # A fork server's children inherit that order from it.
+        with ignoring_ctrl_c() if self._context.get_start_method() == "spawn" else nullcontext():
             process.start()
             self._process = process
         far_end.close()
 
     def _ask(
-        self, task: _Task, timeout: float, deadline: float, on_wait: Callable[[], None]
+        self,
+        task: _Task,
+        timeout: float = _ENGINE_TIMEOUT_S,
+        deadline: float = math.inf,
+        on_wait: Callable[[], None] = lambda: None,
     ) -> Any:
-        if self._process is None or not self._process.is_alive():
+        self._send(task)
+        return self._receive(timeout, deadline, on_wait)
+
+    def _send(self, task: _Task) -> None:
+        if not self.is_running:
             self.stop()
             self._start()
         self._activity.enter(ENGINE)
         self._pipe.send(task)
+
+    def _receive(
+        self,
+        timeout: float = _ENGINE_TIMEOUT_S,
+        deadline: float = math.inf,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> Any:
         while isinstance(reply := self._wait(timeout, deadline, on_wait), Interim):
             if self._on_news:
                 self._on_news(reply.news)
@@ -142,7 +165,7 @@ class Worker:
 
 
 @contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
+def ignoring_ctrl_c() -> Iterator[None]:
     """It reaches the whole process group, and a child inherits the order to ignore it."""
     if threading.current_thread() is not threading.main_thread():
         # Only the main thread may give that order. The others block the signal.
@@ -163,20 +186,12 @@ def _death(exit_code: int | None) -> str:
     return f"the worker was killed by {cause}{hint}"
 
 
-def _serve(pipe: Connection, activity: Activity, modules: list[str]) -> None:
+def _serve(pipe: Connection, activity: Activity, begin: Callable[[Activity, Send], Answer]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Whatever a benchmark prints must stay out of the data on stdout.
     os.dup2(2, 1)
     end_with_parent()
-
-    from hwbench.running.environment import describe_machine
-    from hwbench.running.measuring import Bench
-
-    for module in modules:
-        import_module(module)
-    # A worker has one device, so there is at most one of these.
-    benches: dict[int, Bench] = {}
-
+    answer = begin(activity, pipe.send)
     last_report = time.monotonic()
 
     def report(text: str) -> None:
@@ -187,6 +202,19 @@ def _serve(pipe: Connection, activity: Activity, modules: list[str]) -> None:
             pipe.send(Interim(text))
 
     LISTENERS.append(report)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(_answer_of(partial(answer, pipe.recv())))
+
+
+def _begin(modules: list[str], activity: Activity, send: Send) -> Answer:
+    from hwbench.running.environment import describe_machine
+    from hwbench.running.measuring import Bench
+
+    for module in modules:
+        import_module(module)
+    # A worker has one device, so there is at most one of these.
+    benches: dict[int, Bench] = {}
 
     def answer(task: _Task) -> object:
         if task is None:
@@ -197,12 +225,10 @@ def _serve(pipe: Connection, activity: Activity, modules: list[str]) -> None:
         if device.threads not in benches:
             # Its share of the host's threads has changed. The old one gives its memory up first.
             benches.clear()
-            benches[device.threads] = Bench(device, activity, lambda r: pipe.send(Interim(r)))
+            benches[device.threads] = Bench(device, activity, lambda r: send(Interim(r)))
         return None if isinstance(task, Device) else benches[device.threads].measure(task)
 
-    with suppress(EOFError, ConnectionError):
-        while True:
-            pipe.send(_answer_of(partial(answer, pipe.recv())))
+    return answer
 
 
 def _answer_of(function: Callable[[], object]) -> object:

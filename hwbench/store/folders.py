@@ -70,6 +70,8 @@ def shortfall_of(run: Run) -> str | None:
         else "it was interrupted, or its file was cut short"
     )
     lack = f"{run.path} lacks {len(pending)} of its {total} cases: {cause}"
+    if run.header.pair:
+        return f"{lack}. Run it again, with a larger --budget if it had one"
     return f"{lack}. To go on: {command_to_finish(run)}"
 
 

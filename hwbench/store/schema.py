@@ -203,6 +203,8 @@ class Header:
     plan: Plan
     # By package, ours and the user's. Imported results and older runs have none.
     code: dict[str, Source] = field(default_factory=dict)
+    # The same for two runs whose samples were taken in turn, so that their rounds match one by one.
+    pair: str | None = None
 
     @property
     def is_imported(self) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from hwbench.errors import InputError
 from hwbench.grouping import grouped
 from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
-from hwbench.tracking import gate
+from hwbench.tracking import gate, paired
 from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
 from hwbench.tracking.environments import Environment, differences, environment_of
-from hwbench.tracking.gate import Variance
+from hwbench.tracking.gate import Shift, Variance
 from hwbench.tracking.observations import (
     STATUS,
     TIME,
@@ -28,7 +28,10 @@ from hwbench.tracking.observations import (
 
 CONTROL_SLOWER = "control slower too"
 NOT_COMPARABLE = "not comparable"
+INCONCLUSIVE = "inconclusive"
 
+# A case's label, and a metric.
+ResultId = tuple[str, str]
 # A case's appearances in the runs of one side, oldest first.
 _Repeats = list[Observed]
 # By run id, its cases.
@@ -59,6 +62,14 @@ class Sides:
 class Comparison:
     sides: list[Sides]
     changes: list[Change]
+    # For a comparison on one device: each result's difference of levels, if it has one.
+    shifts: dict[ResultId, Shift] = field(default_factory=dict)
+    # Of those, the ones that both sides sampled in turn.
+    paired: frozenset[ResultId] = frozenset()
+    # The changes of our own cases that could be regressions, as far as the runs can tell.
+    inconclusive: list[Change] = field(default_factory=list)
+    # The paired results that more passes should be spent on.
+    unsettled: frozenset[ResultId] = frozenset()
 
     @property
     def regressed(self) -> bool:
@@ -78,6 +89,15 @@ class _Difference:
     variances: list[Variance]
     control: str | None = None
     control_shift: float = 0.0
+    # For two runs that were sampled in turn, the difference of levels in each pass.
+    ratios: Sequence[float] = ()
+
+    @property
+    def family(self) -> str | None:
+        """The results that share one chance of a false alarm. An exact one has none."""
+        if self.ratios:
+            return "paired" if self.case.gates else None
+        return ("controlled" if self.control else "bare") if self.variances else None
 
 
 class _Listed(NamedTuple):
@@ -98,6 +118,9 @@ def compare(
     in_base, in_new = _listed(base), _listed(new)
     older = {run_id: run for run_id, run in in_base.items() if run_id not in in_new} or in_base
     olds, news = _runs_of_the_newest_code(older), _runs_of_the_newest_code(in_new)
+    for device, (*_, newest) in news.items():
+        if partner := _partner_of(newest, older):
+            olds[device], news[device] = [partner], [newest]
     if not olds.keys() & news.keys():
         remedy = "Compare runs from like hardware, with the same thread count"
         if any("published_card" in run.environment.facts for run in (in_base | in_new).values()):
@@ -116,11 +139,40 @@ def compare(
         for side in sides
         for entry in _device_entries(_by_case(side.base, before), _by_case(side.new, after))
     ]
-    noisy = Counter(bool(e.control) for e in found if isinstance(e, _Difference) and e.variances)
-    changes = [
-        e if isinstance(e, Change) else _judged(e, threshold, noisy[bool(e.control)]) for e in found
-    ]
-    return Comparison(sides, changes)
+    return _all_judged(sides, found, threshold)
+
+
+def _all_judged(
+    sides: list[Sides], found: list[Change | _Difference], for_times: float | None
+) -> Comparison:
+    tests = Counter(entry.family for entry in found if isinstance(entry, _Difference))
+    changes, shifts, in_turn, inconclusive, unsettled = [], {}, set(), [], set()
+    for entry in found:
+        if isinstance(entry, Change):
+            changes.append(entry)
+            continue
+        result, family = (entry.case.label, entry.metric), entry.family
+        if entry.ratios:
+            shift = paired.shift_of(entry.ratios, tests["paired"])
+            in_turn.add(result)
+        else:
+            shift = gate.shift_with_interval(entry.size, entry.variances, tests[family])
+        shifts[result], threshold = shift, entry.case.threshold_pct(entry.metric, for_times)
+        changes.append(_judged(entry, shift, threshold))
+        if entry.case.gates and changes[-1].verdict == INCONCLUSIVE:
+            inconclusive.append(changes[-1])
+        if family == "paired" and not paired.is_settled(shift, math.log1p(threshold / 100)):
+            unsettled.add(result)
+    return Comparison(
+        sides, changes, shifts, frozenset(in_turn), inconclusive, frozenset(unsettled)
+    )
+
+
+def _partner_of(run: Environment, others: dict[str, _Listed]) -> Environment | None:
+    """The run that was sampled in turn with this one. No pool of other runs tells as much."""
+    environments = (other.environment for other in others.values())
+    partners = (own for own in environments if own.pair == run.pair and own.run_id != run.run_id)
+    return next(partners, None) if run.pair else None
 
 
 def _listed(runs: Iterable[Run]) -> dict[str, _Listed]:
@@ -164,7 +216,7 @@ def _device_entries(
     # Other cases' controls show how far the machine moved under one that has none.
     moved = median([d.control_shift for d in measured if d.control] or [0.0])
     for difference in measured:
-        if difference.metric == TIME and not difference.control:
+        if difference.metric == TIME and not (difference.control or difference.ratios):
             difference.variances.append(Variance(moved**2))
     return entries
 
@@ -222,6 +274,8 @@ def _status_change(device: str, base: _Repeats, new: _Repeats) -> Change:
     worst = max(new, key=lambda observed: observed.results[STATUS].value, default=None)
     worse, gates = (before, after) not in verdicts, all(observed.gates for observed in base + new)
     reason = "" if after == "ok" else worst.reason if worst else "not in the new run"
+    if (before, after) == ("missing", "ok") and base:
+        reason = f"the base: {base[-1].reason}"
     return Change(
         device=device,
         case=(new or base)[-1].label,
@@ -264,6 +318,13 @@ def _unjudged(device: str, case: Observed, metric: str, verdict: str, note: str)
 def _difference(
     device: str, metric: str, case: Observed, base: list[Observation], new: list[Observation]
 ) -> _Difference:
+    ratios = paired.pass_ratios(base[-1].rounds, new[-1].rounds)
+    # One pass has no spread, and is judged like any two runs.
+    if len(ratios) > 1:
+        ratios = [-ratio for ratio in ratios] if new[-1].higher_is_better else ratios
+        before, after, size = base[-1].value, new[-1].value, fmean(ratios)
+        return _Difference(device, metric, case, before, after, size, [], ratios=ratios)
+
     values = {result.value for result in base + new}
     # A drift that a tolerance assumes only applies once the result has moved at all.
     is_exact = not new[-1].level.drift or (tolerance_of(metric).drift > 0 and len(values) == 1)
@@ -308,10 +369,9 @@ def _between(base: list[Level], new: list[Level]) -> tuple[float, list[Variance]
     return size, [Variance(spread, per_run.freedom)]
 
 
-def _judged(found: _Difference, for_times: float | None, tests: int) -> Change:
+def _judged(found: _Difference, shift: Shift, threshold: float) -> Change:
     case, metric = found.case, found.metric
-    result, threshold = case.results[metric], case.threshold_pct(metric, for_times)
-    shift = gate.shift_with_interval(found.size, found.variances, tests)
+    result = case.results[metric]
     direction = shift.direction(threshold)
     verdict = verdict_of(direction, metric, result.unit, found.after)
     least_moved = min(found.control_shift, found.control_shift + found.size)

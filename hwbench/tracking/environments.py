@@ -25,6 +25,8 @@ class Environment:
     facts: dict[str, object]
     # Who timed it and how, if hwbench did not.
     imported_from: str | None = None
+    # Shared with the run whose samples were taken in turn with this one's.
+    pair: str | None = None
 
     @property
     def commit_name(self) -> str:
@@ -61,10 +63,8 @@ def environment_of(header: Header) -> Environment:
     }
     started = started if started.tzinfo else started.replace(tzinfo=UTC)
     code = {name: source.digest for name, source in header.code.items()}
-    packages = header.packages
-    return Environment(
-        header.run_id, started, header.commit, packages, code, device.id, facts, _origin(header)
-    )
+    named = header.run_id, started, header.commit, header.packages, code
+    return Environment(*named, device.id, facts, _origin(header), header.pair)
 
 
 def _origin(header: Header) -> str | None:

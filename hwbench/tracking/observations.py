@@ -22,6 +22,7 @@ from hwbench.store.schema import (
 from hwbench.topics import all_topics, declaration_in, usual_name
 from hwbench.tracking import gate
 from hwbench.tracking.gate import Variance
+from hwbench.tracking.paired import Rounds
 from hwbench.tracking.units import depends_on_a_clock, normalised
 
 TIME, STATUS = "median_ms", "status"
@@ -67,6 +68,7 @@ class Observation(NamedTuple):
     higher_is_better: bool
     level: Level
     controlled: Controlled | None = None
+    rounds: Rounds | None = None
 
 
 class Observed(NamedTuple):
@@ -129,10 +131,10 @@ def observe(run: Run) -> Iterator[tuple[CaseId, Observed]]:
         cases[key] = PlannedCase(record.benchmark, record.method_version, record.axes)
     for key, case in cases.items():
         series = plan.series_of(case.benchmark, case.axes)
-        yield CaseId(device, *series), _observed(case, run.records.get(key), plan)
+        yield CaseId(device, *series), _observed(case, run.records.get(key), plan, run.header.pair)
 
 
-def _observed(case: PlannedCase, record: Record | None, plan: Plan) -> Observed:
+def _observed(case: PlannedCase, record: Record | None, plan: Plan, pair: str | None) -> Observed:
     if record is None:
         reason = "the run ended before it, or its file was cut short"
         return Observed(case, plan, True, reason, (), {STATUS: ranked(STATUS, "missing")})
@@ -154,6 +156,8 @@ def _observed(case: PlannedCase, record: Record | None, plan: Plan) -> Observed:
         judged = name in has_threshold or _is_judged(name, record.metrics, declaration.metrics)
         if judged and metric.value is not None and name not in RANKS:
             results[name] = _observation(name, metric.value, metric, record)
+            if pair:
+                results[name] = results[name]._replace(rounds=_rounds(name, record, pair))
     reason = "; ".join(str(details[name]) for name in _EXPLANATIONS if name in details)
     return Observed(case, plan, not record.peer, reason, conditions, results, record)
 
@@ -193,6 +197,17 @@ def _observation(name: str, value: float, metric: Metric, record: Record) -> Obs
         return Observation(value, unit, False, bare, _controlled(record))
     usual = gate.BARE_DRIFT if depends_on_a_clock(unit) else 0.0
     return Observation(value, unit, higher, Level(log, tolerance_of(name).drift or usual))
+
+
+def _rounds(name: str, record: Record, pair: str) -> Rounds | None:
+    values, passes = (
+        record.samples.get("time_ms" if name == TIME else name),
+        record.samples.get("pass"),
+    )
+    if not (values and passes and len(values) == len(passes)):
+        return None
+    _, factor = normalised(record.metrics[name].unit)
+    return Rounds(pair, [value * factor for value in values], passes)
 
 
 def _time_variance(record: Record) -> Variance:

@@ -19,9 +19,13 @@ _ABOUT_CONTROLS = (
     "Where a control was timed, the change is that of the ratio to it, "
     "and the control's own change stands beside it."
 )
+_ABOUT_PAIRS = (
+    "Both sides were sampled in turn, so a change in time is that of their ratio, round by round."
+)
 _SAME_CODE = (
     "Both sides imported the same sources. If they should differ, install the changed code."
 )
+_SAME_CODE_IN_A_PAIR = "Both sides imported the same sources."
 _CHANGE_HEADERS = ("case", "metric", "before", "after", "change", "interval", "control")
 
 
@@ -79,7 +83,9 @@ def comparison_report(comparison: Comparison) -> Report:
 def _comparison_remarks(comparison: Comparison) -> list[str]:
     changes, remarks = comparison.changes, []
     if any(sides.ran_the_same_code for sides in comparison.sides):
-        remarks.append(_SAME_CODE)
+        remarks.append(_SAME_CODE_IN_A_PAIR if comparison.paired else _SAME_CODE)
+    if comparison.paired:
+        remarks.append(_ABOUT_PAIRS)
     controlled = [change for change in changes if change.control_percent is not None]
     if controlled:
         remarks.append(_ABOUT_CONTROLS)
@@ -93,11 +99,14 @@ def _comparison_remarks(comparison: Comparison) -> list[str]:
         )
     unsure = [change for change in changes if change.verdict == "inconclusive"]
     if unsure:
-        single = any(c.metric == TIME and c.control in (None, CEILING_PROBE) for c in unsure)
+        cure = "give each side a folder of several runs"
+        if comparison.paired:
+            cure = "raise --budget, or use a quieter machine"
+        elif any(c.metric == TIME and c.control in (None, CEILING_PROBE) for c in unsure):
+            cure += ", or raise passes in the suite's settings"
         remarks.append(
             "Inconclusive means that the interval allows both no change and one past the "
-            "threshold. To narrow it, give each side a folder of several runs"
-            + (", or raise passes in the suite's settings." if single else ".")
+            f"threshold. To narrow it, {cure}."
         )
     return remarks
 

@@ -110,7 +110,7 @@ def _add(
     file: int,
 ) -> None:
     disturbed = observed.disturbed
-    for metric, (value, unit, higher, level, controlled) in observed.results.items():
+    for metric, (value, unit, higher, level, controlled, _) in observed.results.items():
         control = 0.0
         way: Hashable = None if metric == STATUS else (observed.conditions, unit, higher)
         if controlled:

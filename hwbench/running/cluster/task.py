@@ -33,13 +33,20 @@ def work_on_node(job: Job, cpus: float, gpus: int, variables: dict[str, str]) ->
     yield from pieces_of(Quiet())
     try:
         for module in job.modules:
-            import_module(module)
+            _import_on_node(module)
         with closing(work_on(job)) as events:
             for event in events:
                 if not isinstance(event, Quiet):
                     yield from pieces_of(event)
     except (InputError, WorkerError) as error:
         yield from pieces_of(Setback(str(error)))
+
+
+def _import_on_node(module: str) -> None:
+    try:
+        import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f"cannot import {module} ({error}). Install it on every node") from None
 
 
 def _as_a_local_run(cpus: float, gpus: int) -> None:

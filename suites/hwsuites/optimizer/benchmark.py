@@ -113,6 +113,7 @@ def _call_seconds(case: Case) -> float:
     kept_memory=_kept_memory,
     ratios={"slowdown": {"impl": "hwoptim"}},
     control=_control,
+    checked_once=True,
     graphs=True,
     call_seconds=_call_seconds,
     ceilings=["peak_gemm"],

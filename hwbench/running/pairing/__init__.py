@@ -1,0 +1,1 @@
+"""Measure two versions of a repository in turn, for `run --against` and `bisect`."""

@@ -1,0 +1,250 @@
+"""Sample two sides in turn, pass after pass, until every case is settled.
+
+A pass gives each side a new process and new buffers. Whatever a side does first, it does second
+just as often, so that with equal code neither has an edge.
+"""
+
+import math
+import random
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+from hwbench.planning.cases import group_cases
+from hwbench.planning.protocol import REGISTRY
+from hwbench.running.pairing.side import Loading, Side
+from hwbench.running.passes import passes_in
+from hwbench.running.tasks import Failure, GroupTask, bare_record, built_on
+from hwbench.running.worker import WorkerError
+from hwbench.store.schema import OUT_OF_BUDGET, CaseKey, PlannedCase, Record, Run
+from hwbench.timing.sampling import Reading
+from hwbench.tracking.paired import LOOKS
+
+# For each side, case and pass. Past this, another pass tells more than a longer one.
+_MOST_SAMPLING_S = 0.2
+_WARM_UP_ROUNDS = 2
+# The first calls after a switch of process find the core cold. A brief call is therefore repeated.
+_BRIEF_S, _BRIEF_CALLS = 0.002, 5
+_NOT_THERE = "this version has no such case"
+
+T = TypeVar("T")
+_Readings = dict[CaseKey, list[Reading]]
+# From the runs so far, base first, the cases that need more passes.
+Unsettled = Callable[[Run, Run], Collection[CaseKey]]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Moments on the monotonic clock."""
+
+    # After this no group begins, once there are passes enough for a first verdict.
+    soft: float = math.inf
+    # This ends the measuring at once.
+    hard: float = math.inf
+
+
+@dataclass(eq=False)
+class Contender:
+    side: Side
+    run: Run
+    # By their keys in the plan, the cases that this version has.
+    cases: dict[CaseKey, PlannedCase]
+    # The top-level modules that it was seen to take from its own copy.
+    imported: set[str] = field(default_factory=set)
+
+
+class _Held(NamedTuple):
+    cases: list[PlannedCase]
+    timed: list[PlannedCase]
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class _CaseFailedError(Exception):
+    """The group's buffers may be spoilt, so its pass starts again without that case."""
+
+
+class Alternation:
+    def __init__(
+        self,
+        base: Contender,
+        new: Contender,
+        loading: Loading,
+        budget: Budget,
+        report: Callable[[int, Sequence[PlannedCase]], None],
+    ) -> None:
+        """Both sides have loaded. `report` hears of each pass's number and group as it begins."""
+        self._base, self._new, self._loading = base, new, loading
+        self._budget, self._report = budget, report
+        self._plan = new.run.header.plan
+        self._chance = random.Random()
+        # The cases that one side cannot set up again, though nothing is wrong with them.
+        self._closed: set[CaseKey] = set()
+
+    def measure(self, unsettled: Unsettled) -> None:
+        contenders = self._base, self._new
+        for own in contenders:
+            for case in self._plan.cases:
+                if case.key not in own.cases:
+                    own.run.add(bare_record(case, "skipped", _NOT_THERE))
+        with suppress(_OutOfTimeError):
+            self._go_through_passes(unsettled)
+        for own in contenders:
+            for case in own.run.pending:
+                own.run.add(bare_record(case, "skipped", OUT_OF_BUDGET))
+
+    def _go_through_passes(self, unsettled: Unsettled) -> None:
+        cases = self._plan.cases
+        for number in range(1, LOOKS[-1] + 1):
+            # If memory only holds one side, the base is the one to be skipped.
+            order = (self._new, self._base) if number % 2 else (self._base, self._new)
+            if number > 1:
+                self._restart(order)
+            for group in group_cases(cases):
+                if number > LOOKS[0] and time.monotonic() >= self._budget.soft:
+                    return
+                self._report(number, group)
+                self._pass_over(group, order, number)
+            cases = [case for case in cases if self._is_paired(case, number)]
+            if number in LOOKS:
+                wanted = unsettled(self._base.run, self._new.run)
+                cases = [case for case in cases if case.key in wanted]
+            if not cases:
+                return
+
+    def _restart(self, contenders: Sequence[Contender]) -> None:
+        for own in contenders:
+            own.side.start_loading(self._loading)
+        for own in contenders:
+            own.side.finish_loading()
+
+    def _is_paired(self, case: PlannedCase, passes: int) -> bool:
+        """Whether both sides have timed it in so many passes, and can do so again."""
+        records = (own.run.records.get(case.key) for own in (self._base, self._new))
+        return case.key not in self._closed and all(passes_in(own) == passes for own in records)
+
+    def _pass_over(
+        self, group: Sequence[PlannedCase], order: Sequence[Contender], number: int
+    ) -> None:
+        while True:
+            try:
+                held = {own: self._hold(own, self._due(own, group, number)) for own in order}
+                readings = self._sample(held)
+                found = {own: self._records_of(own, held[own], readings[own]) for own in order}
+            except _CaseFailedError:
+                self._restart(order)
+                continue
+            for own in order:
+                # By now the set-up, the check and the call have made all their imports.
+                own.imported |= own.side.ask("own_modules")
+                self._store(own, found[own])
+                self._order(own, [], "release")
+            return
+
+    def _due(self, own: Contender, group: Sequence[PlannedCase], number: int) -> list[PlannedCase]:
+        if number == 1:
+            return [case for case in group if case.key not in own.run.records]
+        return [case for case in group if self._is_paired(case, number - 1)]
+
+    def _hold(self, own: Contender, cases: list[PlannedCase]) -> _Held:
+        if not cases:
+            return _Held([], [])
+        records, plan = own.run.records, self._plan
+        earlier = {own.cases[c.key].key: records[c.key] for c in cases if c.key in records}
+        task = GroupTask(
+            own.run.header.device,
+            [own.cases[case.key] for case in cases],
+            plan.settings,
+            with_noise=False,
+            with_ceiling=False,
+            models=plan.models,
+            earlier={key: replace(r, axes=dict(key[1])) for key, r in earlier.items()},
+            workloads=plan.workloads,
+            stored=built_on(cases[0], records.values()),
+        )
+        with_check = not REGISTRY[cases[0].benchmark].checked_once
+        untimed: list[Record] = self._order(own, cases, "hold", task, with_check)
+        keys = {record.key for record in untimed}
+        if earlier:
+            self._closed |= {case.key for case in cases if own.cases[case.key].key in keys}
+        else:
+            self._store(own, untimed)
+        return _Held(cases, [case for case in cases if own.cases[case.key].key not in keys])
+
+    def _sample(self, held: dict[Contender, _Held]) -> dict[Contender, _Readings]:
+        cases = list({case.key: case for own in held.values() for case in own.timed}.values())
+        readings: dict[Contender, _Readings] = {own: {} for own in held}
+        calls = dict.fromkeys((case.key for case in cases), 1)
+        settings = self._plan.settings
+
+        def turns(case: PlannedCase) -> list[Contender]:
+            return [own for own in held if case in held[own].timed]
+
+        def take(own: Contender, case: PlannedCase) -> Reading:
+            key = own.cases[case.key].key
+            reading: Reading = self._order(own, held[own].cases, "sample", key, calls[case.key])
+            return reading
+
+        for _ in range(_WARM_UP_ROUNDS):
+            took = {}
+            for case in cases:
+                began = time.monotonic()
+                for own in turns(case):
+                    take(own, case)
+                took[case.key] = (time.monotonic() - began) / len(turns(case))
+        calls |= {key: _BRIEF_CALLS for key, seconds in took.items() if seconds < _BRIEF_S}
+
+        end = time.monotonic() + 2 * len(cases) * min(settings.sample_s, _MOST_SAMPLING_S)
+        rounds = 0
+        while rounds < settings.min_samples or (
+            cases and rounds < settings.max_samples and time.monotonic() < end
+        ):
+            orders = {case.key: self._shuffled(turns(case)) for case in cases}
+            for direction in (1, -1):
+                for case in self._shuffled(cases):
+                    for own in orders[case.key][::direction]:
+                        readings[own].setdefault(case.key, []).append(take(own, case))
+            rounds += 2
+        return readings
+
+    def _shuffled(self, items: list[T]) -> list[T]:
+        return self._chance.sample(items, len(items))
+
+    def _records_of(self, own: Contender, held: _Held, readings: _Readings) -> list[Record]:
+        spelt = {own.cases[key].key: series for key, series in readings.items()}
+        found: list[Record] = self._order(own, held.cases, "records_of", spelt)
+        return found
+
+    def _store(self, own: Contender, records: Iterable[Record]) -> None:
+        """Under the axes that the plan has."""
+        planned = {own.cases[c.key].key: c for c in self._plan.cases if c.key in own.cases}
+        for record in records:
+            case = planned[record.key]
+            own.run.add(replace(record, axes=case.axes, group=case.group))
+
+    def _order(
+        self, own: Contender, cases: Sequence[PlannedCase], method: str, *arguments: object
+    ) -> Any:
+        """`cases` are those that the side was told to hold, which a failure's index refers to."""
+        if time.monotonic() >= self._budget.hard:
+            raise _OutOfTimeError
+        timeout = self._plan.settings.timeout_s
+        reply = own.side.order(timeout, self._budget.hard, method, *arguments)
+        if not isinstance(reply, Failure):
+            return reply
+        if reply.reason == OUT_OF_BUDGET:
+            raise _OutOfTimeError
+        if not 0 <= reply.culprit < len(cases):
+            name = own.side.tree.name
+            raise WorkerError(f"the worker of {name} failed between cases: {reply.reason}")
+        case = cases[reply.culprit]
+        if reply.status == "oom" and case.key in own.run.records:
+            # It did fit, before the other side took its memory first.
+            self._closed.add(case.key)
+        else:
+            own.run.add(bare_record(case, reply.status, reply.reason))
+        raise _CaseFailedError

@@ -1,0 +1,108 @@
+"""Measure any two versions in turn on one device, and make a run of each."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+
+from hwbench.device_kinds import HOST, kind_of
+from hwbench.errors import InputError
+from hwbench.planning.protocol import REGISTRY
+from hwbench.running.devices import pick_devices, why_unusable
+from hwbench.running.headers import Launch, new_header
+from hwbench.running.pairing import forking
+from hwbench.running.pairing.alternation import Alternation, Budget, Contender, Unsettled
+from hwbench.running.pairing.isolation import Tree
+from hwbench.running.pairing.side import Loading, Side
+from hwbench.running.pairing.workshop import Version
+from hwbench.running.worker import Worker
+from hwbench.store.schema import Device, Plan, PlannedCase, Run
+from hwbench.tracking.paired import LOOKS
+
+_BETWEEN_PROGRESS_LINES_S = 10
+
+
+class Arena:
+    def __init__(
+        self,
+        spec: str | None,
+        loading: Loading,
+        tree: Tree,
+        preloaded: Sequence[str],
+        say: Callable[[str], None],
+    ) -> None:
+        """`preloaded` are the modules that every worker would import anyway."""
+        self._loading, self._say = loading, say
+        # A process that has looked at a GPU cannot be forked, and nothing says which import does.
+        is_library = bool(forking.PRELOADED & tree.modules.keys())
+        may_fork = forking.CAN_FORK and spec in (None, HOST) and not is_library
+        if may_fork:
+            compilers = ["hwbench.running.pairing.compilers"] if loading.built_in else []
+            forking.start_fork_server([*preloaded, *compilers])
+        with Worker([]) as worker:
+            machine = worker.describe_machine()
+            self.device: Device = pick_devices(spec, machine.devices)[0]
+            is_host = kind_of(self.device).is_host
+            if not is_host and (failure := worker.try_device(self.device, lambda: None)):
+                raise InputError(why_unusable(self.device, failure.reason))
+        self._packages, self._forks = machine.packages, may_fork and is_host
+        self._last_line = 0.0
+        # The top-level modules that the newer side of the last pair took from its own copy.
+        self.own_modules: set[str] = set()
+
+    def measure(
+        self,
+        versions: tuple[Version, Version],
+        launch: Launch,
+        budget: Budget,
+        unsettled: Unsettled,
+        begun: Callable[[Run, Run], None] = lambda base, new: None,
+    ) -> tuple[Run, Run]:
+        """The base's run and the new one. `begun` gets them while they are still empty."""
+        plan, pair = launch.plan, secrets.token_hex(6)
+        listed_values = {case.benchmark: REGISTRY[case.benchmark].axes for case in plan.cases}
+        older, newer = (Side(own.tree, self.device, forks=self._forks) for own in versions)
+        # The base counts as the earlier run, so that a folder's newest results are the new ones.
+        earlier = replace(launch, started=launch.started - timedelta(milliseconds=1))
+
+        def contender(side: Side, version: Version, own: Launch, role: str) -> Contender:
+            header = new_header(replace(own, commit=version.commit), self.device, self._packages)
+            code = side.ask("sources", plan, list(self._packages))
+            header = replace(header, run_id=f"{header.run_id}-{role}", code=code, pair=pair)
+            return Contender(side, Run(header), side.ask("own_cases", plan, listed_values))
+
+        with older, newer:
+            for side in (newer, older):
+                side.start_loading(self._loading)
+            for side in (newer, older):
+                side.finish_loading()
+            base = contender(older, versions[0], earlier, "base")
+            new = contender(newer, versions[1], launch, "new")
+            begun(base.run, new.run)
+            self._last_line = time.monotonic()
+
+            def report(number: int, group: Sequence[PlannedCase]) -> None:
+                if number > 1:
+                    self._require_own_modules(new)
+                self._progress(plan, number, group)
+
+            Alternation(base, new, self._loading, budget, report).measure(unsettled)
+            if any(record.status == "ok" for record in new.run.records.values()):
+                self._require_own_modules(new)
+        self.own_modules = new.imported
+        return base.run, new.run
+
+    def _require_own_modules(self, new: Contender) -> None:
+        if not new.imported:
+            raise InputError(
+                f"these cases import nothing from {new.side.tree.original}, so both sides would be "
+                "the same code. Run this in the repository that they measure, or name your own "
+                "benchmarks with --benchmark MODULE"
+            )
+
+    def _progress(self, plan: Plan, number: int, group: Sequence[PlannedCase]) -> None:
+        if time.monotonic() - self._last_line >= _BETWEEN_PROGRESS_LINES_S:
+            self._last_line = time.monotonic()
+            stage = f"of at least {LOOKS[0]}" if number <= LOOKS[0] else "for what is unsettled"
+            self._say(f"Pass {number} {stage}: {group[0].benchmark} {plan.label(group[0])}".strip())

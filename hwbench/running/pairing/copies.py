@@ -1,0 +1,130 @@
+"""Copy a revision or the working tree into a temporary folder, and build it there.
+
+The working tree is copied too. A build then writes nothing among the user's files, an edit during
+the comparison cannot change it, and both sides lie at paths of the same length.
+"""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from hwbench.errors import InputError
+from hwbench.running.orphans import run_tethered
+from hwbench.running.pairing.repository import GitError, environment_without_git, git
+
+MAX_UNTRACKED_MIB = 1024
+_SUBMODULE_MODE = "160000"
+_LOG_LINES_SHOWN = 20
+# The user's own settings would leave files out, or write beside the user's index.
+_PLAIN_CHECKOUT = [
+    word
+    for setting in ("sparseCheckout=false", "splitIndex=false", "fsmonitor=", "hooksPath=/dev/null")
+    for word in ("-c", f"core.{setting}")
+]
+
+
+class BuildError(InputError):
+    """A tree cannot be built, or its benchmarks cannot be imported."""
+
+    def __init__(self, tree: str, cause: str, fix: str, output: str = "") -> None:
+        super().__init__(tree, cause, fix, output)
+        self.tree, self.cause, self.fix, self.output = tree, cause, fix, output
+
+    def __str__(self) -> str:
+        return f"in {self.tree}, {self.cause}. {self.fix}"
+
+
+def copy_revision(top: Path, commit: str, copy: Path, what: str) -> None:
+    """With the submodules that the user has initialised, each at the commit recorded for it."""
+    index = _begin_repository(top, commit, copy)
+    # Run in the original, so that its filters apply and a partial clone fetches what it lacks.
+    variables = {"GIT_INDEX_FILE": str(index), "GIT_WORK_TREE": str(copy)}
+    checkout = "read-tree", "--no-recurse-submodules", "--reset", "-u", commit
+    git(top, *_PLAIN_CHECKOUT, *checkout, variables=variables)
+    for entry in filter(None, git(top, "ls-tree", "-rdz", commit).split("\0")):
+        facts, _, name = entry.partition("\t")
+        mode, _, recorded = facts.split()
+        if mode == _SUBMODULE_MODE and (top / name / ".git").exists():
+            try:
+                copy_revision(top / name, recorded, copy / name, what)
+            except GitError:
+                cause = f"the submodule {name} lacks its commit {recorded[:10]}"
+                raise BuildError(what, cause, "Run `git fetch` in the submodule") from None
+
+
+def copy_working_tree(top: Path, copy: Path) -> None:
+    """Every file that git tracks or would offer to add, as it is on the disk now."""
+    untracked = list(_untracked_files(top))
+    sizes = {name: (top / name).lstat().st_size for name in untracked}
+    if sum(sizes.values()) > MAX_UNTRACKED_MIB << 20:
+        raise InputError(
+            f"the untracked files, such as {max(sizes, key=sizes.__getitem__)}, are over the limit "
+            f"of {MAX_UNTRACKED_MIB} MiB for a copy of the working tree. Add them to .gitignore"
+        )
+    # A repository that lies within the user's may have no commit yet.
+    with suppress(GitError):
+        _begin_repository(top, git(top, "rev-parse", "--verify", "HEAD"), copy)
+        git(copy, *_PLAIN_CHECKOUT, "read-tree", "HEAD")
+    for name in dict.fromkeys([*_listed(top, "--cached"), *untracked]):
+        source, target = top / name, copy / name
+        if source.is_symlink() or source.is_file():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, target, follow_symlinks=False)
+        elif (source / ".git").exists():
+            copy_working_tree(source, target)
+
+
+def _listed(top: Path, *which: str) -> list[str]:
+    return [name for name in git(top, "ls-files", "-z", *which).split("\0") if name]
+
+
+def _untracked_files(top: Path) -> Iterator[str]:
+    """Without virtual environments, which both sides share."""
+    names = _listed(top, "--others", "--exclude-standard")
+    marks = (Path(name) for name in names if name.endswith("/pyvenv.cfg"))
+    environments = tuple(f"{mark.parent.as_posix()}/" for mark in marks)
+    return (name for name in names if not name.startswith(environments))
+
+
+def _begin_repository(top: Path, commit: str, copy: Path) -> Path:
+    """A build may ask git for its version, so the copy borrows the original's objects and tags.
+
+    Returns the path of its index.
+    """
+    copy.mkdir(parents=True, exist_ok=True)
+    own = copy / ".git"
+    object_format = git(top, "rev-parse", "--show-object-format")
+    git(copy, "init", "--quiet", "--template=", f"--object-format={object_format}")
+    objects, shallow = (
+        top / git(top, "rev-parse", "--git-path", n) for n in ("objects", "shallow")
+    )
+    (own / "objects/info/alternates").write_bytes(bytes(objects) + b"\n")
+    if shallow.exists():
+        shutil.copy(shallow, own)
+    git(copy, *_PLAIN_CHECKOUT, "update-ref", "--no-deref", "HEAD", commit)
+    tags = git(top, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    (own / "packed-refs").write_text(tags and f"{tags}\n", errors="surrogateescape")
+    return own / "index"
+
+
+def build(command: str, folder: Path, what: str, variables: dict[str, str]) -> None:
+    with tempfile.TemporaryFile() as log:
+        status = run_tethered(
+            command,
+            cwd=folder,
+            env=environment_without_git() | variables,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        if status:
+            log.seek(0)
+            lines = log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+            raise BuildError(
+                what,
+                f"--build exited with status {status}",
+                "It runs in a copy that has no ignored files: make it work in a fresh clone",
+                "\n".join(lines),
+            )

@@ -1,0 +1,197 @@
+"""Make a process import the project from one copy of it, however the project is installed.
+
+An editable install points at the user's working tree, and a plain one at site-packages. Either
+would put the same code on both sides of a comparison, which would then pass whatever had changed.
+"""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from importlib.machinery import ModuleSpec, PathFinder, all_suffixes
+from importlib.util import find_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+from hwbench.errors import InputError
+
+# The clock and the sampler must be the same on both sides, so these never come from a copy.
+_SHARED = ("hwbench", "__main__", "__mp_main__")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+@dataclass(frozen=True)
+class Tree:
+    # As a sentence has it, such as "the working tree".
+    name: str
+    original: Path
+    copy: Path
+    # The folder in the copy that stands for the current one.
+    here: Path
+    # The top-level modules of the project that are also installed outside it.
+    installed: frozenset[str] = frozenset()
+    # Where each top-level module lies in the copy.
+    modules: Mapping[str, Path] = field(default_factory=dict)
+
+    def is_users(self, path: Path) -> bool:
+        """Whether it is in the working tree itself. An environment kept there does not count."""
+        if not path.is_relative_to(self.original) or path.is_relative_to(self.copy):
+            return False
+        prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
+        environments = [own for own in prefixes if self.original in own.parents]
+        return not (_LIBRARY_FOLDERS & set(path.parts) or set(environments) & set(path.parents))
+
+    def counterpart(self, path: str | Path) -> Path:
+        real = Path(path).resolve()
+        return self.copy / real.relative_to(self.original) if self.is_users(real) else Path(path)
+
+    def search_path(self, original: Sequence[str]) -> list[str]:
+        return [str(self.counterpart(entry)) for entry in original]
+
+
+def surveyed(tree: Tree) -> Tree:
+    """With the modules that its copy holds now."""
+    modules = _top_level_modules(tree.copy)
+    installed = {name for name, place in modules.items() if _is_installed(name, place, tree)}
+    return replace(tree, installed=tree.installed | installed, modules=modules)
+
+
+def _top_level_modules(copy: Path) -> dict[str, Path]:
+    """Each package that is not within another, and each module at the top or in `src`.
+
+    Of several with one name, the one nearest to the top wins.
+    """
+    found: dict[str, Path] = {}
+    folders = [copy]
+    for folder in folders:
+        for path in sorted(folder.iterdir(), key=lambda path: (path.name != "src", path.name)):
+            name, dot, suffix = path.name.partition(".")
+            if not name or path.is_symlink():
+                continue
+            if (path / "__init__.py").is_file():
+                found.setdefault(path.name, path)
+            elif path.is_dir():
+                folders.append(path)
+            elif dot + suffix in all_suffixes() and folder in (copy, copy / "src"):
+                found.setdefault(name, path)
+    return found
+
+
+def _is_installed(name: str, own: Path, tree: Tree) -> bool:
+    """A folder of examples may share a library's name, but not most of its files."""
+
+    def files_in(place: Path) -> set[Path]:
+        if place.is_dir():
+            return {file.relative_to(place) for file in place.rglob("*.py")}
+        return {Path(place.name)}
+
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = None if name in sys.stdlib_module_names else find_spec(name)
+    if not (spec and spec.origin) or tree.is_users(Path(spec.origin).resolve()):
+        return False
+    theirs = files_in(Path((spec.submodule_search_locations or [spec.origin])[0]))
+    return 2 * len(files_in(own) & theirs) >= len(theirs)
+
+
+class _Redirection:
+    """Stands first on `sys.meta_path`, and corrects the answers of the finders behind it."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] in _SHARED:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        usual = next(filter(None, (own.find_spec(name, path, target) for own in others)), None)
+        tree = self._tree
+        if path and all(Path(entry).is_relative_to(tree.copy) for entry in path):
+            # Some editable installs answer for each submodule, whatever its package's folder is.
+            own = PathFinder.find_spec(name, path)
+            is_elsewhere = usual and usual.has_location
+            return own or (self._lacking(name) if is_elsewhere else usual)
+        if name in tree.installed:
+            return self._by_name(name)
+        if usual is None:
+            return None
+        if usual.has_location and tree.is_users(Path(str(usual.origin)).resolve()):
+            file = tree.counterpart(str(usual.origin))
+            return spec_from_file_location(name, file) if file.exists() else self._by_name(name)
+        if usual.origin is None and (places := usual.submodule_search_locations):
+            usual.submodule_search_locations = tree.search_path(list(places))
+        return usual
+
+    def _by_name(self, name: str) -> ModuleSpec:
+        """A package may have moved between two revisions, as into `src`."""
+        place = self._tree.modules.get(name)
+        return (place and PathFinder.find_spec(name, [str(place.parent)])) or self._lacking(name)
+
+    def _lacking(self, name: str) -> ModuleSpec:
+        """Returning None would let the next finder supply the wrong copy."""
+        raise ModuleNotFoundError(f"No module named {name!r} in {self._tree.name}", name=name)
+
+
+@contextmanager
+def importing_from(tree: Tree) -> Iterator[None]:
+    path, finder = sys.path[:], _Redirection(tree)
+    sys.path[:] = tree.search_path(path)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        sys.path[:] = path
+
+
+def variables_for(tree: Tree) -> dict[str, str]:
+    """For what a build or a benchmark starts. Caches that go by name alone are kept apart."""
+    modules = tree.modules
+    roots = [own for own in tree.search_path(sys.path) if Path(own).is_relative_to(tree.copy)]
+    roots += [str(modules[name].parent) for name in sorted(tree.installed & modules.keys())]
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    roots += tree.search_path(list(filter(None, inherited)))
+    return {
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(roots)),
+        "PWD": str(tree.here),
+        "TORCH_EXTENSIONS_DIR": str(tree.copy / ".git" / "torch-extensions"),
+    }
+
+
+def forget(packages: Sequence[str]) -> None:
+    """So that the next import of them goes through the redirection."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
+
+
+def require_own_code(tree: Tree) -> set[str]:
+    """Code can be loaded by its path, past every finder, so look at what the process holds.
+
+    Returns the top-level modules that came from the copy.
+    """
+    folder, copy, own = str(tree.original), f"{tree.copy}{os.sep}", set()
+    for name, module in list(sys.modules.items()):
+        # Some modules answer for any attribute, and import something to do so.
+        file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
+        if not isinstance(file, str) or top in _SHARED:
+            continue
+        if file.startswith(copy):
+            own.add(top)
+        elif name in tree.installed or (file.startswith(folder) and tree.is_users(Path(file))):
+            _refuse(tree, file)
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            _, permissions, *_, file = line.split(maxsplit=5)
+            if "x" in permissions and file.startswith(folder) and tree.is_users(Path(file)):
+                _refuse(tree, file)
+    return own
+
+
+def _refuse(tree: Tree, file: str) -> None:
+    raise InputError(
+        f"the benchmark of {tree.name} loaded {file}, which is outside its own copy, so both sides "
+        "would measure the same code. Import it by name, or find it from `__file__`"
+    )

@@ -1,0 +1,195 @@
+"""One version of the code: its worker, and what that worker does before it measures."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib import import_module
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from hwbench.errors import InputError, describe
+from hwbench.planning.protocol import REGISTRY
+from hwbench.running.pairing.copies import BuildError
+from hwbench.running.pairing.forking import scatter_memory
+from hwbench.running.pairing.isolation import (
+    Tree,
+    forget,
+    importing_from,
+    require_own_code,
+    variables_for,
+)
+from hwbench.running.pairing.repository import environment_without_git
+from hwbench.running.sources import OURS, ImportedCode
+from hwbench.running.tasks import Activity, Failure
+from hwbench.running.worker import Answer, Send, Worker
+from hwbench.store.privacy import scrub
+from hwbench.store.schema import AxisValue, CaseKey, Device, Plan, PlannedCase, Source
+
+if TYPE_CHECKING:
+    from hwbench.running.pairing.side_bench import SideBench
+
+# By benchmark and axis, the values that the planning process knows.
+Listed = Mapping[str, Mapping[str, Sequence[AxisValue]]]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The modules that register benchmarks."""
+
+    # The package whose `MODULES` lists the built-in ones, if they are needed.
+    built_in: str | None = None
+    named: Sequence[str] = ()
+    # Those of installed packages. One that does not load is left out.
+    announced: Sequence[str] = ()
+
+
+class Side(Worker):
+    def __init__(self, tree: Tree, device: Device | None, *, forks: bool) -> None:
+        """Without a device it can only `call`."""
+        super().__init__([], start_method="forkserver" if forks else "spawn")
+        self.tree = tree
+        self._begin = partial(_begin, tree, environment_without_git() | variables_for(tree), device)
+
+    def start_loading(self, loading: Loading) -> None:
+        """In a new process. Two sides can load at once, as nothing is timed meanwhile."""
+        self.stop()
+        self._send(methodcaller("load", loading))
+
+    def finish_loading(self) -> None:
+        self._required(self._receive())
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        """Call a method of `_Inside`."""
+        with self._awake():
+            return self._required(self._ask(methodcaller(method, *arguments)))
+
+    def order(self, timeout: float, deadline: float, method: str, *arguments: object) -> Any:
+        """Call a method of `SideBench`, which may return a Failure."""
+        with self._awake():
+            reply = self._ask(methodcaller("on_bench", method, *arguments), timeout, deadline)
+        if isinstance(reply, InputError):
+            raise reply
+        return reply
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        return self.ask("call", function)
+
+    def stop(self) -> None:
+        self._signal(psutil.Process.resume)
+        super().stop()
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """An idle worker is frozen, or its spinning threads would slow the other side's sample."""
+        self._signal(psutil.Process.resume)
+        yield
+        self._signal(psutil.Process.suspend)
+
+    def _signal(self, send: Callable[[psutil.Process], None]) -> None:
+        if self.is_running:
+            with suppress(psutil.Error):
+                send(psutil.Process(self._process.pid))
+
+    def _required(self, reply: Any) -> Any:
+        if isinstance(reply, Failure):
+            raise BuildError(self.tree.name, reply.reason, "Make it load in plain Python")
+        if isinstance(reply, InputError):
+            raise reply
+        return reply
+
+
+def _begin(
+    tree: Tree, variables: Mapping[str, str], device: Device | None, activity: Activity, _: Send
+) -> Answer:
+    scatter_memory()
+    os.environ.clear()
+    os.environ.update(variables)
+    # Every pass would otherwise compile the copy's modules again.
+    sys.dont_write_bytecode = False
+    inside = _Inside(tree, device, activity)
+    return lambda method: method(inside)
+
+
+class _Inside:
+    def __init__(self, tree: Tree, device: Device | None, activity: Activity) -> None:
+        self._tree, self._device, self._activity = tree, device, activity
+        self._modules: list[str] = []
+        self._for_good = ExitStack()
+        # The command's own script, which a worker imports too, has imported some of them.
+        forget([name for name in OURS if name != "hwbench"])
+        self._for_good.enter_context(importing_from(tree))
+        os.chdir(tree.here)
+
+    @cached_property
+    def _bench(self) -> "SideBench":
+        from hwbench.running.pairing.side_bench import SideBench
+
+        assert self._device is not None
+        return SideBench(self._device, self._activity)
+
+    def call(self, function: Callable[[], object]) -> object:
+        return function()
+
+    def load(self, loading: Loading) -> None:
+        # As in a plain run, torch comes first and the thread count is set last.
+        import_module("hwbench.running.measuring")
+        if loading.built_in:
+            for module in self._imported(loading.built_in).MODULES:
+                self._imported(module)
+        for module in loading.announced:
+            with suppress(BuildError):
+                self._imported(module)
+        for module in loading.named:
+            self._imported(module)
+        _ = self._bench
+
+    def _imported(self, name: str) -> Any:
+        try:
+            module = import_module(name)
+        except (Exception, SystemExit) as error:
+            raise why_not_imported(name, self._tree, error) from None
+        self._modules.append(name)
+        return module
+
+    def sources(self, plan: Plan, libraries: Sequence[str]) -> dict[str, Source]:
+        return ImportedCode(plan, self._modules, libraries).sources
+
+    def own_cases(self, plan: Plan, listed: Listed) -> dict[CaseKey, PlannedCase]:
+        """Each planned case that this version has, as this version spells it."""
+        found = ((case.key, _own_case(case, plan, listed)) for case in plan.cases)
+        return {key: case for key, case in found if case}
+
+    def on_bench(self, method: str, *arguments: object) -> object:
+        return getattr(self._bench, method)(*arguments)
+
+    def own_modules(self) -> set[str]:
+        return require_own_code(self._tree)
+
+
+def why_not_imported(module: str, tree: Tree, error: BaseException) -> BuildError:
+    fix = "Make it import there"
+    if isinstance(error, ImportError | OSError):
+        fix = "Each side is a copy without the files that git ignores: make those with --build CMD"
+    return BuildError(tree.name, f"importing {module} raised {scrub(describe(error))}", fix)
+
+
+def _own_case(case: PlannedCase, plan: Plan, listed: Listed) -> PlannedCase | None:
+    if (benchmark := REGISTRY.get(case.benchmark)) is None:
+        return None
+    for axis, value in case.axes.items():
+        if axis not in benchmark.axes:
+            # An axis at its default stands for the case as it was before it had that axis.
+            if value != plan.axis_defaults[case.benchmark].get(axis):
+                return None
+        elif value in listed[case.benchmark][axis] and value not in benchmark.axes[axis]:
+            return None
+    axes = {axis: case.axes.get(axis, benchmark.defaults.get(axis)) for axis in benchmark.axes}
+    known = benchmark.stated({axis: value for axis, value in axes.items() if value is not None})
+    if None in axes.values():
+        return None
+    return replace(case, axes=known, method_version=benchmark.method_version)

@@ -1,0 +1,92 @@
+"""Inside one side's worker: hold a group ready, and take each sample when the driver asks."""
+
+import gc
+import statistics
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from hwbench.planning.protocol import REGISTRY, STORED, USER_MODELS, USER_WORKLOADS, Timed
+from hwbench.running import metrics, passes, records
+from hwbench.running.checking import Checked, set_up_again
+from hwbench.running.measuring import Bench
+from hwbench.running.tasks import ENGINE, Failure, GroupTask
+from hwbench.store.schema import CaseKey, Metric, Record
+from hwbench.timing.sampling import Reading
+from hwbench.tracking.units import depends_on_a_clock
+
+
+class SideBench(Bench):
+    """The other side is the reference, so there is no ceiling and no control."""
+
+    _held: dict[CaseKey, Checked]
+    _task: GroupTask
+
+    def hold(self, task: GroupTask, with_check: bool) -> list[Record] | Failure:
+        """Set the cases up. Returns the records of those that have nothing to time."""
+        self._task, self._held = task, {}
+        return self._blaming(partial(self._hold, task, with_check))
+
+    def _hold(self, task: GroupTask, with_check: bool) -> list[Record]:
+        USER_MODELS.update(task.models)
+        USER_WORKLOADS.update(task.workloads)
+        shared: dict[Hashable, Any] = {STORED: task.stored}
+        if task.earlier:
+            passed, done = [], list[Record]()
+            for index, case in enumerate(task.cases):
+                self._activity.enter(index)
+                passed.append(set_up_again(case, self._accelerator, shared, index, with_check))
+            self._activity.enter(ENGINE)
+        else:
+            passed, done = self._check_all(task.cases, task.settings, shared)
+        self._held = {own.case.key: own for own in passed if isinstance(own.work, Timed)}
+        return done + [records.checked_record(c) for c in passed if c.case.key not in self._held]
+
+    def sample(self, key: CaseKey, calls: int) -> Reading | Failure:
+        """The middle one of so many readings."""
+
+        def middle() -> Reading:
+            readings = [self._read(self._held[key]) for _ in range(calls)]
+            return sorted(readings, key=lambda reading: reading.seconds)[calls // 2]
+
+        return self._blaming(middle)
+
+    def records_of(self, readings: Mapping[CaseKey, Sequence[Reading]]) -> list[Record] | Failure:
+        """Each with this pass's samples after those of the earlier ones."""
+
+        def pooled() -> list[Record]:
+            cases = [self._held[key] for key in readings]
+            found = [self._pooled(own, readings[own.case.key]) for own in cases]
+            return records.with_ratios(cases, found) if cases else []
+
+        return self._blaming(pooled)
+
+    def release(self) -> None:
+        """The other side may need the memory."""
+        self._held = {}
+        gc.collect()
+        self._accelerator.free_memory()
+
+    def _pooled(self, checked: Checked, readings: Sequence[Reading]) -> Record:
+        earlier = self._task.earlier.get(checked.case.key)
+        specs = REGISTRY[checked.case.benchmark].specs
+        # A time that the check takes itself varies like any other, so each pass's value is kept.
+        clocked = {
+            name: [metric.value] * len(readings)
+            for name, metric in checked.metrics.items()
+            if name in specs and depends_on_a_clock(metric.unit) and metric.value is not None
+        }
+        samples = passes.pooled_samples(clocked | metrics.samples_of(readings), earlier)
+        if earlier is None:
+            return records.timed_record(checked, samples, self._device)
+
+        kept: dict[str, Metric] = {
+            name: metric
+            for name, metric in earlier.metrics.items()
+            if name in specs or name == "peak_extra_bytes"
+        }
+        for name in clocked.keys() & samples.keys() & kept.keys():
+            kept[name] = replace(kept[name], value=statistics.median(samples[name]))
+        newest = records.timed_record(replace(checked, metrics=kept), samples, self._device)
+        return replace(earlier, metrics=earlier.metrics | newest.metrics, samples=samples)

@@ -1,0 +1,63 @@
+"""The rule for two runs whose samples were taken in turn. See `scripts/calibrate_against.py`.
+
+A pass is one observation, because its rounds share their processes and buffers. With equal code
+each pass is as likely to favour one side as the other, so no noise has to be assumed.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from scipy.special import stdtrit
+
+from hwbench.grouping import grouped
+from hwbench.tracking.gate import Shift
+
+# The numbers of passes after which a case may be settled. Every look is another chance of a fluke,
+# so there are few. They are even, as the sides take turns to be set up first.
+LOOKS = (4, 6, 10, 14, 22, 32, 48)
+# The chance of any false alarm in a comparison, and that of clearing a result that is past its
+# threshold. Each is shared equally among the looks, and the end of the budget counts as one more.
+_ERROR_AT_A_LOOK = 0.025 / (len(LOOKS) + 1)
+
+
+class Rounds(NamedTuple):
+    """One result's samples in a run of a pair."""
+
+    pair: str
+    values: Sequence[float]
+    passes: Sequence[float]
+
+
+def pass_ratios(base: Rounds | None, new: Rounds | None) -> list[float]:
+    """For each pass, the logarithm of new over base. Empty unless the rounds match."""
+    if not (base and new) or (base.pair, base.passes) != (new.pair, new.passes):
+        return []
+    if not all(0 < value < math.inf for value in (*base.values, *new.values)):
+        return []
+    rounds = zip(base.passes, base.values, new.values, strict=True)
+    by_pass = grouped(rounds, lambda own: own[0]).values()
+    return [_midmean([math.log(now / old) for _, old, now in own]) for own in by_pass]
+
+
+def _midmean(values: list[float]) -> float:
+    """It ignores interruptions as a median does, and does not jump between two clusters."""
+    quarter = len(values) // 4
+    return fmean(sorted(values)[quarter : len(values) - quarter])
+
+
+def shift_of(ratios: Sequence[float], tests: int) -> Shift:
+    """Student's interval. Only its low end can raise an alarm, so only that allows for `tests`."""
+    size, error = fmean(ratios), stdev(ratios) / math.sqrt(len(ratios))
+
+    def reach(chance: float) -> float:
+        return error * float(stdtrit(len(ratios) - 1, 1 - chance))
+
+    low, high = size - reach(_ERROR_AT_A_LOOK / max(1, tests)), size + reach(_ERROR_AT_A_LOOK)
+    return Shift(size, low, high)
+
+
+def is_settled(shift: Shift, limit: float) -> bool:
+    """`limit` is the threshold as a level. An alarm waits until it is well clear of no change."""
+    return shift.high <= limit or (shift.size > limit and shift.low > limit / 2)
