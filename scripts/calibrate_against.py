@@ -34,7 +34,8 @@ _TRIALS = [f"{subject}-{change}" for subject in _SUITES for change in ("unchange
 _TRIALS += ["bisect-time", "bisect-error"]
 _COMMITS = 16
 
-# Each kernel works through 20 pieces, so one more is 5% more work, and three more are 15%.
+# Each kernel works through 20 pieces, so one more is 5% more work, and three more are 15%. None
+# allocates much, because the number of page faults would not grow in proportion.
 _KERNELS = """import torch
 
 PIECES = {pieces}
@@ -42,7 +43,7 @@ DTYPE = torch.{dtype}
 
 
 def norm(pieces):
-    return [x * x.square().mean(-1, keepdim=True).rsqrt() for x in pieces[:PIECES]]
+    return [x.div_(x.norm(dim=-1, keepdim=True)) for x in pieces[:PIECES]]
 
 
 def product(pieces):
@@ -135,9 +136,8 @@ def _against(project: Path, subject: str, runs: Path, *, slowed: bool) -> dict[s
         suite = [*suite, "--benchmark", "slowed"] if slowed else suite
     flags = "--against", "HEAD~1", "--threshold", "3", "--out", str(runs)
     report = _hwbench(project, "run", *suite, *flags)
-    times = {
-        c["case"]: [c["verdict"], c["percent"]] for c in report["changes"] if c["unit"] == "ms"
-    }
+    judged = [change for change in report["changes"] if change["verdict"] != "not judged"]
+    times = {c["case"]: [c["verdict"], c["percent"]] for c in judged if c["unit"] == "ms"}
     return {"alarm": report["regression"], "times": times}
 
 
@@ -190,8 +190,6 @@ def print_rates(folder: Path) -> None:
         if trial.startswith("bisect"):
             rates = f"found in {sum(t['found'] for t in own)} of {len(own)}"
         elif trial.endswith("slowed"):
-            # The plug-in leaves training as it is.
-            times = [found for found in times if not found[0].startswith("convergence")]
             caught = sum(verdict == "slower" for _, verdict, _ in times)
             typical = median(percent for *_, percent in times)
             rates = f"{caught} of {len(times)} cases caught in {len(own)} pairs, at {typical:+.1f}%"

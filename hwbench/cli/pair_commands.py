@@ -43,7 +43,7 @@ from hwbench.tracking.reports import Section
 from hwbench.wording import counted
 
 # With the start and the last group, a comparison then stays under five minutes.
-USUAL_BUDGET_S = 260
+USUAL_BUDGET_S = 275
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ def _require_a_result(base: Run, new: Run) -> None:
         first = new.in_plan_order()[0]
         fix = "Each side is a copy without the files that git ignores: make those with --build CMD"
         raise InputError(
-            f"no case runs on either side, so nothing can be compared. The first is {first.status}: "
+            f"no case runs on either side, so none can be compared. The first is {first.status}: "
             f"{first.reason}. {fix if first.status == 'crashed' else 'Choose other cases'}"
         )
 

@@ -216,7 +216,8 @@ class Bench:
         self._activity.enter(ENGINE)
         return readings
 
-    def _read(self, checked: Checked) -> Reading:
+    def _read(self, checked: Checked, on_call: Callable[[], object] = lambda: None) -> Reading:
+        """`on_call` comes as shortly before the timed call as the state of the cache allows."""
         timed = checked.timed
         host_takes_part = (
             REGISTRY[checked.case.benchmark].host_clock and not self._accelerator.is_host
@@ -230,7 +231,9 @@ class Bench:
                     self._flush()
                     if host_takes_part:
                         self._flush_host()
+                on_call()
             else:
+                on_call()
                 timed.run()
                 timed.before()
 

@@ -23,7 +23,7 @@ FAILURES = ("wrong", "oom", "timeout", "crashed")
 OUT_OF_BUDGET = "the time budget ran out"
 # The reason of a case that is `ok` but for its time, which `--resume` adds.
 NOT_YET_TIMED = "it is checked, and not yet timed"
-_MOST_CPU_WAIT_PCT = 5
+MOST_CPU_WAIT_PCT = 5
 # The details in which an imported result, or a published card, says who timed it and how.
 _ORIGIN = ("source", "software", "method")
 
@@ -258,7 +258,7 @@ class Record:
     @property
     def excess_wait_pct(self) -> float:
         """Above 0 if other work kept its threads from the cores for too long."""
-        return self._amount("cpu_wait_pct") - _MOST_CPU_WAIT_PCT
+        return self._amount("cpu_wait_pct") - MOST_CPU_WAIT_PCT
 
     @property
     def disturbed(self) -> bool:

@@ -321,8 +321,10 @@ def _difference(
     ratios = paired.pass_ratios(base[-1].rounds, new[-1].rounds)
     # One pass has no spread, and is judged like any two runs.
     if len(ratios) > 1:
+        # Two medians of a machine whose speed swings need not stand in the ratio that was measured.
+        before, size = base[-1].value, paired.shift_of(ratios, tests=1).size
         ratios = [-ratio for ratio in ratios] if new[-1].higher_is_better else ratios
-        before, after, size = base[-1].value, new[-1].value, fmean(ratios)
+        after = before * math.exp(size)
         return _Difference(device, metric, case, before, after, size, [], ratios=ratios)
 
     values = {result.value for result in base + new}

@@ -99,11 +99,14 @@ class Observed(NamedTuple):
 
     def threshold_pct(self, metric: str, for_times: float | None) -> float:
         """`for_times` comes from the command line, and wins over the suite's."""
-        is_timed = depends_on_a_clock(self.results[metric].unit)
-        if is_timed and for_times is not None:
+        result = self.results[metric]
+        is_timed = depends_on_a_clock(result.unit)
+        own = self.plan.thresholds.get(self.planned.benchmark, {}).get(metric)
+        # In a pair, a time that the suite leaves free has not been sampled enough to be judged.
+        if is_timed and for_times is not None and not (result.rounds and own == math.inf):
             return for_times
-        if metric in (own := self.plan.thresholds.get(self.planned.benchmark, {})):
-            return own[metric]
+        if own is not None:
+            return own
         return gate.TIME_THRESHOLD_PCT if is_timed else tolerance_of(metric).threshold_pct
 
     def declines_to_judge(self, metric: str) -> bool:

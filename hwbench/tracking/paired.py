@@ -16,10 +16,15 @@ from hwbench.tracking.gate import Shift
 
 # The numbers of passes after which a case may be settled. Every look is another chance of a fluke,
 # so there are few. They are even, as the sides take turns to be set up first.
-LOOKS = (4, 6, 10, 14, 22, 32, 48)
-# The chance of any false alarm in a comparison, and that of clearing a result that is past its
-# threshold. Each is shared equally among the looks, and the end of the budget counts as one more.
-_ERROR_AT_A_LOOK = 0.025 / (len(LOOKS) + 1)
+LOOKS = (4, 6, 8, 12, 16, 24, 32, 48, 64)
+# The chance of any false alarm in a comparison is shared equally among the looks, and the end of
+# the budget counts as one more.
+_FALSE_ALARM = 0.025 / (len(LOOKS) + 1)
+# Over all the looks, this clears a result that is right at its threshold in 1 comparison of 10.
+_FALSE_CLEARANCE = 0.02
+# Now and then a process is slow all through, as when its heap makes it fault pages in. So one pass
+# in this many is set aside at each end.
+_TRIMMED_ONE_IN = 8
 
 
 class Rounds(NamedTuple):
@@ -48,14 +53,19 @@ def _midmean(values: list[float]) -> float:
 
 
 def shift_of(ratios: Sequence[float], tests: int) -> Shift:
-    """Student's interval. Only its low end can raise an alarm, so only that allows for `tests`."""
-    size, error = fmean(ratios), stdev(ratios) / math.sqrt(len(ratios))
+    """A trimmed mean with Tukey and McLaughlin's interval, which is Student's under 8 passes.
+
+    Only its low end can raise an alarm, so only that end is widened for the number of `tests`.
+    """
+    trimmed = len(ratios) // _TRIMMED_ONE_IN
+    kept = sorted(ratios)[trimmed : len(ratios) - trimmed]
+    winsorised = [kept[0]] * trimmed + kept + [kept[-1]] * trimmed
+    size, error = fmean(kept), stdev(winsorised) * math.sqrt(len(ratios)) / len(kept)
 
     def reach(chance: float) -> float:
-        return error * float(stdtrit(len(ratios) - 1, 1 - chance))
+        return error * float(stdtrit(len(kept) - 1, 1 - chance))
 
-    low, high = size - reach(_ERROR_AT_A_LOOK / max(1, tests)), size + reach(_ERROR_AT_A_LOOK)
-    return Shift(size, low, high)
+    return Shift(size, size - reach(_FALSE_ALARM / max(1, tests)), size + reach(_FALSE_CLEARANCE))
 
 
 def is_settled(shift: Shift, limit: float) -> bool:

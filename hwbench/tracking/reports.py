@@ -20,7 +20,8 @@ _ABOUT_CONTROLS = (
     "and the control's own change stands beside it."
 )
 _ABOUT_PAIRS = (
-    "Both sides were sampled in turn, so a change in time is that of their ratio, round by round."
+    "Both sides were sampled in turn. A change in time is their ratio, round by round, and "
+    '"after" is the median before it at that ratio.'
 )
 _SAME_CODE = (
     "Both sides imported the same sources. If they should differ, install the changed code."

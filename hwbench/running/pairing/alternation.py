@@ -5,32 +5,27 @@ just as often, so that with equal code neither has an edge.
 """
 
 import math
-import random
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 from hwbench.planning.cases import group_cases
 from hwbench.planning.protocol import REGISTRY
+from hwbench.running.pairing.rounds import Sample, Sampler, rounds_of
 from hwbench.running.pairing.side import Loading, Side
 from hwbench.running.passes import passes_in
 from hwbench.running.tasks import Failure, GroupTask, bare_record, built_on
 from hwbench.running.worker import WorkerError
 from hwbench.store.schema import OUT_OF_BUDGET, CaseKey, PlannedCase, Record, Run
-from hwbench.timing.sampling import Reading
+from hwbench.tracking.observations import TIME
 from hwbench.tracking.paired import LOOKS
 
-# For each side, case and pass. Past this, another pass tells more than a longer one.
-_MOST_SAMPLING_S = 0.2
-_WARM_UP_ROUNDS = 2
-# The first calls after a switch of process find the core cold. A brief call is therefore repeated.
-_BRIEF_S, _BRIEF_CALLS = 0.002, 5
 _NOT_THERE = "this version has no such case"
 
-T = TypeVar("T")
-_Readings = dict[CaseKey, list[Reading]]
+_Readings = dict[CaseKey, list[Sample]]
 # From the runs so far, base first, the cases that need more passes.
 Unsettled = Callable[[Run, Run], Collection[CaseKey]]
 
@@ -81,7 +76,6 @@ class Alternation:
         self._base, self._new, self._loading = base, new, loading
         self._budget, self._report = budget, report
         self._plan = new.run.header.plan
-        self._chance = random.Random()
         # The cases that one side cannot set up again, though nothing is wrong with them.
         self._closed: set[CaseKey] = set()
 
@@ -109,7 +103,9 @@ class Alternation:
                     return
                 self._report(number, group)
                 self._pass_over(group, order, number)
-            cases = [case for case in cases if self._is_paired(case, number)]
+            cases = [
+                case for case in cases if self._is_paired(case, number) and self._is_judged(case)
+            ]
             if number in LOOKS:
                 wanted = unsettled(self._base.run, self._new.run)
                 cases = [case for case in cases if case.key in wanted]
@@ -126,6 +122,9 @@ class Alternation:
         """Whether both sides have timed it in so many passes, and can do so again."""
         records = (own.run.records.get(case.key) for own in (self._base, self._new))
         return case.key not in self._closed and all(passes_in(own) == passes for own in records)
+
+    def _is_judged(self, case: PlannedCase) -> bool:
+        return self._plan.thresholds.get(case.benchmark, {}).get(TIME) != math.inf
 
     def _pass_over(
         self, group: Sequence[PlannedCase], order: Sequence[Contender], number: int
@@ -176,43 +175,21 @@ class Alternation:
         return _Held(cases, [case for case in cases if own.cases[case.key].key not in keys])
 
     def _sample(self, held: dict[Contender, _Held]) -> dict[Contender, _Readings]:
-        cases = list({case.key: case for own in held.values() for case in own.timed}.values())
+        def take(own: Contender, case: PlannedCase, calls: int) -> Sample:
+            sample: Sample = self._order(
+                own, held[own].cases, "sample", own.cases[case.key].key, calls
+            )
+            return sample
+
+        samplers: dict[CaseKey, dict[Contender, Sampler]] = {}
+        for own in held:
+            for case in held[own].timed:
+                samplers.setdefault(case.key, {})[own] = partial(take, own, case)
         readings: dict[Contender, _Readings] = {own: {} for own in held}
-        calls = dict.fromkeys((case.key for case in cases), 1)
-        settings = self._plan.settings
-
-        def turns(case: PlannedCase) -> list[Contender]:
-            return [own for own in held if case in held[own].timed]
-
-        def take(own: Contender, case: PlannedCase) -> Reading:
-            key = own.cases[case.key].key
-            reading: Reading = self._order(own, held[own].cases, "sample", key, calls[case.key])
-            return reading
-
-        for _ in range(_WARM_UP_ROUNDS):
-            took = {}
-            for case in cases:
-                began = time.monotonic()
-                for own in turns(case):
-                    take(own, case)
-                took[case.key] = (time.monotonic() - began) / len(turns(case))
-        calls |= {key: _BRIEF_CALLS for key, seconds in took.items() if seconds < _BRIEF_S}
-
-        end = time.monotonic() + 2 * len(cases) * min(settings.sample_s, _MOST_SAMPLING_S)
-        rounds = 0
-        while rounds < settings.min_samples or (
-            cases and rounds < settings.max_samples and time.monotonic() < end
-        ):
-            orders = {case.key: self._shuffled(turns(case)) for case in cases}
-            for direction in (1, -1):
-                for case in self._shuffled(cases):
-                    for own in orders[case.key][::direction]:
-                        readings[own].setdefault(case.key, []).append(take(own, case))
-            rounds += 2
+        for one_round in rounds_of(samplers, self._plan.settings):
+            for (key, own), sample in one_round.items():
+                readings[own].setdefault(key, []).append(sample)
         return readings
-
-    def _shuffled(self, items: list[T]) -> list[T]:
-        return self._chance.sample(items, len(items))
 
     def _records_of(self, own: Contender, held: _Held, readings: _Readings) -> list[Record]:
         spelt = {own.cases[key].key: series for key, series in readings.items()}

@@ -10,7 +10,7 @@ from pathlib import Path
 from hwbench.errors import InputError, quote
 
 # Git sets these for its hooks. Left in place, they would aim a command in a copy at the original.
-_LOCATING_VARIABLES = (
+LOCATING_VARIABLES = (
     "GIT_DIR",
     "GIT_COMMON_DIR",
     "GIT_WORK_TREE",
@@ -26,7 +26,7 @@ class GitError(InputError):
 
 
 def environment_without_git() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in _LOCATING_VARIABLES}
+    return {name: value for name, value in os.environ.items() if name not in LOCATING_VARIABLES}
 
 
 def git(folder: Path, *arguments: str, variables: Mapping[str, str] = {}) -> str:

@@ -1,5 +1,6 @@
 """One version of the code: its worker, and what that worker does before it measures."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from hwbench.running.pairing.isolation import (
     require_own_code,
     variables_for,
 )
-from hwbench.running.pairing.repository import environment_without_git
+from hwbench.running.pairing.repository import LOCATING_VARIABLES, environment_without_git
 from hwbench.running.sources import OURS, ImportedCode
 from hwbench.running.tasks import Activity, Failure
 from hwbench.running.worker import Answer, Send, Worker
@@ -106,8 +107,11 @@ class Side(Worker):
 def _begin(
     tree: Tree, variables: Mapping[str, str], device: Device | None, activity: Activity, _: Send
 ) -> Answer:
+    # A collection would otherwise go through all of torch's objects, after every group.
+    gc.freeze()
     scatter_memory()
-    os.environ.clear()
+    for name in {*LOCATING_VARIABLES, "PYTHONSAFEPATH"}:
+        os.environ.pop(name, None)
     os.environ.update(variables)
     # Every pass would otherwise compile the copy's modules again.
     sys.dont_write_bytecode = False

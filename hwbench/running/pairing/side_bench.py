@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,10 @@ from hwbench.planning.protocol import REGISTRY, STORED, USER_MODELS, USER_WORKLO
 from hwbench.running import metrics, passes, records
 from hwbench.running.checking import Checked, set_up_again
 from hwbench.running.measuring import Bench
+from hwbench.running.pairing.rounds import WAKING_S, Sample
 from hwbench.running.tasks import ENGINE, Failure, GroupTask
 from hwbench.store.schema import CaseKey, Metric, Record
-from hwbench.timing.sampling import Reading
+from hwbench.timing.contention import CpuWait
 from hwbench.tracking.units import depends_on_a_clock
 
 
@@ -43,21 +45,29 @@ class SideBench(Bench):
         self._held = {own.case.key: own for own in passed if isinstance(own.work, Timed)}
         return done + [records.checked_record(c) for c in passed if c.case.key not in self._held]
 
-    def sample(self, key: CaseKey, calls: int) -> Reading | Failure:
+    def sample(self, key: CaseKey, calls: int) -> Sample | Failure:
         """The middle one of so many readings."""
 
-        def middle() -> Reading:
-            readings = [self._read(self._held[key]) for _ in range(calls)]
-            return sorted(readings, key=lambda reading: reading.seconds)[calls // 2]
+        def one() -> Sample:
+            waits: list[CpuWait] = []
+            reading = self._read(self._held[key], lambda: waits.append(CpuWait()))
+            return Sample(reading, waits[-1].percent_of(self._device.threads))
+
+        def middle() -> Sample:
+            awake_at = time.monotonic() + WAKING_S
+            while calls > 1 and time.monotonic() < awake_at:
+                self._read(self._held[key])
+            taken = [one() for _ in range(calls)]
+            return sorted(taken, key=lambda sample: sample.reading.seconds)[calls // 2]
 
         return self._blaming(middle)
 
-    def records_of(self, readings: Mapping[CaseKey, Sequence[Reading]]) -> list[Record] | Failure:
+    def records_of(self, taken: Mapping[CaseKey, Sequence[Sample]]) -> list[Record] | Failure:
         """Each with this pass's samples after those of the earlier ones."""
 
         def pooled() -> list[Record]:
-            cases = [self._held[key] for key in readings]
-            found = [self._pooled(own, readings[own.case.key]) for own in cases]
+            cases = [self._held[key] for key in taken]
+            found = [self._pooled(own, taken[own.case.key]) for own in cases]
             return records.with_ratios(cases, found) if cases else []
 
         return self._blaming(pooled)
@@ -68,7 +78,8 @@ class SideBench(Bench):
         gc.collect()
         self._accelerator.free_memory()
 
-    def _pooled(self, checked: Checked, readings: Sequence[Reading]) -> Record:
+    def _pooled(self, checked: Checked, taken: Sequence[Sample]) -> Record:
+        readings = [sample.reading for sample in taken]
         earlier = self._task.earlier.get(checked.case.key)
         specs = REGISTRY[checked.case.benchmark].specs
         # A time that the check takes itself varies like any other, so each pass's value is kept.
@@ -78,7 +89,11 @@ class SideBench(Bench):
             if name in specs and depends_on_a_clock(metric.unit) and metric.value is not None
         }
         samples = passes.pooled_samples(clocked | metrics.samples_of(readings), earlier)
+        waited: dict[str, Metric] = {}
+        if waits := [own.cpu_wait_pct for own in taken if own.cpu_wait_pct is not None]:
+            waited["cpu_wait_pct"] = passes.pooled_wait(statistics.mean(waits), earlier)
         if earlier is None:
+            checked.metrics.update(waited)
             return records.timed_record(checked, samples, self._device)
 
         kept: dict[str, Metric] = {
@@ -89,4 +104,4 @@ class SideBench(Bench):
         for name in clocked.keys() & samples.keys() & kept.keys():
             kept[name] = replace(kept[name], value=statistics.median(samples[name]))
         newest = records.timed_record(replace(checked, metrics=kept), samples, self._device)
-        return replace(earlier, metrics=earlier.metrics | newest.metrics, samples=samples)
+        return replace(earlier, metrics=earlier.metrics | newest.metrics | waited, samples=samples)
