@@ -156,7 +156,7 @@ def _bisect(project: Path, *, error: bool) -> dict[str, Any]:
     build = "--build", f"{sys.executable} -m py_compile kernels.py"
     report = _hwbench(project, "bisect", commits[0], commits[-1], *_OWN, *flags, *build)
     own = [c for c in report["changes"] if c["metric"] == ("error" if error else "median_ms")]
-    named = [(step["commit"], step["or_one_of"]) for change in own for step in change["steps"]]
+    named = [(step["commit"], step["or_one_of"]) for change in own for step in change["commits"]]
     return {"found": named == [(commits[culprit], [])], "skipped": len(report["skipped"])}
 
 

@@ -61,7 +61,7 @@ def test_arguments():
         "*check_indices"
     )
     assert arguments(hwbench.benchmark) == (
-        "*axes *name *defaults *metrics *peers *ceiling *memory *method_version"
+        "*axes *name *defaults *metrics *peers *ceiling *memory *method_version *control"
     )
     assert arguments(hwbench.Timed) == "*run *check *before *bytes_moved *flops *counts *details"
     assert arguments(hwbench.MetricSpec) == "unit better *heading *meaning *format *judged"
@@ -80,7 +80,10 @@ def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: " ".join(p.opts[0] for p in c.params) for name, c in commands.items()} == {
         "run": "suite --device --select --out --budget --resume --dry-run --optimizer --model "
-        "--workload --ray --details --batch --length --steps --lr --column",
+        "--workload --ray --details --batch --length --steps --lr --column --benchmark --against "
+        "--build --threshold --format --fail-inconclusive",
+        "bisect": "good bad suite --select --benchmark --build --threshold --format --device "
+        "--budget --optimizer --model --workload",
         "advise": "paths --details",
         "estimate": "--model runs --batch --length --recipe --price --format --details",
         "list": "",
@@ -89,7 +92,7 @@ def test_commands_and_flags():
         "export": "path --format --out",
         "plot": "paths --out --format",
         "dashboard": "paths --out",
-        "compare": "base new --threshold --format",
+        "compare": "base new --threshold --format --fail-inconclusive",
         "track": "path --threshold --format --acknowledge --reason",
         "import": "files --out --published",
     }

@@ -442,7 +442,10 @@ def main() -> None:
         _exit(str(error), BAD_INPUT)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        _exit(f"{where}{error.strerror}. Check the path, its permissions and space", BAD_INPUT)
+        _exit(
+            f"{where}{error.strerror or error}. Check the path, its permissions and space",
+            BAD_INPUT,
+        )
     except WorkerError as error:
         _exit(str(error), FAILED)
 

@@ -34,11 +34,11 @@ from hwbench.running.pairing.side import Loading, Side, why_not_imported
 from hwbench.running.pairing.workshop import Workshop
 from hwbench.store.folders import shortfall_of
 from hwbench.store.runfile import create_run_file
-from hwbench.store.schema import CaseKey, Plan, Run
+from hwbench.store.schema import FAILURES, CaseKey, Plan, Run
 from hwbench.tracking.bisection import Bisection, Wanted
 from hwbench.tracking.bisection_report import Outcome, bisection_json, bisection_report
 from hwbench.tracking.comparison import Comparison, compare
-from hwbench.tracking.observations import observe
+from hwbench.tracking.observations import STATUS, observe
 from hwbench.tracking.reports import Section
 from hwbench.wording import counted
 
@@ -102,16 +102,23 @@ def bisect(request: Request, ends: tuple[str, str], build: str | None, judging: 
             unsettled = _unsettled(judging.threshold, wanted)
             return arena.measure((base, new), Launch(own, []), _budget(request), unsettled)
 
+        def skip(commit: str, cause: str) -> None:
+            unbuildable[commit] = cause
+            remark(f"Skipping {commit[:10]}: {cause}")
+
         def measure(older: str, newer: str, wanted: Wanted) -> Comparison | None:
             if unbuildable.keys() & {older, newer}:
                 return None
             try:
                 runs = compared(older, newer, _only(plan, keys, wanted), wanted)
             except BuildError as error:
-                commit = older if older.startswith(error.tree) else newer
-                unbuildable[commit] = error.cause
-                remark(f"Skipping {commit[:10]}: {error.cause}")
+                skip(older if older.startswith(error.tree) else newer, error.cause)
                 return None
+            # Code that a set-up imports can be broken without failing any build.
+            if all(metric != STATUS for _, metric in wanted):
+                for commit, run in zip((older, newer), runs, strict=True):
+                    if all(record.status in FAILURES for record in run.records.values()):
+                        skip(commit, str(run.in_plan_order()[0].reason))
             return compare(runs[:1], runs[1:], judging.threshold)
 
         remark(

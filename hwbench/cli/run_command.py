@@ -112,7 +112,10 @@ def require_a_budget(request: Request) -> None:
 
 def _load_all(request: Request) -> list[str]:
     """The modules that register benchmarks. A run that is resumed names its own."""
-    stored = _given_to(read_run(request.resume), "--benchmark") if request.resume else []
+    run = request.resume and read_run(request.resume)
+    if run and run.header.pair:
+        raise InputError("that run is one side of a comparison, which cannot be resumed. Repeat it")
+    stored = _given_to(run, "--benchmark") if run else []
     named = list(dict.fromkeys(map(named_module, [*stored, *request.benchmarks])))
     if named:
         search_from_here()
@@ -143,8 +146,6 @@ def ending_in_order() -> Iterator[None]:
 def _reopen(request: Request, path: Path, files: RunFiles, *, every: bool) -> list[Run]:
     """The run to finish, or with `every` those of all the devices that began together."""
     run = read_run(path)
-    if run.header.pair:
-        raise InputError("that run is one side of a comparison, which cannot be resumed. Repeat it")
     if request.out and request.out.resolve() != path.parent.resolve():
         raise InputError("--resume adds to its file where it lies: leave out --out")
     replans = request.suite or request.select or request.optimizers or request.models

@@ -87,7 +87,7 @@ def track_history(
     if not found:
         raise InputError(f"{path}: none of its runs has a case and a start time. Add one that has")
     # A history is kept for years, and a stray file in it must not stop every night's job.
-    _require_the_newest(stored, max(h.runs[-1].started for h in found), if_undated=False)
+    _require_the_newest(stored, max(h.latest.started for h in found), if_undated=False)
     if ids:
         added = _acknowledgements_of(ids, found, reason or "")
         write_acknowledgements(folder, [*acknowledged, *added])
@@ -145,7 +145,7 @@ def _acknowledgements_of(
                 f"`hwbench track` lists; the new ones are: {', '.join(list(new)[:20]) or 'none'}"
             )
     return [
-        Acknowledgement(h.id, h.runs[-1].started, reason, f"{h.metric} of {h.case} on {h.device}")
+        Acknowledgement(h.id, h.latest.started, reason, f"{h.metric} of {h.case} on {h.device}")
         for h in chosen.values()
     ]
 

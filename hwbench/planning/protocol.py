@@ -137,6 +137,8 @@ class Benchmark:
     has_graph_axis: bool = False
     # A case lacks each of these axes where it has this value, and so is what it was without it.
     unstated: Mapping[str, AxisValue] = field(default_factory=dict)
+    # A user's control is also timed in a run of one pass. Ours give way to their ceilings there.
+    always_controlled: bool = False
     # The rest is set by `refined`, which describes it.
     compared: tuple[str, ...] = ("impl",)
     if_omitted: Mapping[str, Sequence[AxisValue]] = field(default_factory=dict)
@@ -207,6 +209,7 @@ def benchmark(
     ceiling: str | None = None,
     memory: Callable[[Case], int] = lambda case: 0,
     method_version: int = 1,
+    control: Callable[[Case], Callable[[], object]] | None = None,
 ) -> Callable[[SetUp], SetUp]:
     """Register a set-up function. It raises NotImplementedError for an unsupported case.
 
@@ -222,6 +225,9 @@ def benchmark(
         ceiling: a benchmark whose best GB/s is sampled beside this one's, such as "bandwidth".
         memory: the peak bytes of a case, shared buffers included. One that cannot fit is skipped.
         method_version: raise it when the way of measuring changes.
+        control: given a case, it returns a call that loads the machine as the case does, and that
+            never changes. It is timed in the same rounds, and `compare` and `track` judge the
+            ratio to it. Give the function another name when it does change.
     """
     all_axes = {**axes, "cache": CACHE_STATES}
     all_defaults = {**(defaults or {}), "cache": "cold"}
@@ -238,6 +244,13 @@ def benchmark(
         if value not in all_axes.get(axis, ()):
             raise ValueError(f"the default {value!r} is not a value of an axis {axis!r}")
     specs = {metric: to_spec(metric, given) for metric, given in (metrics or {}).items()}
+
+    if not (control is None or callable(control)):
+        raise ValueError("control must be a function that is given a case, and returns a call")
+
+    def bound_control(case: Case) -> Control:
+        assert control is not None
+        return Control(getattr(control, "__name__", "control"), control(case))
 
     def register(set_up: SetUp) -> SetUp:
         chosen = name or set_up.__name__
@@ -256,6 +269,8 @@ def benchmark(
             ceilings=[ceiling] if ceiling else [],
             memory=memory,
             method_version=method_version,
+            control=bound_control if control else None,
+            always_controlled=control is not None,
             has_graph_axis=has_graph_axis,
             unstated={GRAPH_AXIS: GRAPH_OFF} if has_graph_axis else {},
         )

@@ -102,7 +102,9 @@ class Driver:
             if reply.reason == OUT_OF_BUDGET:
                 return
             if reply.culprit == CEILING:
-                self._observer.warn(f"{benchmark} goes on without a ceiling: {reply.reason}")
+                has_control = REGISTRY[benchmark].always_controlled
+                lost = "its control or a ceiling" if has_control else "a ceiling"
+                self._observer.warn(f"{benchmark} goes on without {lost}: {reply.reason}")
                 self._without_ceiling.add(benchmark)
             elif reply.culprit >= 0:
                 self._store([bare_record(cases.pop(reply.culprit), reply.status, reply.reason)])

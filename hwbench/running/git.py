@@ -3,14 +3,25 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from hwbench.store.schema import Commit
 
 
 def commit_at(folder: Path) -> Commit | None:
-    head = _git(folder, "rev-parse", "--verify", "HEAD").strip()
-    return Commit(head, bool(_git(folder, "status", "--porcelain", "-uno"))) if head else None
+    if not (commit := commit_named(folder, "HEAD")):
+        return None
+    return replace(commit, dirty=bool(_git(folder, "status", "--porcelain", "-uno")))
+
+
+def commit_named(folder: Path, name: str) -> Commit | None:
+    found = _git(folder, "rev-list", "-1", "--timestamp", name, "--").split()
+    if not found:
+        return None
+    is_shallow = _git(folder, "rev-parse", "--is-shallow-repository").strip() == "true"
+    count = "" if is_shallow else _git(folder, "rev-list", "--count", name, "--").strip()
+    return Commit(found[1], dirty=False, time=int(found[0]), depth=int(count) if count else None)
 
 
 def is_tracked(path: Path) -> bool:

@@ -175,7 +175,7 @@ class Bench:
     def _prepare_probes(self, task: GroupTask) -> None:
         """The probes take their memory before the cases do, and free it when no longer needed."""
         first = task.cases[0]
-        wanted = task.with_ceiling and not _has_control(task)
+        wanted = task.with_ceiling and not (_has_control(task) and _is_pooled(task))
         ceilings = REGISTRY[first.benchmark].ceilings if wanted else []
         self._probes = {name: own for name, own in self._probes.items() if name in ceilings}
         # Optimizers hold their tensors in reference cycles, which would outlive the last group.
@@ -250,9 +250,10 @@ class Bench:
 
 
 def _has_control(task: GroupTask) -> bool:
-    """A control is sampled in place of the ceiling. Like one, it is dropped after a failure."""
-    declared = REGISTRY[task.cases[0].benchmark].control is not None
-    return declared and task.with_ceiling and _is_pooled(task)
+    """In passes it is sampled in place of the ceiling. Like one, it is dropped after a failure."""
+    benchmark = REGISTRY[task.cases[0].benchmark]
+    is_wanted = _is_pooled(task) or benchmark.always_controlled
+    return benchmark.control is not None and task.with_ceiling and is_wanted
 
 
 def _is_pooled(task: GroupTask) -> bool:

@@ -176,6 +176,10 @@ class Plan:
 class Commit:
     id: str
     dirty: bool
+    # When it was committed, in Unix seconds, and how many commits lead up to it. Where a run knows
+    # them, they put a history in order.
+    time: int | None = field(default=None, compare=False)
+    depth: int | None = field(default=None, compare=False)
 
     def name(self, digits: int | None = 10) -> str:
         return f"{self.id[:digits]} (modified)" if self.dirty else self.id[:digits]

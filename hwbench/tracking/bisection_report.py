@@ -136,7 +136,7 @@ def bisection_json(outcome: Outcome) -> str:
         {
             **asdict(own.whole.change),
             "spread": own.is_spread,
-            "steps": list(map(step_of, own.steps)),
+            "commits": list(map(step_of, own.steps)),
         }
         for own in outcome.explanations
     ]

@@ -5,17 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
-from typing import NamedTuple
 
-from hwbench.errors import InputError
-from hwbench.grouping import grouped
 from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
 from hwbench.tracking import gate, paired
 from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
-from hwbench.tracking.environments import Environment, differences, environment_of
+from hwbench.tracking.environments import Environment
 from hwbench.tracking.gate import Shift, Variance
 from hwbench.tracking.observations import (
+    PEER,
     STATUS,
     TIME,
     CaseId,
@@ -25,6 +23,7 @@ from hwbench.tracking.observations import (
     observe,
     tolerance_of,
 )
+from hwbench.tracking.sides import Listed, Sides, listed, sides_of
 
 CONTROL_SLOWER = "control slower too"
 NOT_COMPARABLE = "not comparable"
@@ -36,26 +35,6 @@ ResultId = tuple[str, str]
 _Repeats = list[Observed]
 # By run id, its cases.
 _ByRun = dict[str, list[tuple[CaseId, Observed]]]
-
-
-@dataclass(frozen=True)
-class Sides:
-    """The runs that were compared on one device, oldest first."""
-
-    device: str
-    base: list[Environment]
-    new: list[Environment]
-
-    @property
-    def differences(self) -> dict[str, tuple[object, object]]:
-        return differences(self.base[-1], self.new[-1]) if self.base and self.new else {}
-
-    @property
-    def ran_the_same_code(self) -> bool:
-        if not (self.base and self.new):
-            return False
-        base, new = self.base[-1], self.new[-1]
-        return bool(new.code) and (base.code, base.packages) == (new.code, new.packages)
 
 
 @dataclass(frozen=True)
@@ -100,14 +79,6 @@ class _Difference:
         return ("controlled" if self.control else "bare") if self.variances else None
 
 
-class _Listed(NamedTuple):
-    """A run without its results."""
-
-    device: str
-    environment: Environment
-    fullness: tuple[int, int]
-
-
 def compare(
     base: Iterable[Run], new: Iterable[Run], threshold: float | None, *, every_device: bool = True
 ) -> Comparison:
@@ -115,30 +86,11 @@ def compare(
 
     With `every_device`, one that `new` lacks has its cases missing.
     """
-    in_base, in_new = _listed(base), _listed(new)
-    older = {run_id: run for run_id, run in in_base.items() if run_id not in in_new} or in_base
-    olds, news = _runs_of_the_newest_code(older), _runs_of_the_newest_code(in_new)
-    for device, (*_, newest) in news.items():
-        if partner := _partner_of(newest, older):
-            olds[device], news[device] = [partner], [newest]
-    if not olds.keys() & news.keys():
-        remedy = "Compare runs from like hardware, with the same thread count"
-        if any("published_card" in run.environment.facts for run in (in_base | in_new).values()):
-            remedy = "To set a card against its published times, `show` a folder that has both"
-        raise InputError(
-            f"no device is on both sides: BASE has {'; '.join(olds)}, and NEW has "
-            f"{'; '.join(news)}. {remedy}"
-        )
-    sides = [
-        Sides(device, olds.get(device, []), news.get(device, []))
-        for device in (olds | news if every_device else news)
-    ]
-    before, after = _observed(base, in_base, olds), _observed(new, in_new, news)
-    found = [
-        entry
-        for side in sides
-        for entry in _device_entries(_by_case(side.base, before), _by_case(side.new, after))
-    ]
+    in_base, in_new = listed(base), listed(new)
+    sides = sides_of(in_base, in_new, every_device=every_device)
+    before = _observed(base, in_base, (run for own in sides for run in own.base))
+    after = _observed(new, in_new, (run for own in sides for run in own.new))
+    found = [entry for own in sides for entry in _device_entries(own, before, after)]
     return _all_judged(sides, found, threshold)
 
 
@@ -168,34 +120,10 @@ def _all_judged(
     )
 
 
-def _partner_of(run: Environment, others: dict[str, _Listed]) -> Environment | None:
-    """The run that was sampled in turn with this one. No pool of other runs tells as much."""
-    environments = (other.environment for other in others.values())
-    partners = (own for own in environments if own.pair == run.pair and own.run_id != run.run_id)
-    return next(partners, None) if run.pair else None
-
-
-def _listed(runs: Iterable[Run]) -> dict[str, _Listed]:
-    """The fullest copy of each."""
-    every = (
-        _Listed(run.header.device.device_class, environment_of(run.header), fullness(run))
-        for run in runs
-    )
-    return {run.environment.run_id: run for run in sorted(every, key=lambda run: run.fullness)}
-
-
-def _runs_of_the_newest_code(runs: dict[str, _Listed]) -> dict[str, list[Environment]]:
-    ordered = sorted(runs.values(), key=lambda r: (r.environment.started, r.environment.run_id))
-    return {
-        device: [r.environment for r in own if r.environment.has_the_code_of(own[-1].environment)]
-        for device, own in grouped(ordered, lambda run: run.device).items()
-    }
-
-
 def _observed(
-    runs: Iterable[Run], listed: dict[str, _Listed], chosen: dict[str, list[Environment]]
+    runs: Iterable[Run], known: dict[str, Listed], chosen: Iterable[Environment]
 ) -> _ByRun:
-    wanted = {run.run_id: listed[run.run_id].fullness for own in chosen.values() for run in own}
+    wanted = {run.run_id: known[run.run_id].fullness for run in chosen}
     return {
         run.header.run_id: [(case, found._replace(record=None)) for case, found in observe(run)]
         for run in runs
@@ -204,13 +132,12 @@ def _observed(
     }
 
 
-def _device_entries(
-    olds: dict[CaseId, _Repeats], news: dict[CaseId, _Repeats]
-) -> list[Change | _Difference]:
+def _device_entries(sides: Sides, before: _ByRun, after: _ByRun) -> list[Change | _Difference]:
+    olds, news = _by_case(sides.base, before), _by_case(sides.new, after)
     entries = [
         entry
         for case in news | olds
-        for entry in _case_entries(case.device, olds.get(case, []), news.get(case, []))
+        for entry in _case_entries(sides, olds.get(case, []), news.get(case, []))
     ]
     measured = [entry for entry in entries if isinstance(entry, _Difference)]
     # Other cases' controls show how far the machine moved under one that has none.
@@ -229,8 +156,8 @@ def _by_case(runs: list[Environment], observed: _ByRun) -> dict[CaseId, _Repeats
     return cases
 
 
-def _case_entries(device: str, base: _Repeats, new: _Repeats) -> Iterator[Change | _Difference]:
-    before, after = _status(base), _status(new)
+def _case_entries(sides: Sides, base: _Repeats, new: _Repeats) -> Iterator[Change | _Difference]:
+    device, before, after = sides.device, _status(base), _status(new)
     if before != after or after == "fails":
         yield _status_change(device, base, new)
     # One card that fails must not hide that the others became slower.
@@ -247,7 +174,7 @@ def _case_entries(device: str, base: _Repeats, new: _Repeats) -> Iterator[Change
             continue
         earlier = older.results[metric]
         if (earlier.unit, earlier.higher_is_better) == (result.unit, result.higher_is_better):
-            yield _difference(device, metric, newest, _all(base, metric), _all(new, metric))
+            yield _difference(sides, metric, newest, _all(base, metric), _all(new, metric))
         else:
             why = f"was {_kind(earlier)}, and is {_kind(result)}"
             yield _unjudged(device, newest, metric, NOT_COMPARABLE, why)
@@ -316,8 +243,9 @@ def _unjudged(device: str, case: Observed, metric: str, verdict: str, note: str)
 
 
 def _difference(
-    device: str, metric: str, case: Observed, base: list[Observation], new: list[Observation]
+    sides: Sides, metric: str, case: Observed, base: list[Observation], new: list[Observation]
 ) -> _Difference:
+    device = sides.device
     ratios = paired.pass_ratios(base[-1].rounds, new[-1].rounds)
     # One pass has no spread, and is judged like any two runs.
     if len(ratios) > 1:
@@ -342,7 +270,9 @@ def _difference(
         [r.controlled for r in side if r.controlled and r.controlled.name == control]
         for side in (base, new)
     )
-    if not (olds and news):
+    # An upgrade may have changed a peer, which is then no measure of the machine.
+    is_unsteady = control and control.startswith(PEER) and not sides.have_the_same_packages
+    if is_unsteady or not (olds and news):
         bare = _between([result.level for result in base], [result.level for result in new])
         return _Difference(device, metric, case, before, after, *bare)
     size, variances = _between([own.ratio for own in olds], [own.ratio for own in news])

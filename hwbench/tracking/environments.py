@@ -1,5 +1,6 @@
 """Where and when a run was made, and what differs between two."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -65,6 +66,15 @@ def environment_of(header: Header) -> Environment:
     code = {name: source.digest for name, source in header.code.items()}
     named = header.run_id, started, header.commit, header.packages, code
     return Environment(*named, device.id, facts, _origin(header), header.pair)
+
+
+def in_commit_order(runs: Sequence[Environment]) -> list[int]:
+    """Their indices, oldest first. A run whose commit has no date keeps the place of its start."""
+    order = sorted(range(len(runs)), key=lambda index: (runs[index].started, runs[index].run_id))
+    commits = ((index, runs[index].commit) for index in order)
+    dated = {i: (own.time, own.depth or 0) for i, own in commits if own and own.time is not None}
+    by_commit = iter(sorted(dated, key=dated.__getitem__))
+    return [next(by_commit) if index in dated else index for index in order]
 
 
 def _origin(header: Header) -> str | None:

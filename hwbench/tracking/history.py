@@ -1,10 +1,12 @@
 """Each series of a history, with its change points and how each of them stands."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -14,7 +16,8 @@ from hwbench.tracking import gate
 from hwbench.tracking.acknowledgements import Acknowledgement
 from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
 from hwbench.tracking.environments import Environment
-from hwbench.tracking.observations import CEILING_PROBE, STATUS, is_discrete, tolerance_of
+from hwbench.tracking.legs import with_leg
+from hwbench.tracking.observations import CEILING_PROBE, PEER, STATUS, is_discrete, tolerance_of
 from hwbench.tracking.series import Floats, Gathering, Series
 from hwbench.tracking.steps import Step, StepFinder
 
@@ -44,7 +47,7 @@ class ChangePoint:
 
 @dataclass(frozen=True)
 class History:
-    """What a report or a plot needs of one series. Oldest first."""
+    """What a report or a plot needs of one series. Oldest commit first."""
 
     # Stays the same for the device class, case and metric. It is what `--acknowledge` takes.
     id: str
@@ -65,6 +68,17 @@ class History:
     provenance: str
     # 1 where other work took the cores or the card, and else 0.
     disturbed: Floats
+    # Of a CI matrix, if the history has one.
+    leg: str = ""
+
+    @property
+    def latest(self) -> Environment:
+        """By the clock. It need not be of the newest commit."""
+        return _latest(self.runs)
+
+
+def _latest(runs: Sequence[Environment]) -> Environment:
+    return max(reversed(runs), key=attrgetter("started"))
 
 
 def histories(
@@ -74,17 +88,17 @@ def histories(
 ) -> list[History]:
     """`threshold` is for times."""
     every = list(gathered.series())
-    kin = grouped(every, lambda series: (series.case, series.metric))
+    kin = grouped(every, lambda series: (series.case, series.metric, series.leg))
     # A machine with a wrong clock must not end every other series.
     clock = datetime.now(UTC)
-    ends = (series.runs[-1].started for series in every)
+    ends = (_latest(series.runs).started for series in every)
     now = max((end for end in ends if end <= clock), default=clock)
 
     def is_live(series: Series) -> bool:
-        last = series.runs[-1].started
+        last = _latest(series.runs).started
         others = (
             run
-            for other in kin[series.case, series.metric]
+            for other in kin[series.case, series.metric, series.leg]
             for run in other.runs[-_REPLACING_RUNS:]
         )
         replaced = sum(run.started > last for run in others) >= _REPLACING_RUNS
@@ -99,7 +113,7 @@ def histories(
         tests = noisy[bool(_control(series))]
         kind = is_discrete(series.metric), tolerance_of(series.metric).drift > 0
         finder = StepFinder(_drift(series), limit, tests, *kind)
-        has_forerunner = len(kin[series.case, series.metric]) > 1
+        has_forerunner = len(kin[series.case, series.metric, series.leg]) > 1
         history = _history(series, finder, is_live(series), has_forerunner)
         found.append(with_acknowledged(history, acknowledged))
     return found
@@ -143,8 +157,9 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
     points = [
         _point(series, step, finder.threshold_pct, control, standing(step))
         for step in finder.find(series.levels, series.variances, series.controls)
+        if not _is_the_peers(series, step, finder.threshold_pct)
     ]
-    if control and control != CEILING_PROBE:
+    if control and control != CEILING_PROBE and not control.startswith(PEER):
         points += _control_points(series, finder)
     return History(
         _id_of(series),
@@ -161,12 +176,22 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
         higher_is_better=result.higher_is_better,
         provenance=series.newest.record.provenance if series.newest.record else "measured",
         disturbed=series.disturbed,
+        leg=series.leg,
     )
+
+
+def _is_the_peers(series: Series, step: Step, threshold_pct: float) -> bool:
+    """An upgrade may change a peer that serves as the control, and leave the case as it was."""
+    before, after = series.runs[step.before.stop - 1], series.runs[step.after.start]
+    if before.packages == after.packages or not (_control(series) or "").startswith(PEER):
+        return False
+    own = step.shift.size + step.control_shift
+    return (own if step.worse else -own) <= math.log1p(threshold_pct / 100)
 
 
 def _id_of(series: Series) -> str:
     device, benchmark, axes = series.case
-    named = repr((device, benchmark, sorted(axes), series.metric))
+    named = repr((device, benchmark, sorted(axes), series.metric)) + series.leg
     return hashlib.sha256(named.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
@@ -196,12 +221,17 @@ def _point(
 ) -> ChangePoint:
     metric, result = series.metric, series.newest.results[series.metric]
     before, after = (_typical(series.values[part]) for part in (step.before, step.after))
+    is_positive = bool(np.all((series.values > 0) & np.isfinite(series.values)))
+    if _drift(series) and is_positive and not _control(series):
+        # These are the levels between which the change was taken, with spikes filtered out.
+        sign = -1 if result.higher_is_better else 1
+        before, after = (float(f"{math.exp(sign * level):.10g}") for level in step.levels)
     percent, interval = in_percent(metric, step.shift, before, result.higher_is_better)
     has_reason = metric == STATUS or bool(tolerance_of(metric).explained_by)
     explains = has_reason and step.worse and step.after.stop == len(series.runs)
     pace = "in smaller steps" if step.gradual else ""
     change = Change(
-        device=series.case.device,
+        device=with_leg(series.case.device, series.leg),
         case=series.newest.label,
         metric=metric,
         unit=result.unit,

@@ -27,6 +27,8 @@ from hwbench.tracking.units import depends_on_a_clock, normalised
 
 TIME, STATUS = "median_ms", "status"
 CEILING_PROBE = "ceiling probe"
+# Begins the name of a control that is a peer.
+PEER = "the peer "
 _TOLERANCES = {name: own for topic in all_topics() for name, own in topic.tolerances.items()} | {
     STATUS: Tolerance(0.0, words=("ok", "missing", "fails"))
 }
@@ -221,10 +223,12 @@ def _time_variance(record: Record) -> Variance:
 
 
 def _controlled(record: Record) -> Controlled | None:
-    """The time over that of what was sampled beside it: a control, or else a bandwidth probe."""
+    """The time over that of what was sampled beside it: a control, a peer or a bandwidth probe."""
     samples = record.samples
     times, beside = samples.get("time_ms", ()), samples.get("control_ms")
     name = str(record.details.get("control", "control"))
+    if beside is None and (peer := _against_the_peer(record)):
+        return peer
     # The peak product runs torch's GEMM too, so a ratio to it would hide a slower GEMM.
     if beside is None and "ceiling_gb_per_s" in samples and "ceiling_tflop_per_s" not in samples:
         name, beside = CEILING_PROBE, [rate and 1 / rate for rate in samples["ceiling_gb_per_s"]]
@@ -245,6 +249,19 @@ def _controlled(record: Record) -> Controlled | None:
     drift = gate.CONTROLLED_DRIFT if pooled else gate.CEILING_DRIFT
     ratio = Level(log, drift, _when_disturbed(variance, record))
     return Controlled(name, ratio, _log_median(ordered))
+
+
+def _against_the_peer(record: Record) -> Controlled | None:
+    """A user's case has a speed-up over its first peer, which was taken round by round."""
+    if record.peer or usual_name(record) or "baseline" not in record.details:
+        return None
+    found = (record.metrics.get(name) for name in ("speedup_low", "speedup", "speedup_high", TIME))
+    low, speedup, high, time = (metric.value or 0.0 if metric else 0.0 for metric in found)
+    if not (0 < low <= speedup <= high < math.inf and 0 < time < math.inf):
+        return None
+    variance = Variance((math.log(high / low) / _DEVIATIONS_IN_AN_INTERVAL) ** 2)
+    ratio = Level(-math.log(speedup), gate.CEILING_DRIFT, _when_disturbed(variance, record))
+    return Controlled(f"{PEER}{record.details['baseline']}", ratio, math.log(time * speedup))
 
 
 def _log_median(ordered: list[float]) -> float:

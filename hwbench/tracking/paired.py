@@ -55,7 +55,8 @@ def _midmean(values: list[float]) -> float:
 def shift_of(ratios: Sequence[float], tests: int) -> Shift:
     """A trimmed mean with Tukey and McLaughlin's interval, which is Student's under 8 passes.
 
-    Only its low end can raise an alarm, so only that end is widened for the number of `tests`.
+    An end is widened for the number of `tests` where it would make a claim: the low end, which
+    raises an alarm, and the high end before it goes below no change.
     """
     trimmed = len(ratios) // _TRIMMED_ONE_IN
     kept = sorted(ratios)[trimmed : len(ratios) - trimmed]
@@ -65,9 +66,13 @@ def shift_of(ratios: Sequence[float], tests: int) -> Shift:
     def reach(chance: float) -> float:
         return error * float(stdtrit(len(kept) - 1, 1 - chance))
 
-    return Shift(size, size - reach(_FALSE_ALARM / max(1, tests)), size + reach(_FALSE_CLEARANCE))
+    strict = reach(_FALSE_ALARM / max(1, tests))
+    high = min(size + strict, max(size + reach(_FALSE_CLEARANCE), 0.0))
+    return Shift(size, size - strict, high)
 
 
 def is_settled(shift: Shift, limit: float) -> bool:
     """`limit` is the threshold as a level. An alarm waits until it is well clear of no change."""
+    if shift.size < -limit:
+        return shift.high < 0
     return shift.high <= limit or (shift.size > limit and shift.low > limit / 2)

@@ -8,10 +8,12 @@ from statistics import median
 from hwbench.grouping import grouped
 from hwbench.results.numbers import significant
 from hwbench.tracking.changes import Change
-from hwbench.tracking.comparison import CONTROL_SLOWER, Comparison, Sides
+from hwbench.tracking.comparison import CONTROL_SLOWER, Comparison
 from hwbench.tracking.environments import Environment, differences
 from hwbench.tracking.history import ChangePoint, History
+from hwbench.tracking.legs import with_leg
 from hwbench.tracking.observations import CEILING_PROBE, STATUS, TIME, tolerance_of
+from hwbench.tracking.sides import Sides
 from hwbench.wording import counted, first_few
 
 _QUIET_VERDICTS = ("no slower", "no worse", "not judged")
@@ -108,6 +110,7 @@ def _comparison_remarks(comparison: Comparison) -> list[str]:
         remarks.append(
             "Inconclusive means that the interval allows both no change and one past the "
             f"threshold. To narrow it, {cure}."
+            + ("" if comparison.paired else " Two commits are best told apart by run --against.")
         )
     return remarks
 
@@ -144,7 +147,7 @@ def history_report(found: Sequence[History]) -> Report:
         "also",
         "note",
     )
-    for device, own in grouped(found, lambda history: history.device).items():
+    for device, own in grouped(found, lambda h: with_leg(h.device, h.leg)).items():
         points = [(history, point) for history in own for point in history.points]
         points.sort(key=lambda pair: pair[1].first_after.started, reverse=True)
         new = [_point_row(*pair) for pair in points if pair[1].standing == "new"]

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwbench.errors import InputError
+from hwbench.grouping import grouped
 from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
-from hwbench.tracking.environments import Environment, environment_of
+from hwbench.tracking.environments import Environment, environment_of, in_commit_order
+from hwbench.tracking.legs import leg_of, telling_in_history
 from hwbench.tracking.observations import STATUS, CaseId, Observed, observe
 
 Floats = NDArray[np.float64]
@@ -22,7 +24,7 @@ _FILE, _VALUE, _LEVEL, _VARIANCE, _CONTROL, _DISTURBED = _COLUMNS = range(6)
 
 @dataclass(frozen=True)
 class Series:
-    """One result of one case on like hardware, measured in one way. Oldest first."""
+    """One result of one case on like hardware, measured in one way. Oldest commit first."""
 
     case: CaseId
     metric: str
@@ -36,6 +38,8 @@ class Series:
     controls: Floats
     # 1 where other work took the cores or the card, and else 0.
     disturbed: Floats
+    # Of a CI matrix, if the history has one.
+    leg: str = ""
 
 
 @dataclass
@@ -71,14 +75,20 @@ class Gathering:
 
     def series(self) -> Iterator[Series]:
         """This empties the gathering as it goes, so that no series is in memory twice."""
-        files, nights = self._files, _nights(self._files)
+        files, legs = self._files, _legs(self._files)
+        nights, names = _nights(files, legs), np.array(legs)
         for key in list(self._points):
             own = self._points.pop(key)
-            rows = np.array(own.rows).reshape(-1, len(_COLUMNS))
-            rows = _one_a_night(rows, nights, worst=not own.newest.results[key[1]].level.drift)
-            if len(rows):
-                environments = [files[index].run for index in rows[:, _FILE].astype(int).tolist()]
-                yield Series(key[0], key[1], own.newest, environments, *rows[:, _VALUE:].T)
+            every = np.array(own.rows).reshape(-1, len(_COLUMNS))
+            own_legs = names[every[:, _FILE].astype(int)]
+            is_exact = not own.newest.results[key[1]].level.drift
+            for leg in np.unique(own_legs).tolist():
+                rows = _one_a_night(every[own_legs == leg], nights, worst=is_exact)
+                if len(rows):
+                    runs = [files[index].run for index in rows[:, _FILE].astype(int).tolist()]
+                    values, levels, variances, controls, disturbed = rows[:, _VALUE:].T
+                    numbers = values, levels, variances, controls, disturbed
+                    yield Series(key[0], key[1], own.newest, runs, *numbers, leg)
 
 
 def gather(runs: Iterable[Run]) -> Gathering:
@@ -123,24 +133,31 @@ def _add(
         own.rows.extend((file, value, level.log, level.variance.value, control, disturbed))
 
 
-def _nights(files: list[_File]) -> NDArray[np.int64]:
-    """For each file a number that rises with time, or -1 for a second copy of a run.
+def _legs(files: list[_File]) -> list[str]:
+    by_device = grouped(files, lambda file: file.device).items()
+    telling = {device: telling_in_history([f.run for f in own]) for device, own in by_device}
+    return [leg_of(file.run, telling[file.device]) for file in files]
+
+
+def _nights(files: list[_File], legs: list[str]) -> NDArray[np.int64]:
+    """For each file a number that rises through the history, or -1 for a second copy of a run.
 
     The cards of a fleet count as one run of their device class.
     """
     fullest_last = sorted(range(len(files)), key=lambda index: files[index].fullness)
-    kept = {files[index].run.run_id: index for index in fullest_last}.values()
+    kept = list({files[index].run.run_id: index for index in fullest_last}.values())
     nights = np.full(len(files), -1)
-    tonight: dict[str, list[int]] = {}
-    in_order = sorted(kept, key=lambda index: (files[index].run.started, files[index].run.run_id))
+    tonight: dict[tuple[str, str], list[int]] = {}
+    in_order = (kept[place] for place in in_commit_order([files[index].run for index in kept]))
     for number, index in enumerate(in_order):
-        run, others = files[index].run, tonight.get(files[index].device, [])
+        line = files[index].device, legs[index]
+        run, others = files[index].run, tonight.get(line, [])
         together = others and all(
             run.began_beside(other) and run.has_the_code_of(other)
             for other in (files[each].run for each in others)
         )
         nights[index] = nights[others[0]] if together else number
-        tonight[files[index].device] = [*others, index] if together else [index]
+        tonight[line] = [*others, index] if together else [index]
     return nights
 
 

@@ -39,6 +39,8 @@ class Step:
     control_shift: float
     # Whether a later level is surely lower, and back within the threshold of the old one.
     undone: bool
+    # Before and after.
+    levels: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ class StepFinder:
                     is_back = left <= math.log1p(self.threshold_pct / 100)
                     undone = is_back and shift_between(part, others[-1])[0].high < 0
                     worse, gradual = direction == "worse", before != current
-                    steps.append(Step(before, part, shift, worse, gradual, moved, worse and undone))
+                    undone, both = worse and undone, (level(before), level(part))
+                    steps.append(Step(before, part, shift, worse, gradual, moved, undone, both))
                     anchor = current = part
                     break
             else:

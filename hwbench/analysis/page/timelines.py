@@ -8,6 +8,7 @@ import numpy as np
 from hwbench.results.result import DeviceResults
 from hwbench.store.codec import spell_float
 from hwbench.tracking.history import ChangePoint, History
+from hwbench.tracking.legs import with_leg
 from hwbench.tracking.observations import CEILING_PROBE, RANKS, observe
 from hwbench.tracking.reports import change_cells, sides_of
 from hwbench.tracking.series import Floats
@@ -26,11 +27,11 @@ def timelines(found: Sequence[History], devices: Sequence[DeviceResults]) -> dic
     share = _POINTS_ON_A_PAGE // max(1, sum(map(_varies, plotted)))
     allowed = min(max(share, _FEWEST_POINTS), _MOST_POINTS)
     shown = _shown_results(devices)
-    current = {h.id: h for h in sorted(found, key=lambda history: history.runs[-1].started)}
+    current = {h.id: h for h in sorted(found, key=lambda history: history.latest.started)}
 
     def key(history: History) -> str:
         """A series that started anew takes its forerunner's id. Other runs change no key."""
-        ended = history.runs[-1].started
+        ended = history.latest.started
         return (
             history.id if current[history.id] is history else f"{history.id}-{ended:%Y%m%d%H%M%S}"
         )
@@ -39,7 +40,7 @@ def timelines(found: Sequence[History], devices: Sequence[DeviceResults]) -> dic
         "runs": [(run.run_id, run.started.isoformat(), run.commit_name) for run in runs],
         "series": [
             _series(h, allowed, positions)
-            | {"key": key(h), "results": shown.get((h.runs[-1].run_id, h.case), [])}
+            | {"key": key(h), "results": shown.get((h.latest.run_id, h.case), [])}
             for h in plotted
         ],
     }
@@ -59,10 +60,12 @@ def _varies(history: History) -> bool:
 
 def _series(history: History, allowed: int, positions: dict[str, int]) -> dict[str, Any]:
     kept = _thinned(history, allowed) if _varies(history) else [0, len(history.runs) - 1]
+    # The chart's axis is the clock's, whatever order the commits were measured in.
+    kept.sort(key=lambda index: positions[history.runs[index].run_id])
     return {
         "id": history.id,
         "device": history.device,
-        "case": history.case,
+        "case": with_leg(history.case, history.leg),
         "metric": history.metric,
         "unit": history.unit,
         "better": "higher" if history.higher_is_better else "lower",

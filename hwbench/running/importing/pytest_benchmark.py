@@ -1,6 +1,7 @@
 """pytest-benchmark's JSON."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -107,7 +108,10 @@ def _former_names(document: _Document) -> dict[str, str]:
 def _commit(info: dict[str, Any]) -> Commit | None:
     if info.get("id") in (None, "", "unversioned", "unknown"):
         return None
-    return Commit(str(info["id"]), bool(info.get("dirty")))
+    committed = None
+    with suppress(ValueError):
+        committed = int(common.in_utc(str(info.get("time"))).timestamp())
+    return Commit(str(info["id"]), bool(info.get("dirty")), committed)
 
 
 def _packages(document: _Document) -> dict[str, str]:

@@ -39,7 +39,7 @@ class Arena:
         may_fork = forking.CAN_FORK and spec in (None, HOST) and not is_library
         if may_fork:
             compilers = ["hwbench.running.pairing.compilers"] if loading.built_in else []
-            forking.start_fork_server([*preloaded, *compilers])
+            may_fork = forking.start_fork_server([*preloaded, *compilers])
         with Worker([]) as worker:
             machine = worker.describe_machine()
             self.device: Device = pick_devices(spec, machine.devices)[0]

@@ -23,13 +23,18 @@ CAN_FORK = sys.platform == "linux"
 _padding: list[object] = []
 
 
-def start_fork_server(modules: Sequence[str]) -> None:
-    """It imports them in the background, and ends with this process."""
+def start_fork_server(modules: Sequence[str]) -> bool:
+    """It imports them in the background, and ends with this process. Returns whether it started."""
     multiprocessing.set_forkserver_preload(["hwbench.running.measuring", *modules])
     # Older Pythons give the server the current folder in place of this process's search path.
     search = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
     with mock.patch.dict(os.environ, search), ignoring_ctrl_c():
-        forkserver.ensure_running()
+        try:
+            forkserver.ensure_running()
+        except OSError:
+            # The path of its socket may have about 100 bytes, which a long TMPDIR exceeds.
+            return False
+    return True
 
 
 def scatter_memory() -> None:

@@ -99,7 +99,7 @@ class _Redirection:
     """Stands first on `sys.meta_path`, and corrects the answers of the finders behind it."""
 
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+        self._tree, self._usual_path = tree, sys.path[:]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -117,7 +117,12 @@ class _Redirection:
         if name in tree.installed:
             return self._by_name(name)
         if usual is None:
-            return None
+            has_moved = not path and name in tree.modules
+            return (
+                self._by_name(name)
+                if has_moved and PathFinder.find_spec(name, self._usual_path)
+                else None
+            )
         if usual.has_location and tree.is_users(Path(str(usual.origin)).resolve()):
             file = tree.counterpart(str(usual.origin))
             return spec_from_file_location(name, file) if file.exists() else self._by_name(name)

@@ -177,7 +177,9 @@ class _Inside:
 
 def why_not_imported(module: str, tree: Tree, error: BaseException) -> BuildError:
     fix = "Make it import there"
-    if isinstance(error, ImportError | OSError):
+    if module.partition(".")[0] in OURS:
+        fix = "Both sides share this hwbench's engine, so choose a revision nearer to it"
+    elif isinstance(error, ImportError | OSError):
         fix = "Each side is a copy without the files that git ignores: make those with --build CMD"
     return BuildError(tree.name, f"importing {module} raised {scrub(describe(error))}", fix)
 

@@ -47,7 +47,9 @@ class Workshop:
             copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
             self._lend_benchmarks(copy, revision.name)
             tree = self._built(revision.name, copy)
-            self._revisions[revision.id] = Version(tree, Commit(revision.id, dirty=False))
+            self._revisions[revision.id] = Version(
+                tree, git.commit_named(self._repository.top, revision.id)
+            )
         return self._revisions[revision.id]
 
     def offer_to_lend(self, modules: Sequence[str]) -> None:

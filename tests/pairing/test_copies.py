@@ -1,0 +1,178 @@
+"""Copies of a repository, and the code that a process then imports."""
+
+import os
+import pickle
+import sys
+
+import pytest
+
+from hwbench.errors import InputError
+from hwbench.running.pairing import copies
+from hwbench.running.pairing.repository import Repository
+from tests.pairing.projects import Project
+from tests.processes import environment, python
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="builds run in sh")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "a project")
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and ".git" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def test_the_copies_hold_what_they_should_and_the_original_is_untouched(
+    project, tmp_path, monkeypatch
+):
+    first = {".gitignore": "*.so\n", "kept": "1", "gone": "1", "far/away": "1"}
+    old = project.commit(first)
+    project.git("tag", "-a", "v1", "-m", "One")
+    project.commit({"kept": "2"})
+    project.write({"staged": "3"})
+    project.git("add", "staged")
+    project.write({"kept": "4", "new/file": "5", "stale.so": "", "env/pyvenv.cfg": "", "env/x": ""})
+    (project.folder / "gone").unlink()
+    project.git("config", "core.splitIndex", "true")
+    before = project.state()
+
+    with monkeypatch.context() as as_in_a_hook:
+        as_in_a_hook.setenv("GIT_DIR", str(project.folder / ".git"))
+        as_in_a_hook.setenv("GIT_INDEX_FILE", str(project.folder / ".git/index"))
+        copies.copy_revision(project.folder, old, tmp_path / "old", "old")
+        copies.copy_working_tree(project.folder, tmp_path / "new")
+        for name in ("old", "new"):
+            copies.build("git describe --dirty >version", tmp_path / name, name, {})
+
+    assert project.state() == before
+    assert files_in(tmp_path / "old") == first | {"version": "v1\n"}
+    found = files_in(tmp_path / "new")
+    assert found.pop("version").endswith("-dirty\n")
+    assert found == {
+        ".gitignore": "*.so\n",
+        "kept": "4",
+        "far/away": "1",
+        "staged": "3",
+        "new/file": "5",
+    }
+
+
+def test_a_sparse_checkout_gives_whole_revisions(project, tmp_path):
+    old = project.commit({"one/a": "1", "other/b": "2"})
+    project.git("sparse-checkout", "set", "one")
+    copies.copy_revision(project.folder, old, tmp_path / "old", "old")
+    assert files_in(tmp_path / "old") == {"one/a": "1", "other/b": "2"}
+
+
+def test_a_submodule_is_at_the_commit_that_each_side_records(project, tmp_path):
+    Project(tmp_path / "library").commit({"code": "1"})
+    project.git("submodule", "-q", "add", tmp_path / "library", "third/library")
+    old = project.commit()
+    Project(project.folder / "third/library").commit({"code": "2"})
+    copies.copy_revision(project.folder, old, tmp_path / "old", "old")
+    copies.copy_working_tree(project.folder, tmp_path / "new")
+    assert [(tmp_path / n / "third/library/code").read_text() for n in ("old", "new")] == ["1", "2"]
+
+
+def test_too_much_untracked_data_is_refused(project, tmp_path, monkeypatch):
+    project.commit()
+    project.write({"data.bin": "x" * (2 << 20)})
+    monkeypatch.setattr(copies, "MAX_UNTRACKED_MIB", 1)
+    with pytest.raises(InputError, match=r"data\.bin.*1 MiB.*\.gitignore"):
+        copies.copy_working_tree(project.folder, tmp_path / "new")
+
+
+def test_a_build_error_crosses_from_a_worker():
+    error = pickle.loads(pickle.dumps(copies.BuildError("abc", "it broke", "Mend it", "log")))
+    assert (str(error), error.output) == ("in abc, it broke. Mend it", "log")
+
+
+def test_a_line_keeps_to_the_way_that_leads_to_good(project):
+    project.commit()
+    project.git("checkout", "-qb", "side")
+    good = project.commit(subject="side")
+    project.git("checkout", "-q", "main")
+    project.commit()
+    project.git("merge", "-q", "--no-edit", "side")
+    merge = project.git("rev-parse", "HEAD")
+    assert Repository(project.folder).line_between(good, merge) == [good, merge]
+
+
+IMPORTING = """
+import sys
+from pathlib import Path
+from hwbench.running.pairing.isolation import Tree, importing_from, require_own_code, surveyed
+
+original, copy = map(Path, sys.argv[1:3])
+exec(sys.argv[3])
+tree = surveyed(Tree("the copy", original, copy, copy))
+with importing_from(tree):
+    exec(sys.argv[4])
+    print(require_own_code(tree))
+"""
+# As setuptools and scikit-build-core make editable installs.
+FINDER = """
+from importlib.util import spec_from_file_location
+class Finder:
+    def find_spec(name, path=None, target=None):
+        file = {"lib": "__init__", "lib.core": "core"}.get(name)
+        return file and spec_from_file_location(name, original / f"src/lib/{file}.py")
+sys.meta_path.insert(PLACE, Finder)
+"""
+INSTALLS = {
+    "a path file": "sys.path.append(str(original / 'src'))",
+    "a finder behind Python's": FINDER.replace("PLACE", "99"),
+    "a finder ahead of Python's": FINDER.replace("PLACE", "0"),
+    "a plain install": "sys.path.append(str(original / '.venv/site-packages'))",
+}
+
+
+def imported(project, tmp_path, install, code, copy):
+    users = {"lib/__init__.py": "", "lib/core.py": "print('users')"}
+    for folder in ("src", ".venv/site-packages"):
+        project.write({f"{folder}/{name}": text for name, text in users.items()})
+    project.write({".venv/site-packages/other/__init__.py": "print('library')"})
+    Project(tmp_path / "copy").write(copy)
+    arguments = project.folder, tmp_path / "copy", install, code
+    return python("-c", IMPORTING, *arguments, env=environment(), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("install", INSTALLS)
+@pytest.mark.parametrize("root", ["src", "python"])
+def test_the_copy_is_imported_however_the_project_is_installed(project, tmp_path, install, root):
+    copy = {f"{root}/lib/__init__.py": "", f"{root}/lib/core.py": "print('copy')"}
+    finished = imported(project, tmp_path, INSTALLS[install], "import lib.core", copy)
+    assert finished.stdout.split() == ["copy", "{'lib'}"], finished.stderr
+
+
+@pytest.mark.parametrize("install", INSTALLS)
+def test_a_module_that_the_copy_lacks_is_not_taken_from_elsewhere(project, tmp_path, install):
+    copy = {"src/lib/__init__.py": ""}
+    finished = imported(project, tmp_path, INSTALLS[install], "import lib.core", copy)
+    assert (finished.stdout, "No module named 'lib.core'" in finished.stderr) == ("", True)
+
+
+def test_libraries_in_an_environment_within_the_repository_are_shared(project, tmp_path):
+    finished = imported(project, tmp_path, INSTALLS["a plain install"], "import other", {})
+    assert finished.stdout.split() == ["library", "set()"], finished.stderr
+
+
+BY_PATH = {
+    "a module": """
+import importlib.util as util
+spec = util.spec_from_file_location("core", original / "src/lib/core.py")
+sys.modules["core"] = util.module_from_spec(spec)""",
+    "a library": """
+import ctypes, shutil, numpy.random.mtrand as some
+ctypes.CDLL(shutil.copy(some.__file__, original / "core.so"))""",
+}
+
+
+@pytest.mark.parametrize("code", BY_PATH)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_code_that_is_loaded_by_its_path_is_refused(project, tmp_path, code):
+    finished = imported(project, tmp_path, "", BY_PATH[code], {})
+    assert "outside its own copy" in finished.stderr
