@@ -53,6 +53,7 @@ jobs:
           name: runs-${{ matrix.device }}
           path: hwbench-runs/*.jsonl
           if-no-files-found: error
+          overwrite: true
 
   track:
     needs: measure
@@ -62,7 +63,9 @@ jobs:
     permissions:
       contents: write
     outputs:
+      alarm: ${{ steps.track.outputs.alarm }}
       page: ${{ steps.page.outcome }}
+      page-name: github-pages-${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -75,8 +78,14 @@ jobs:
           path: hwbench-runs
       - name: Add the runs to the history branch
         run: scripts/history.sh push hwbench-runs
-      - name: Write the summary, and fail on a new regression
-        run: python3 scripts/bootstrap.py hwbench track hwbench-history --format markdown >> "$GITHUB_STEP_SUMMARY"
+      # Status 1 is an alarm, which only fails the night if the next job confirms it.
+      - id: track
+        name: Write the summary
+        run: |
+          status=0
+          python3 scripts/bootstrap.py hwbench track hwbench-history --format markdown >> "$GITHUB_STEP_SUMMARY" || status=$?
+          echo "alarm=$((status == 1))" >> "$GITHUB_OUTPUT"
+          test "$status" -le 1
       - name: Write the dashboard
         if: ${{ !cancelled() }}
         run: python3 scripts/bootstrap.py hwbench dashboard hwbench-history --out hwbench-runs/site/index.html
@@ -84,7 +93,34 @@ jobs:
         if: ${{ !cancelled() }}
         uses: actions/upload-pages-artifact@v4
         with:
+          # A job that is run again adds a second artifact, and two of one name cannot be published.
+          name: github-pages-${{ github.run_attempt }}
           path: hwbench-runs/site
+
+  confirm:
+    needs: track
+    if: ${{ !cancelled() && needs.track.outputs.alarm == '1' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        device: [cpu, cuda]
+        exclude:
+          - device: ${{ vars.HWBENCH_GPU_RUNNER != 'true' && 'cuda' || 'none' }}
+    runs-on: ${{ matrix.device == 'cuda' && fromJSON('["self-hosted", "gpu"]') || 'ubuntu-latest' }}
+    timeout-minutes: 180
+    env:
+      DEVICE: ${{ matrix.device }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Fetch the history
+        run: scripts/history.sh pull
+      - name: Measure each alarm against its last good commit, and bisect those that stand
+        run: python3 scripts/confirm_alarms.py hwbench-history nightly "$DEVICE" >> "$GITHUB_STEP_SUMMARY"
 
   publish:
     needs: track
@@ -100,3 +136,5 @@ jobs:
     steps:
       - id: deploy
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: ${{ needs.track.outputs.page-name }}

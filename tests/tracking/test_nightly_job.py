@@ -13,6 +13,7 @@ import pytest
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Commit, Metric
 from tests.page.content import content_in
+from tests.pairing.projects import SUITE, Project, benchmark, kernel
 from tests.processes import CHECKOUT, environment
 from tests.tracking.made_up import write
 
@@ -23,21 +24,13 @@ pytest.importorskip("ruptures")
 
 WORKFLOW = CHECKOUT / ".github" / "workflows" / "nightly.yml"
 JOBS = yaml.safe_load(WORKFLOW.read_text())["jobs"]
+JOBS |= yaml.safe_load(WORKFLOW.with_name("pull-request.yml").read_text())["jobs"]
 # In place of the one that installs. It also puts one short case in the preset's place.
 BOOTSTRAP = f"""
 import os, sys
-arguments = ["tiny.toml" if word == "nightly" else word for word in sys.argv[1:]]
+own = ["tiny.toml", "--benchmark", "bench"]
+arguments = [part for word in sys.argv[1:] for part in (own if word == "nightly" else [word])]
 os.execv({sys.executable!r}, [{sys.executable!r}, "-m", *arguments])
-"""
-TINY = """version = 1
-settings = { sample_s = 0 }
-[[benchmark]]
-name = "gemm"
-op = "mm"
-shapes = "64x64x64"
-impl = "emulated"
-dtype = "bf16"
-mode = "strict"
 """
 
 
@@ -49,15 +42,21 @@ class Repository:
             GIT_CONFIG_NOSYSTEM="1",
             DEVICE="cpu",
             GITHUB_STEP_SUMMARY="summary.md",
+            GITHUB_OUTPUT="outputs",
         )
         self.must("git init -q --bare -b main origin", folder)
         seed = self.clone()
         (seed / "scripts").mkdir()
-        shutil.copy(CHECKOUT / "scripts" / "history.sh", seed / "scripts")
+        for script in ("history.sh", "confirm_alarms.py"):
+            shutil.copy(CHECKOUT / "scripts" / script, seed / "scripts")
         (seed / "scripts" / "bootstrap.py").write_text(BOOTSTRAP)
-        (seed / "tiny.toml").write_text(TINY)
-        commit = "git -c user.name=a -c user.email=a@b.example commit -qm start"
-        self.must(f"git add . && {commit} && git push -q origin HEAD:main", seed)
+        self.seed = Project(seed)
+        self.push({"tiny.toml": SUITE, "bench.py": benchmark("a"), "kernel.py": kernel()})
+
+    def push(self, files):
+        commit = self.seed.commit(files)
+        self.seed.git("push", "-q", "origin", "HEAD:main")
+        return commit
 
     def shell(self, command, cwd):
         arguments = ["bash", "-e", "-c", command]
@@ -70,9 +69,11 @@ class Repository:
         assert finished.returncode == 0, finished.stderr
         return finished.stdout
 
-    def clone(self):
+    def clone(self, job="measure"):
         self.clones += 1
-        self.must(f"git clone -q --depth 1 file://$PWD/origin {self.clones}", self.folder)
+        depth = JOBS[job]["steps"][0].get("with", {}).get("fetch-depth", 1)
+        shallow = f"--depth {depth}" if depth else ""
+        self.must(f"git clone -q {shallow} file://$PWD/origin {self.clones}", self.folder)
         return self.folder / str(self.clones)
 
     def play(self, job, clone, steps=None):
@@ -88,21 +89,21 @@ def repository(tmp_path):
     return Repository(tmp_path)
 
 
-def later(run, days, error_factor):
+def later(run, days, commit, error_factor):
     """What the measuring job would hand over on another night."""
     started = datetime.fromisoformat(run.header.started) + timedelta(days=days)
-    changes = {"run_id": f"day-{days}", "commit": Commit(f"commit{days}", False)}
+    changes = {"run_id": f"day-{days}-cpu", "commit": Commit(commit, False)}
     ((key, record),) = run.records.items()
-    error = Metric(error_factor * record.metrics["rel_error"].value, "", "lower")
+    error = Metric(error_factor * record.metrics["error"].value, "", "lower")
     return replace(
         run,
         header=replace(run.header, started=started.isoformat(), **changes),
-        records={key: replace(record, metrics=record.metrics | {"rel_error": error})},
+        records={key: replace(record, metrics=record.metrics | {"error": error})},
     )
 
 
 @pytest.mark.slow
-def test_a_regression_fails_the_job_until_it_is_acknowledged(repository):
+def test_a_confirmed_regression_fails_the_job_until_it_is_acknowledged(repository):
     clone = repository.clone()
     assert repository.play("measure", clone) == [0]
     assert repository.play("track", clone, steps=2) == [0, 0]
@@ -111,15 +112,28 @@ def test_a_regression_fails_the_job_until_it_is_acknowledged(repository):
 
     def night(days, steps):
         clone = repository.clone()
-        write(clone / "hwbench-runs", later(first, days, error_factor=2))
+        write(clone / "hwbench-runs", later(first, days, newest, error_factor=2))
         return clone, repository.play("track", clone, steps)
 
+    def confirmation():
+        clone = repository.clone("confirm")
+        return repository.play("confirm", clone), (clone / "summary.md").read_text()
+
+    newest = repository.push({"notes": "The code is as it was."})
     clone, statuses = night(1, steps=None)
-    assert statuses == [0, 1, 0]
+    assert (statuses, (clone / "outputs").read_text()) == ([0, 0, 0], "alarm=1\n")
     summary = (clone / "summary.md").read_text()
-    assert f"{first.header.commit.id[:10]} -> commit1" in summary
+    assert f"{first.header.commit.id[:10]} -> {newest[:10]}" in summary
+    statuses, said = confirmation()
+    assert (statuses, "not confirmed: the machine's" in said) == ([0, 0], True)
+
+    culprit = repository.push({"kernel.py": kernel(error={"a": 2e-7})})
+    repository.push({})
+    statuses, said = confirmation()
+    assert (statuses, f"The first bad commit is {culprit[:10]}" in said) == ([0, 1], True)
+
     page = clone / JOBS["track"]["steps"][-1]["with"]["path"] / "index.html"
-    assert "day-1" in content_in(page.read_text())["runs"]
+    assert "day-1-cpu" in content_in(page.read_text())["runs"]
 
     manual = (CHECKOUT / "docs" / "tracking.md").read_text()
     (commands,) = re.findall(r"```sh\n(scripts/history.sh pull\n.*?)```", manual, re.DOTALL)
@@ -128,9 +142,25 @@ def test_a_regression_fails_the_job_until_it_is_acknowledged(repository):
     repository.must(commands.replace("hwbench track", f"{sys.executable} -m hwbench track"), clone)
 
     clone, statuses = night(2, steps=2)
-    assert statuses == [0, 0]
+    assert (statuses, (clone / "outputs").read_text()) == ([0, 0], "alarm=0\n")
     assert "acknowledged" in (clone / "summary.md").read_text()
     assert len(repository.history()) == 4
+
+
+@pytest.mark.slow
+def test_a_pull_request_gets_the_report_as_its_summary(repository):
+    repository.push({"kernel.py": kernel({"a": 1.1})})
+    clone = repository.clone("against-base")
+    assert repository.play("against-base", clone) == [1]
+    assert (clone / "summary.md").read_text().startswith("### 1 regression")
+    assert len(list(clone.glob(JOBS["against-base"]["steps"][-1]["with"]["path"]))) == 2
+
+
+def test_a_job_that_is_run_again_publishes_its_own_page():
+    name = JOBS["track"]["steps"][-1]["with"]["name"]
+    assert "github.run_attempt" in name
+    assert JOBS["track"]["outputs"]["page-name"] == name
+    assert "track.outputs.page-name" in JOBS["publish"]["steps"][0]["with"]["artifact_name"]
 
 
 def test_two_first_nights_that_race_both_keep_their_runs(repository):
