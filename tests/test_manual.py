@@ -33,6 +33,9 @@ PROGRAMS = "hwbench|pytest|scripts/|python"
 RUN_ELSEWHERE = {
     "--ray": "fleet/test_cluster.py",
     "--resume": "fleet/test_all_devices.py",
+    "--against": "pairing/test_commands.py",
+    "bisect": "pairing/test_commands.py",
+    "calibrate_against.py": "test_scripts.py",
     "--acknowledge": "tracking/test_nightly_job.py",
     "history.sh": "tracking/test_nightly_job.py",
     "calibrate_gate.py": "test_scripts.py",

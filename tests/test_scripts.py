@@ -1,6 +1,7 @@
 """The manual's commands that are not hwbench's own, each on as little work as shows it."""
 
 import json
+import json
 import random
 import runpy
 import subprocess
@@ -22,6 +23,22 @@ def test_the_calibration_counts_alarms_and_catches(tmp_path):
     printed = python(CALIBRATE, "rates", tmp_path).stdout
     assert "False alarms: 0.0%, 0 of 6 ordered pairs" in printed
     assert "Caught: 50.0%, 3 of 6 slowed kernels" in printed
+
+
+def test_the_paired_calibration_counts_each_kind_of_trial(tmp_path):
+    times = {"a": ["slower", 5.0], "b": ["inconclusive", 2.0]}
+    trials = [
+        {"trial": "own-unchanged", "alarm": True, "times": times},
+        {"trial": "own-unchanged", "alarm": False, "times": {"a": ["no slower", 0.0]}},
+        {"trial": "own-slowed", "alarm": True, "times": times},
+        {"trial": "bisect-time", "found": False},
+    ]
+    lines = (json.dumps(trial | {"busy": True, "seconds": 9}) for trial in trials)
+    (tmp_path / "trials.jsonl").write_text("\n".join(lines))
+    printed = python(CHECKOUT / "scripts" / "calibrate_against.py", tmp_path).stdout
+    assert "own-unchanged, busy: 1 false alarms in 2 pairs; 1 of 3 cases inconclusive" in printed
+    assert "1 of 2 cases caught in 1 pairs, at +3.5%" in printed
+    assert "found in 0 of 1" in printed
 
 
 @pytest.mark.parametrize(("action", "folder"), [("run", "unchanged"), ("run-slowed", "slowed")])
