@@ -16,6 +16,9 @@ from typing import Any
 _HWBENCH = [sys.executable, str(Path(__file__).with_name("bootstrap.py")), "hwbench"]
 # Any other status says that the command could not do its job.
 _HAS_A_REPORT = (0, 1)
+# A case that fails at the last good commit too is not broken by the code either.
+_CLEARING = ("no slower", "no worse", "faster", "better", "still fails")
+_CONFIRMED, _UNTRIED = "**confirmed**", "**could not be tried**"
 
 Change = dict[str, Any]
 
@@ -37,11 +40,16 @@ def _percent(change: Change | None) -> str:
     return f"{percent:+.1f}%" if isinstance(percent, float | int) else ""
 
 
-def _finding(alarm: Change, again: Change | None) -> str:
+def _finding(alarm: Change, again: Change | None, cases: set[str]) -> str:
+    """`cases` are those of the second measurement, which lists no status that stayed `ok`."""
+    is_ok = alarm["metric"] == "status" and alarm["case"] in cases
+    verdict = again["verdict"] if again else "no worse" if is_ok else None
     if again and again["regression"]:
-        return "**confirmed**"
-    if again and again["verdict"] == "inconclusive":
+        return _CONFIRMED
+    if verdict == "inconclusive":
         return "not confirmed: too noisy to tell"
+    if verdict not in _CLEARING:
+        return _UNTRIED
     packages = [name for name in alarm["differences"] if name in alarm["first_after"]["packages"]]
     also = f", or that of {_code(', '.join(packages))}, which changed" if packages else ""
     return f"not confirmed: the machine's{also}"
@@ -54,17 +62,16 @@ def _try_again(good: str, alarms: list[Change], suite: str, device: str) -> tupl
     changes = json.loads(report)["changes"] if report else []
     measured = {(change["case"], change["metric"]): change for change in changes}
     lines = ["| alarm | case | metric | tracked | in turn | finding |", "|---" * 6 + "|"]
-    is_confirmed = False
+    findings = set()
     for alarm in alarms:
         again = measured.get((alarm["case"], alarm["metric"]))
-        is_confirmed |= bool(again and again["regression"])
-        finding = _finding(alarm, again) if report else "**could not be tried**: see the log"
+        findings.add(finding := _finding(alarm, again, {case for case, _ in measured}))
         names = (_code(alarm[key]) for key in ("id", "case", "metric"))
         lines.append(f"| {' | '.join([*names, _percent(alarm), _percent(again), finding])} |")
     text = f"Against {_code(good[:10] or 'no known commit')}:\n\n" + "\n".join(lines)
-    if is_confirmed:
+    if _CONFIRMED in findings:
         text += "\n\n" + _hwbench("bisect", good, "HEAD", *where, "--format", "markdown")
-    return is_confirmed or not report, text
+    return bool(findings & {_CONFIRMED, _UNTRIED}), text
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """The manual's commands that are not hwbench's own, each on as little work as shows it."""
 
 import json
-import json
 import random
 import runpy
 import subprocess
@@ -39,6 +38,23 @@ def test_the_paired_calibration_counts_each_kind_of_trial(tmp_path):
     assert "own-unchanged, busy: 1 false alarms in 2 pairs; 1 of 3 cases inconclusive" in printed
     assert "1 of 2 cases caught in 1 pairs, at +3.5%" in printed
     assert "found in 0 of 1" in printed
+
+
+@pytest.mark.parametrize(
+    ("metric", "verdict", "wanted"),
+    [
+        ("median_ms", "no slower", "the machine's, or that of `torch`"),
+        ("median_ms", "inconclusive", "too noisy"),
+        ("median_ms", "not comparable", "could not be tried"),
+        ("median_ms", None, "could not be tried"),
+        ("status", None, "the machine's"),
+    ],
+)
+def test_only_an_alarm_that_was_measured_again_is_blamed_on_the_machine(metric, verdict, wanted):
+    finding = runpy.run_path(str(CHECKOUT / "scripts" / "confirm_alarms.py"))["_finding"]
+    alarm = {"case": "a", "metric": metric, "differences": ["torch", "device id"]}
+    alarm["first_after"] = {"packages": ["torch"]}
+    assert wanted in finding(alarm, verdict and {"verdict": verdict, "regression": False}, {"a"})
 
 
 @pytest.mark.parametrize(("action", "folder"), [("run", "unchanged"), ("run-slowed", "slowed")])

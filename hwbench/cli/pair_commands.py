@@ -40,10 +40,11 @@ from hwbench.tracking.bisection_report import Outcome, bisection_json, bisection
 from hwbench.tracking.comparison import Comparison, compare
 from hwbench.tracking.observations import STATUS, observe
 from hwbench.tracking.reports import Section
-from hwbench.wording import counted
+from hwbench.wording import counted, listed
 
 # With the start and the last group, a comparison then stays under five minutes.
 USUAL_BUDGET_S = 275
+_IF_MISSING = "Run this from the folder that holds it, and see that git does not ignore it"
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,11 @@ def run_against(request: Request, name: str, build: str | None, judging: Judging
             _store(runs, folder)
             raise
     _store(runs, folder)
-    _require_a_result(base, new)
     comparison = compare([base], [new], judging.threshold)
     gaps = [gap for run in (new, base) if (gap := shortfall_of(run))]
-    return print_comparison(comparison, gaps, judging, [_own_code(base, new, arena.own_modules)])
+    why_not = None if comparison.regressed else _why_nothing_was_compared(base, new)
+    modules = _own_code(base, new, arena.own_modules, versions[0].lent)
+    return print_comparison(comparison, gaps, judging, [modules], why_not)
 
 
 def bisect(request: Request, ends: tuple[str, str], build: str | None, judging: Judging) -> bool:
@@ -126,8 +128,9 @@ def bisect(request: Request, ends: tuple[str, str], build: str | None, judging: 
             f"{counted(commits, 'commit')}"
         )
         first, last = compared(good, bad, plan, None)
-        _require_a_result(first, last)
         keys, whole = _keys_by_label(last), compare([first], [last], judging.threshold)
+        if not whole.regressed and (why_not := _why_nothing_was_compared(first, last)):
+            raise InputError(f"no case can be compared, as {why_not}. Give a later commit as GOOD")
         search = Bisection(repository, measure)
         explanations = search.explain(good, bad, whole)
 
@@ -167,14 +170,18 @@ def _prepared(request: Request, repository: Repository, build: str | None) -> It
             try:
                 with importing_from(tree):
                     modules = load_benchmarks(hwsuites.MODULES)
-                    load_named(named)
+                    load_named(named, _IF_MISSING)
             except NotImportedError as error:
                 raise why_not_imported(error.module, tree, error.cause) from None
             with Side(tree, None, forks=False) as inspector:
                 plan = run_command.plan_of(_with_whole_paths(request), inspector)
             announced = [module for module in modules if module not in hwsuites.MODULES]
             workshop.offer_to_lend([*announced, *named])
-            loading = Loading(hwsuites.__name__ if _needs_ours(plan) else None, named, announced)
+            # One that defines a planned benchmark must load, or its cases would pass as new.
+            defining = {REGISTRY[case.benchmark].set_up.__module__ for case in plan.cases}
+            needed = [module for module in announced if module in defining]
+            ours = hwsuites.__name__ if _needs_ours(plan) else None
+            loading = Loading(ours, [*needed, *named], announced)
             spec = request.device and parse_device(request.device)
             arena = Arena(spec, loading, tree, ["hwbench.cli.app"], remark)
             yield _Prepared(workshop, arena, plan)
@@ -238,29 +245,43 @@ def _store(runs: Sequence[Run], folder: Path) -> None:
         remark(f"Run file: {run.path}")
 
 
-def _require_a_result(base: Run, new: Run) -> None:
-    """A gate that could judge nothing must not pass."""
+def _why_nothing_was_compared(base: Run, new: Run) -> str | None:
+    """Cases that are all new, or all mended, are a result. Raises where there is none at all."""
     if any(len(run.pending) == len(run.header.plan.cases) for run in (base, new)):
         raise InputError("--budget ran out before any case was measured. Raise it")
-    older, newer = ({record.status for record in run.records.values()} for run in (base, new))
-    # Cases that are all new, or all fixed, are a result.
-    if "ok" not in older | newer:
-        first = new.in_plan_order()[0]
+    every = new.in_plan_order()
+    ours = [record for record in every if not record.peer] or every
+    pairs = [(base.records[record.key], record) for record in ours if record.status == "ok"]
+    if not pairs:
         fix = "Each side is a copy without the files that git ignores: make those with --build CMD"
         raise InputError(
-            f"no case runs on either side, so none can be compared. The first is {first.status}: "
-            f"{first.reason}. {fix if first.status == 'crashed' else 'Choose other cases'}"
+            f"no case runs on either side, so none can be compared. The first is {ours[0].status}: "
+            f"{ours[0].reason}. {fix if ours[0].status == 'crashed' else 'Choose other cases'}"
         )
+    if any((old.status, old.method_version) == ("ok", now.method_version) for old, now in pairs):
+        return None
+    old = pairs[0][0]
+    if old.status == "ok":
+        return "the older commit has another method_version"
+    return f"at the older commit the first case is {old.status}: {old.reason}"
 
 
-def _own_code(base: Run, new: Run, modules: set[str]) -> Section:
+def _own_code(base: Run, new: Run, modules: set[str], lent: frozenset[str]) -> Section:
     def digest(run: Run, module: str) -> str:
         return run.header.code[module].digest if module in run.header.code else ""
 
     rows: list[Sequence[str]] = []
     for module in sorted(modules):
         old, now = digest(base, module), digest(new, module)
-        rows.append([module, old, now, "differs" if old != now else "same" if now else ""])
-    title = "Imported from each side's own copy"
-    headers = ("module", "base", "new", "sources")
-    return Section(title, new.header.device.device_class, headers, rows, minor=True)
+        note = (
+            f"the base has the working tree's {listed(own)}"
+            if (own := _within(module, lent))
+            else ""
+        )
+        rows.append([module, old, now, "differs" if old != now else "same" if now else "", note])
+    headers = ("module", "base", "new", "sources", "note")
+    return Section("Imported from each side's own copy", "", headers, rows, minor=not lent)
+
+
+def _within(package: str, modules: frozenset[str]) -> list[str]:
+    return sorted(name for name in modules if name.partition(".")[0] == package)

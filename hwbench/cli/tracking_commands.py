@@ -61,11 +61,18 @@ def compare_runs(base: Path, new: Path, judging: Judging) -> bool:
 
 
 def print_comparison(
-    comparison: Comparison, gaps: list[str], judging: Judging, more: Sequence[Section] = ()
+    comparison: Comparison,
+    gaps: list[str],
+    judging: Judging,
+    more: Sequence[Section] = (),
+    why_none_compared: str | None = None,
 ) -> bool:
     """Return whether the gate fails."""
     report = comparison_report(comparison)
     report = replace(report, sections=[*report.sections, *(own for own in more if own.rows)])
+    if why_none_compared:
+        gaps = [*gaps, why_none_compared]
+        report = replace(report, headline="No case could be compared")
     is_unsure = judging.fails_inconclusive and bool(comparison.inconclusive or gaps)
     if is_unsure and not comparison.regressed:
         report = replace(report, headline=f"{report.headline}. That fails --fail-inconclusive")
@@ -180,7 +187,7 @@ def print_report(
     for section in report.sections:
         if leads:
             say("")
-        say(f"{section.title} on {section.device}", "bold")
+        say(" on ".join(filter(None, [section.title, section.device])), "bold")
         _print_table(*section.without_empty_columns())
         if not leads:
             say("")

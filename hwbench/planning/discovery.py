@@ -60,7 +60,7 @@ def search_from_here() -> None:
     sys.path[:0] = [str(folder) for folder in folders if folder.is_dir()]
 
 
-def load_named(modules: Iterable[str]) -> None:
+def load_named(modules: Iterable[str], fix: str = "Run this from the folder that holds it") -> None:
     for module in modules:
         try:
             import_module(module)
@@ -68,7 +68,6 @@ def load_named(modules: Iterable[str]) -> None:
             missing = error.name if isinstance(error, ModuleNotFoundError) else None
             if missing and f"{module}.".startswith(f"{missing}."):
                 raise InputError(
-                    f"--benchmark {module}: there is no module {missing!r}. Run this from the "
-                    "folder that holds it"
+                    f"--benchmark {module}: there is no module {missing!r}. {fix}"
                 ) from None
             raise NotImportedError(module, error) from None

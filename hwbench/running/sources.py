@@ -124,7 +124,8 @@ class ImportedCode:
 def _named_on_the_command_line(plan: Plan) -> Iterator[str]:
     """The packages of `--optimizer` and `--workload`. Of a `--model`, only its shapes are used."""
     for case in plan.cases:
-        if REGISTRY[case.benchmark].built_in:
+        # An older revision may lack the benchmark.
+        if case.benchmark in REGISTRY and REGISTRY[case.benchmark].built_in:
             for value in case.axes.values():
                 if named := re.fullmatch(r"(\w+)[\w.]*:[\w.]+", str(value)):
                     yield named[1]

@@ -128,7 +128,7 @@ class Bisection:
             found = self._compared(line[0], line[index], wanted)
             for bracket in asking:
                 seen = None if found is None else found.get(bracket.loss.result)
-                if found is None or (bracket.loss.shift and not (seen and seen.shift)):
+                if found is None or _tells_nothing(seen, bracket.loss):
                     bracket.skipped.add(index)
                 elif seen and _has(seen, bracket.loss, bracket.loss.size / 2):
                     bracket.bad = index
@@ -216,6 +216,19 @@ def _settling(losses: Sequence[Loss]) -> Wanted:
         return lambda shift: paired.is_settled(shift, loss.least_step)
 
     return {loss.result: test_for(loss) for loss in losses}
+
+
+def _tells_nothing(seen: Loss | None, whole: Loss) -> bool:
+    """The result is lacking, or the case is broken in another way than the one that is sought."""
+    if whole.shift:
+        return not (seen and seen.shift)
+    return bool(seen and seen.change.regression and _kind_of(seen) != _kind_of(whole))
+
+
+def _kind_of(failure: Loss) -> list[str]:
+    """Its status, and for a crash the type of the error."""
+    parts = failure.change.note.split(":")
+    return parts[: 2 if parts[0] == "crashed" else 1]
 
 
 def _has(seen: Loss, whole: Loss, least: float) -> bool:

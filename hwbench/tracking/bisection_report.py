@@ -71,6 +71,8 @@ def _headline(outcome: Outcome) -> str:
             return "No single commit is to blame: the loss is spread over several"
         return "No commit could be confirmed against its parent"
     places = list(dict.fromkeys(map(_place, steps)))
+    if len(places) > 1 and not any(explanation.is_spread for explanation in explanations):
+        return f"The first bad commits, each for other results, are {listed(places)}"
     if len(places) > 1:
         return f"The loss is spread over several commits: {listed(places)}"
     return f"The first bad commit is {places[0]}: {_harm(steps)}"

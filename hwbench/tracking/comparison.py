@@ -111,7 +111,9 @@ def _all_judged(
             shift = gate.shift_with_interval(entry.size, entry.variances, tests[family])
         shifts[result], threshold = shift, entry.case.threshold_pct(entry.metric, for_times)
         changes.append(_judged(entry, shift, threshold))
-        if entry.case.gates and changes[-1].verdict == INCONCLUSIVE:
+        # A peer may share code with the case, so that both being slower proves nothing.
+        is_excused = changes[-1].verdict == CONTROL_SLOWER and str(entry.control).startswith(PEER)
+        if entry.case.gates and (changes[-1].verdict == INCONCLUSIVE or is_excused):
             inconclusive.append(changes[-1])
         if family == "paired" and not paired.is_settled(shift, math.log1p(threshold / 100)):
             unsettled.add(result)
@@ -201,7 +203,7 @@ def _status_change(device: str, base: _Repeats, new: _Repeats) -> Change:
     worst = max(new, key=lambda observed: observed.results[STATUS].value, default=None)
     worse, gates = (before, after) not in verdicts, all(observed.gates for observed in base + new)
     reason = "" if after == "ok" else worst.reason if worst else "not in the new run"
-    if (before, after) == ("missing", "ok") and base:
+    if after == "ok" and base and base[-1].reason:
         reason = f"the base: {base[-1].reason}"
     return Change(
         device=device,

@@ -70,6 +70,8 @@ class History:
     disturbed: Floats
     # Of a CI matrix, if the history has one.
     leg: str = ""
+    # Its id from before the history had legs, under which it may have been acknowledged.
+    id_without_leg: str = ""
 
     @property
     def latest(self) -> Environment:
@@ -120,7 +122,7 @@ def histories(
 
 
 def with_acknowledged(history: History, entries: Sequence[Acknowledgement]) -> History:
-    own = [entry for entry in entries if entry.id == history.id]
+    own = [entry for entry in entries if entry.id in (history.id, history.id_without_leg)]
 
     def updated(point: ChangePoint) -> ChangePoint:
         entry = next((entry for entry in own if point.first_after.started <= entry.through), None)
@@ -162,7 +164,7 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
     if control and control != CEILING_PROBE and not control.startswith(PEER):
         points += _control_points(series, finder)
     return History(
-        _id_of(series),
+        _id_of(series, series.leg),
         series.case.device,
         series.newest.label,
         series.metric,
@@ -177,6 +179,7 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
         provenance=series.newest.record.provenance if series.newest.record else "measured",
         disturbed=series.disturbed,
         leg=series.leg,
+        id_without_leg=_id_of(series, ""),
     )
 
 
@@ -189,9 +192,9 @@ def _is_the_peers(series: Series, step: Step, threshold_pct: float) -> bool:
     return (own if step.worse else -own) <= math.log1p(threshold_pct / 100)
 
 
-def _id_of(series: Series) -> str:
+def _id_of(series: Series, leg: str) -> str:
     device, benchmark, axes = series.case
-    named = repr((device, benchmark, sorted(axes), series.metric)) + series.leg
+    named = repr((device, benchmark, sorted(axes), series.metric)) + leg
     return hashlib.sha256(named.encode(errors="backslashreplace")).hexdigest()[:8]
 
 

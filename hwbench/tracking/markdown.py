@@ -38,8 +38,9 @@ def _section(section: Section, room: int) -> str:
         room -= len(lines[-1])
     table, device = "\n".join(lines), _as_text(section.device)
     if section.minor:
-        return f"<details><summary>{section.title}</summary>\n\n{device}\n\n{table}\n\n</details>"
-    return f"**{section.title}** on {device}\n\n{table}"
+        body = "\n\n".join(filter(None, [device, table]))
+        return f"<details><summary>{section.title}</summary>\n\n{body}\n\n</details>"
+    return " on ".join(filter(None, [f"**{section.title}**", device])) + f"\n\n{table}"
 
 
 def _line(cells: Iterable[str]) -> str:

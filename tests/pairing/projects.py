@@ -14,8 +14,10 @@ from types import SimpleNamespace
 
 import hwbench
 
+METRICS = {"error": ("", "lower")}
 
-@hwbench.benchmark(axes={"impl": IMPLS}, metrics={"error": ("", "lower")})
+
+@hwbench.benchmark(axes={"impl": IMPLS}, metrics=METRICS)
 def own(case):
     import kernel
     from hwbench.timing import clocks

@@ -126,6 +126,14 @@ def test_each_result_gets_its_own_commit():
     assert "`@all`" in to_markdown(bisection_report(outcome))
 
 
+def test_a_commit_that_is_broken_in_another_way_is_skipped():
+    def records_at(commit):
+        status = "wrong" if int(commit) >= 10 else "crashed" if commit == "7" else None
+        return [failed(status) if status else sampled([10] * 4)]
+
+    assert places(outcome_of(records_at)) == [["10"]]
+
+
 @pytest.mark.parametrize("only_together", [False, True])
 def test_it_looks_into_a_merged_branch(tmp_path, only_together):
     project = Project(tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import sys
 import time
@@ -31,7 +32,9 @@ def test_against_judges_time_errors_and_failures_of_an_editable_install(tmp_path
     files = {"bench.toml": SUITE, "bench.py": benchmark(*impls), "lib/kernel.py": kernel()}
     base_commit = project.commit(files)
     worse = kernel({"slow": 1.05}, {"rough": 1e-3}, ["broken"])
-    project.write({"bench.py": benchmark(*impls, "added"), "lib/kernel.py": worse})
+    second = 'hwbench.benchmark(axes={"impl": ["a"]}, name="second", metrics=METRICS)(own)'
+    project.write({"bench.py": benchmark(*impls, "added") + second, "lib/kernel.py": worse})
+    project.write({"bench.toml": f'{SUITE}[[benchmark]]\nname = "second"'})
     before = project.state()
 
     flags = "--against", "main", "--threshold", 3, "--format", "json", "--out", out
@@ -44,6 +47,7 @@ def test_against_judges_time_errors_and_failures_of_an_editable_install(tmp_path
         ("rough", "error"): "worse",
         ("broken", "status"): "fails",
         ("added", "status"): "new",
+        ("second a", "status"): "new",
     }
     files, processes = map(set, zip(*map(str.split, checks.read_text().splitlines()), strict=True))
     assert len(files) == 2
@@ -87,6 +91,7 @@ def test_bisect_builds_skips_and_lends_a_benchmark_that_is_not_committed(tmp_pat
         ("run nightly --against=--all", "'--all' is no commit"),
         ("run nightly --against HEAD:kernel.py", "is no commit"),
         ("run nightly --against HEAD --build false", "in the working tree, --build exited with"),
+        ("run nightly --against HEAD --build 'pip install -e .'", "Build in place"),
         ("run nightly --against HEAD --device all", "leave out --ray and --device all"),
         ("run nightly --against HEAD --format yaml", "unknown format"),
         ("run nightly --threshold 3", "add --against REV"),
@@ -101,7 +106,7 @@ def test_a_mistake_is_named_with_its_fix(project, cli, monkeypatch, arguments, w
     project.commit()
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    finished = cli(*arguments.split())
+    finished = cli(*shlex.split(arguments))
     assert (finished.returncode, finished.stdout) == (2, "")
     assert wanted in finished.stderr
 
@@ -184,3 +189,22 @@ def test_a_case_that_only_fails_in_a_later_pass_fails(project, tmp_path):
     project.write({"kernel.py": f"{kernel()}{late}open({str(tmp_path / 'seen')!r}, 'w')"})
     finished = project.hwbench("run", *OWN, "--against", "HEAD", "--format", "json")
     assert verdicts_in(finished) == {("a", "status"): "fails"}
+
+
+@pytest.mark.slow
+def test_a_base_that_runs_no_case_is_not_taken_for_a_pass(project):
+    old = project.commit({"kernel.py": "raise KeyError('old')"})
+    project.commit({"kernel.py": kernel()})
+    finished = project.hwbench("run", *OWN, "--against", old, "--fail-inconclusive")
+    assert (finished.returncode, "No case could be compared" in finished.stdout) == (1, True)
+    assert "KeyError: 'old'" in finished.stdout
+    finished = project.hwbench("bisect", old, "HEAD", *OWN)
+    assert (finished.returncode, "Give a later commit as GOOD" in finished.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_kernel_is_not_lent_with_its_benchmark(project):
+    inside = benchmark("a").replace("import kernel", "from renamed import kernel")
+    project.write({"renamed/__init__.py": inside, "renamed/kernel.py": kernel({"a": 2})})
+    finished = project.hwbench("run", "bench.toml", "--benchmark", "renamed", "--against", "HEAD")
+    assert (finished.returncode, "would be the same code" in finished.stderr) == (2, True)

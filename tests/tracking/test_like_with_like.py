@@ -121,6 +121,8 @@ def test_a_peer_serves_as_the_control():
     (change,) = compare([base], [new], None).changes
     assert (change.verdict, change.control) == ("slower", "the peer torch")
     assert change.percent == pytest.approx(100 * (1.3 / 0.7 - 1))
+    both_slower = compare([base], [night(2, beside_a_peer(20, 1.3))], None)
+    assert [change.verdict for change in both_slower.inconclusive] == ["control slower too"]
 
 
 @pytest.mark.history

@@ -46,7 +46,7 @@ class Contender:
     run: Run
     # By their keys in the plan, the cases that this version has.
     cases: dict[CaseKey, PlannedCase]
-    # The top-level modules that it was seen to take from its own copy.
+    # The modules that it was seen to take from its own copy.
     imported: set[str] = field(default_factory=set)
 
 
@@ -141,6 +141,8 @@ class Alternation:
                 # By now the set-up, the check and the call have made all their imports.
                 own.imported |= own.side.ask("own_modules")
                 self._store(own, found[own])
+            # Only now, so that the end of the budget cannot leave one side with a pass more.
+            for own in order:
                 self._order(own, [], "release")
             return
 

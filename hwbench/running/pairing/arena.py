@@ -13,12 +13,14 @@ from hwbench.running.devices import pick_devices, why_unusable
 from hwbench.running.headers import Launch, new_header
 from hwbench.running.pairing import forking
 from hwbench.running.pairing.alternation import Alternation, Budget, Contender, Unsettled
+from hwbench.running.pairing.copies import BuildError
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.side import Loading, Side
 from hwbench.running.pairing.workshop import Version
 from hwbench.running.worker import Worker
 from hwbench.store.schema import Device, Plan, PlannedCase, Run
 from hwbench.tracking.paired import LOOKS
+from hwbench.wording import listed
 
 _BETWEEN_PROGRESS_LINES_S = 10
 
@@ -90,7 +92,8 @@ class Arena:
             Alternation(base, new, self._loading, budget, report).measure(unsettled)
             if any(record.status == "ok" for record in new.run.records.values()):
                 self._require_own_modules(new)
-        self.own_modules = new.imported
+        _require_more_than_was_lent(base, versions[0].lent)
+        self.own_modules = {name.partition(".")[0] for name in new.imported}
         return base.run, new.run
 
     def _require_own_modules(self, new: Contender) -> None:
@@ -106,3 +109,16 @@ class Arena:
             self._last_line = time.monotonic()
             stage = f"of at least {LOOKS[0]}" if number <= LOOKS[0] else "for what is unsettled"
             self._say(f"Pass {number} {stage}: {group[0].benchmark} {plan.label(group[0])}".strip())
+
+
+def _require_more_than_was_lent(base: Contender, lent: frozenset[str]) -> None:
+    def is_lent(name: str) -> bool:
+        return any(f"{name}.".startswith(f"{module}.") for module in lent)
+
+    has_run = any(record.status == "ok" for record in base.run.records.values())
+    if has_run and lent and all(map(is_lent, base.imported)):
+        raise BuildError(
+            base.side.tree.name,
+            f"{listed(sorted(lent))} is missing, and the cases import nothing else from it",
+            "Both sides would be the same code: keep the code under test apart from the benchmark",
+        )

@@ -4,6 +4,7 @@ The working tree is copied too. A build then writes nothing among the user's fil
 the comparison cannot change it, and both sides lie at paths of the same length.
 """
 
+import re
 import shutil
 import subprocess
 import tempfile
@@ -18,6 +19,7 @@ from hwbench.running.pairing.repository import GitError, environment_without_git
 MAX_UNTRACKED_MIB = 1024
 _SUBMODULE_MODE = "160000"
 _LOG_LINES_SHOWN = 20
+_INSTALLS = re.compile(r"""pip3? +install\b[^;&|]* ["']?\.|setup\.py +(install|develop)\b""")
 # The user's own settings would leave files out, or write beside the user's index.
 _PLAIN_CHECKOUT = [
     word
@@ -72,7 +74,8 @@ def copy_working_tree(top: Path, copy: Path) -> None:
         source, target = top / name, copy / name
         if source.is_symlink() or source.is_file():
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, target, follow_symlinks=False)
+            # With its date, or `make` would take a stale binary for a fresh one.
+            shutil.copy2(source, target, follow_symlinks=False)
         elif (source / ".git").exists():
             copy_working_tree(source, target)
 
@@ -108,6 +111,15 @@ def _begin_repository(top: Path, commit: str, copy: Path) -> Path:
     tags = git(top, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
     (own / "packed-refs").write_text(tags and f"{tags}\n", errors="surrogateescape")
     return own / "index"
+
+
+def refuse_an_install(command: str) -> None:
+    if _INSTALLS.search(command) and not re.search(r"--(target|prefix)\b", command):
+        raise InputError(
+            "--build would install each side over the other, in your own environment. Build in "
+            "place, as `python setup.py build_ext --inplace` or `make` does. Plain Python needs no "
+            "--build"
+        )
 
 
 def build(command: str, folder: Path, what: str, variables: dict[str, str]) -> None:

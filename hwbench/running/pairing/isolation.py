@@ -4,17 +4,23 @@ An editable install points at the user's working tree, and a plain one at site-p
 would put the same code on both sides of a comparison, which would then pass whatever had changed.
 """
 
+import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, all_suffixes
 from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from hwbench.errors import InputError
+from hwbench.running.sources import OURS
 
 # The clock and the sampler must be the same on both sides, so these never come from a copy.
 _SHARED = ("hwbench", "__main__", "__mp_main__")
@@ -54,7 +60,23 @@ def surveyed(tree: Tree) -> Tree:
     """With the modules that its copy holds now."""
     modules = _top_level_modules(tree.copy)
     installed = {name for name, place in modules.items() if _is_installed(name, place, tree)}
-    return replace(tree, installed=tree.installed | installed, modules=modules)
+    installed |= tree.installed | _installed_from(tree.original)
+    return replace(tree, installed=frozenset(installed), modules=modules)
+
+
+@cache
+def _installed_from(repository: Path) -> frozenset[str]:
+    """What `pip install .` put in site-packages. A compiled module has no like file to go by."""
+    names = set[str]()
+    for distribution in metadata.distributions():
+        with suppress(ValueError, OSError):
+            origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+            folder = Path(url2pathname(urlsplit(origin.get("url", "")).path)).resolve()
+            is_plain = "dir_info" in origin and not origin["dir_info"].get("editable")
+            if is_plain and folder.is_relative_to(repository):
+                modules = (f for f in distribution.files or [] if f.suffix in all_suffixes())
+                names |= {file.parts[0].partition(".")[0] for file in modules}
+    return frozenset(filter(str.isidentifier, names)) - {"__pycache__"}
 
 
 def _top_level_modules(copy: Path) -> dict[str, Path]:
@@ -86,9 +108,12 @@ def _is_installed(name: str, own: Path, tree: Tree) -> bool:
             return {file.relative_to(place) for file in place.rglob("*.py")}
         return {Path(place.name)}
 
+    # A repository may vendor a library that hwbench itself has imported.
+    if name in sys.stdlib_module_names or (name in sys.modules and name not in OURS):
+        return False
     spec = None
     with suppress(ImportError, ValueError):
-        spec = None if name in sys.stdlib_module_names else find_spec(name)
+        spec = find_spec(name)
     if not (spec and spec.origin) or tree.is_users(Path(spec.origin).resolve()):
         return False
     theirs = files_in(Path((spec.submodule_search_locations or [spec.origin])[0]))
@@ -175,7 +200,7 @@ def forget(packages: Sequence[str]) -> None:
 def require_own_code(tree: Tree) -> set[str]:
     """Code can be loaded by its path, past every finder, so look at what the process holds.
 
-    Returns the top-level modules that came from the copy.
+    Returns the names of the modules that came from the copy.
     """
     folder, copy, own = str(tree.original), f"{tree.copy}{os.sep}", set()
     for name, module in list(sys.modules.items()):
@@ -184,7 +209,7 @@ def require_own_code(tree: Tree) -> set[str]:
         if not isinstance(file, str) or top in _SHARED:
             continue
         if file.startswith(copy):
-            own.add(top)
+            own.add(name)
         elif name in tree.installed or (file.startswith(folder) and tree.is_users(Path(file))):
             _refuse(tree, file)
     with suppress(OSError):

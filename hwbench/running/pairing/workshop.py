@@ -18,6 +18,8 @@ from hwbench.store.schema import Commit
 class Version:
     tree: Tree
     commit: Commit | None
+    # The modules of benchmarks that it lacks, and has from the working tree.
+    lent: frozenset[str] = frozenset()
 
 
 class Workshop:
@@ -25,11 +27,13 @@ class Workshop:
         self, repository: Repository, scratch: Path, build: str | None, say: Callable[[str], None]
     ) -> None:
         self._repository, self._scratch, self._build, self._say = repository, scratch, build, say
+        if build:
+            copies.refuse_an_install(build)
         self._numbers = count()
         self._revisions: dict[str, Version] = {}
         self._working: Version | None = None
         # The files of the benchmarks, within the working tree's copy.
-        self._lendable: list[Path] = []
+        self._lendable: dict[str, Path] = {}
         self._said_lent = False
 
     def working_tree(self) -> Version:
@@ -45,22 +49,23 @@ class Workshop:
         if revision.id not in self._revisions:
             copy = self._new_folder()
             copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
-            self._lend_benchmarks(copy, revision.name)
+            lent = self._lend_benchmarks(copy, revision.name)
             tree = self._built(revision.name, copy)
-            self._revisions[revision.id] = Version(
-                tree, git.commit_named(self._repository.top, revision.id)
-            )
+            commit = git.commit_named(self._repository.top, revision.id)
+            self._revisions[revision.id] = Version(tree, commit, lent)
         return self._revisions[revision.id]
 
     def offer_to_lend(self, modules: Sequence[str]) -> None:
         """A benchmark that was written today can then measure last year's code."""
         copy = self.working_tree().tree.copy
-        files = (Path(getattr(sys.modules[name], "__file__", None) or "") for name in modules)
-        self._lendable = [file.relative_to(copy) for file in files if file.is_relative_to(copy)]
+        for name in modules:
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            if file.is_relative_to(copy):
+                self._lendable[name] = file.relative_to(copy)
 
-    def _lend_benchmarks(self, copy: Path, name: str) -> None:
-        own = self.working_tree().tree.copy
-        for file in self._lendable:
+    def _lend_benchmarks(self, copy: Path, name: str) -> frozenset[str]:
+        own, lent = self.working_tree().tree.copy, set()
+        for module, file in self._lendable.items():
             # It may only have moved since, as into `src`.
             if any(
                 (copy / place).exists() for place in (file, file.as_posix().removeprefix("src/"))
@@ -74,6 +79,8 @@ class Workshop:
             if not self._said_lent:
                 self._say(f"{name} has no {file.as_posix()}, so it gets the working tree's")
             self._said_lent = True
+            lent.add(module)
+        return frozenset(lent)
 
     def _new_folder(self) -> Path:
         return self._scratch / f"{next(self._numbers):04d}"
