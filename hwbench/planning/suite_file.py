@@ -143,7 +143,8 @@ def _to_grid(table: dict[str, Any], preset: bool) -> Grid:
     try:
         name = choose(name, REGISTRY, "benchmark")
     except InputError as error:
-        raise InputError(f"{error}. To load one of your own, add --benchmark MODULE") from None
+        hint = "To load one of your own, add --benchmark MODULE."
+        raise InputError(str(error).replace("Valid:", f"{hint} Valid:")) from None
     benchmark = registered(name, prefer_ours=preset)
     given = _known_keys(table, ["name", *benchmark.axes], "key")
     grid = grid_of(benchmark, given)

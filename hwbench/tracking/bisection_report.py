@@ -88,11 +88,13 @@ def _place(step: Loss) -> str:
 def _harm(steps: Sequence[Loss]) -> str:
     change = max(steps, key=lambda step: step.size).change
     *_, before, after, percent, interval, _ = change_cells(change)
-    if change.percent is None:
-        harm = f"a result goes from {before} to {after}" if after else "a result is missing"
+    if interval and change.verdict.endswith("slower"):
+        harm = f"slower, {percent} ({interval})"
+    elif after:
+        # Without the unit, which is a user's text.
+        harm = f"a result goes from {before.split()[0]} to {after.split()[0]}"
     else:
-        word = "slower" if change.verdict.endswith("slower") else "worse"
-        harm = f"{word}, {percent}" + (f" ({interval})" if interval else "")
+        harm = "a result is missing"
     return harm if len(steps) == 1 else f"{len(steps)} results lose, and at worst {harm}"
 
 

@@ -28,7 +28,9 @@ _ABOUT_PAIRS = (
 _SAME_CODE = (
     "Both sides imported the same sources. If they should differ, install the changed code."
 )
-_SAME_CODE_IN_A_PAIR = "Both sides imported the same modules, byte for byte."
+_SAME_CODE_IN_A_PAIR = (
+    "Both sides imported the same modules. Only files that those load can differ."
+)
 _CHANGE_HEADERS = ("case", "metric", "before", "after", "change", "interval", "control")
 
 

@@ -44,7 +44,8 @@ def rounds_of(
         return []
     endless = _endless_rounds(samplers, _warmed_up(samplers))
     wanted_s = 2 * len(samplers) * min(settings.sample_s, _MOST_SAMPLING_S)
-    every, calm, every_s, calm_s = [], [], 0.0, 0.0
+    every: list[dict[tuple[CaseKey, Side], Sample]] = []
+    calm, every_s, calm_s = every.copy(), 0.0, 0.0
 
     def are_enough(rounds: int, seconds: float, least_s: float) -> bool:
         is_long_enough = rounds >= settings.min_samples and seconds >= least_s

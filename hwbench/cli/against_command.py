@@ -1,0 +1,85 @@
+"""`hwbench run --against`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hwbench.cli import run_command
+from hwbench.cli.pairs import (
+    budget_of,
+    prepared_for,
+    refuse_other_places,
+    unsettled_by,
+    why_nothing_was_compared,
+)
+from hwbench.cli.run_command import Request
+from hwbench.cli.terminal import remark
+from hwbench.cli.tracking_commands import Judging, print_comparison
+from hwbench.running.headers import Launch
+from hwbench.running.pairing.repository import Repository
+from hwbench.store.folders import shortfall_of
+from hwbench.store.runfile import create_run_file
+from hwbench.store.schema import Run
+from hwbench.tracking.comparison import compare
+from hwbench.tracking.reports import Section
+from hwbench.wording import counted, listed
+
+
+def run_against(request: Request, name: str, build: str | None, judging: Judging) -> bool:
+    """Return whether the gate fails."""
+    refuse_other_places(request)
+    repository = Repository.around(Path.cwd())
+    revision = repository.revision(name)
+    if request.dry_run:
+        return run_command.execute(request)
+    with prepared_for(request, repository, build) as prepared:
+        workshop, arena = prepared.workshop, prepared.arena
+        versions = workshop.revision(revision), workshop.working_tree()
+        folder = run_command.output_folder(request.out)
+        folder.mkdir(parents=True, exist_ok=True)
+        remark(
+            f"{counted(len(prepared.plan.cases), 'case')} on {arena.device.device_class}: the "
+            f"working tree against {revision.name} ({revision.subject})"
+        )
+        command = [*run_command.command_of(request), "--against", revision.id]
+        launch, runs = Launch(prepared.plan, command), list[Run]()
+        unsettled = unsettled_by(judging.threshold)
+        try:
+            base, new = arena.measure(
+                versions, launch, budget_of(request), unsettled, lambda *both: runs.extend(both)
+            )
+        except KeyboardInterrupt:
+            _store(runs, folder)
+            raise
+    _store(runs, folder)
+    comparison = compare([base], [new], judging.threshold)
+    gaps = [gap for run in (new, base) if (gap := shortfall_of(run))]
+    why_not = None if comparison.regressed else why_nothing_was_compared(base, new)
+    modules = _own_code(base, new, arena.own_modules, versions[0].lent)
+    return print_comparison(comparison, gaps, judging, [modules], why_not)
+
+
+def _store(runs: Sequence[Run], folder: Path) -> None:
+    for run in runs:
+        run.path = create_run_file(folder, run.header, run.in_plan_order())
+        remark(f"Run file: {run.path}")
+
+
+def _own_code(base: Run, new: Run, modules: set[str], lent: frozenset[str]) -> Section:
+    def digest(run: Run, module: str) -> str:
+        return run.header.code[module].digest if module in run.header.code else ""
+
+    rows: list[Sequence[str]] = []
+    for module in sorted(modules):
+        old, now = digest(base, module), digest(new, module)
+        note = (
+            f"the base has the working tree's {listed(own)}"
+            if (own := _within(module, lent))
+            else ""
+        )
+        rows.append([module, old, now, "differs" if old != now else "same" if now else "", note])
+    headers = ("module", "base", "new", "sources", "note")
+    return Section("Imported from each side's own copy", "", headers, rows, minor=not lent)
+
+
+def _within(package: str, modules: frozenset[str]) -> list[str]:
+    return sorted(name for name in modules if name.partition(".")[0] == package)
