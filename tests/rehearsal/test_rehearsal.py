@@ -15,7 +15,9 @@ import hwsuites
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
 from hwbench.store.folders import read_runs
+from hwbench.tracking.comparison import compare
 from hwoptim.fallback import WARNING
+from tests.pairing.projects import Project
 from tests.processes import CHECKOUT, SOURCE_ROOTS
 from tests.rehearsal.machine import Machine
 
@@ -53,6 +55,21 @@ def gpu_check(machine, out, *suites, tests, **variables):
     chosen = {"PYTEST_ADDOPTS": f"-p no:cacheprovider -k '{tests}'"}
     env = machine.environment("h100", **limits | chosen | variables)
     return run(CHECKOUT / "scripts" / "gpu_check.sh", out, *suites, env=env)
+
+
+@pytest.mark.slow
+def test_two_versions_are_measured_in_turn_on_a_card(machine, tmp_path):
+    project = Project(tmp_path / "project")
+    project.commit({"one.toml": ONE_CASE.replace("power_s", "sample_s"), "own.py": ""})
+    flags = "--benchmark", "own", "--against", "HEAD", "--threshold", "1e9", "--out", tmp_path
+    command = [machine.python, "-P", "-m", "hwbench", "run", "one.toml", *map(str, flags)]
+    env = machine.environment("h100")
+    env["PYTHONPATH"] = os.pathsep.join([env.get("PYTHONPATH", ""), *map(str, SOURCE_ROOTS)])
+    finished = subprocess.run(command, cwd=project.folder, env=env, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    base, new = read_runs([tmp_path])
+    assert new.header.device.spec == "cuda:0"
+    assert {metric for _, metric in compare([base], [new], None).paired} == {"median_ms", "wall_ms"}
 
 
 def test_the_gpu_check_runs_the_tests_and_then_every_benchmark(machine, tmp_path):
