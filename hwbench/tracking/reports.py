@@ -87,8 +87,9 @@ def comparison_report(comparison: Comparison) -> Report:
 
 def _comparison_remarks(comparison: Comparison) -> list[str]:
     changes, remarks = comparison.changes, []
+    is_a_pair = any(sides.are_a_pair for sides in comparison.sides)
     if any(sides.ran_the_same_code for sides in comparison.sides):
-        remarks.append(_SAME_CODE_IN_A_PAIR if comparison.paired else _SAME_CODE)
+        remarks.append(_SAME_CODE_IN_A_PAIR if is_a_pair else _SAME_CODE)
     if comparison.paired:
         remarks.append(_ABOUT_PAIRS)
     controlled = [change for change in changes if change.control_percent is not None]
@@ -105,14 +106,14 @@ def _comparison_remarks(comparison: Comparison) -> list[str]:
     unsure = [change for change in changes if change.verdict == "inconclusive"]
     if unsure:
         cure = "give each side a folder of several runs"
-        if comparison.paired:
+        if is_a_pair:
             cure = "raise --budget, or use a quieter machine"
         elif any(c.metric == TIME and c.control in (None, CEILING_PROBE) for c in unsure):
             cure += ", or raise passes in the suite's settings"
         remarks.append(
             "Inconclusive means that the interval allows both no change and one past the "
             f"threshold. To narrow it, {cure}."
-            + ("" if comparison.paired else " Two commits are best told apart by run --against.")
+            + ("" if is_a_pair else " Two commits are best told apart by run --against.")
         )
     return remarks
 

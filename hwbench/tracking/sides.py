@@ -32,6 +32,11 @@ class Sides:
         return bool(new.code) and (base.code, base.packages) == (new.code, new.packages)
 
     @property
+    def are_a_pair(self) -> bool:
+        pair = self.new[-1].pair if self.new else None
+        return pair is not None and any(run.pair == pair for run in self.base)
+
+    @property
     def have_the_same_packages(self) -> bool:
         runs = [*self.base, *self.new]
         return all(run.packages == runs[0].packages for run in runs)

@@ -7,8 +7,13 @@ import sys
 
 import pytest
 
+import hwsuites
 from hwbench.errors import InputError
-from hwbench.running.pairing import copies
+from hwbench.planning.cases import make_plan
+from hwbench.planning.discovery import load_benchmarks
+from hwbench.planning.protocol import REGISTRY
+from hwbench.planning.suite_file import list_presets, read_suite
+from hwbench.running.pairing import copies, side
 from hwbench.running.pairing.repository import Repository
 from tests.pairing.projects import Project
 from tests.processes import environment, python
@@ -108,6 +113,14 @@ def test_a_line_keeps_to_the_way_that_leads_to_good(project):
     project.git("merge", "-q", "--no-edit", "side")
     merge = project.git("rev-parse", "HEAD")
     assert Repository(project.folder).line_between(good, merge) == [good, merge]
+
+
+@pytest.mark.parametrize("preset", list_presets(hwsuites.PRESETS).values(), ids=lambda p: p.stem)
+def test_a_side_with_the_same_code_has_every_planned_case(preset):
+    load_benchmarks(hwsuites.MODULES)
+    plan = make_plan(read_suite(preset, preset=True))
+    listed = {name: own.axes for name, own in REGISTRY.items()}
+    assert [side._own_case(case, plan, listed) for case in plan.cases] == plan.cases
 
 
 IMPORTING = """

@@ -194,7 +194,8 @@ def _own_case(case: PlannedCase, plan: Plan, listed: Listed) -> PlannedCase | No
                 return None
         elif value in listed[case.benchmark][axis] and value not in benchmark.axes[axis]:
             return None
-    axes = {axis: case.axes.get(axis, benchmark.defaults.get(axis)) for axis in benchmark.axes}
+    given = {**benchmark.defaults, **benchmark.unstated, **case.axes}
+    axes = {axis: given.get(axis) for axis in benchmark.axes}
     known = benchmark.stated({axis: value for axis, value in axes.items() if value is not None})
     if None in axes.values():
         return None
