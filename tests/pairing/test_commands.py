@@ -140,10 +140,10 @@ def has_ended(process):
 def test_nothing_is_left_after_an_interruption(project, tmp_path, ending, during):
     mark, scratch = tmp_path / "mark", tmp_path / "scratch"
     scratch.mkdir()
-    stall = f"import time; open({str(mark)!r}, 'w'); time.sleep(600)"
+    stall = f"import time; open({str(mark)!r}, 'w'); time.sleep(150)"
     project.commit({"kernel.py": stall})
     project.commit({"kernel.py": kernel()})
-    flags = ["--build", f"touch {mark}; sleep 600"] if during == "a build" else []
+    flags = ["--build", f"touch {mark}; sleep 150"] if during == "a build" else []
     before = project.state()
     flags += ["--against", "HEAD~1", "--out", tmp_path / "out"]
     with project.start("run", *OWN, *flags, TMPDIR=scratch) as command:
