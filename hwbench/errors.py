@@ -32,6 +32,12 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def missing_part(module: str, error: BaseException) -> str | None:
+    """The module or its package, if that is what was not found, and not something it imports."""
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    return missing if missing and f"{module}.".startswith(f"{missing}.") else None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(describe(error)))
 

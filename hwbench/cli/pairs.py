@@ -25,7 +25,7 @@ from hwbench.running.devices import parse_device
 from hwbench.running.orphans import scratch_folder
 from hwbench.running.pairing.alternation import Budget, Unsettled
 from hwbench.running.pairing.arena import Arena
-from hwbench.running.pairing.copies import BuildError
+from hwbench.running.pairing.copies import BUILD_WHAT_IS_IGNORED, BuildError
 from hwbench.running.pairing.isolation import importing_from
 from hwbench.running.pairing.repository import Repository
 from hwbench.running.pairing.side import Loading, Side, why_not_imported
@@ -141,10 +141,10 @@ def why_nothing_was_compared(base: Run, new: Run) -> str | None:
     ours = [record for record in every if not record.peer] or every
     pairs = [(base.records[record.key], record) for record in ours if record.status == "ok"]
     if not pairs:
-        fix = "Each side is a copy without the files that git ignores: make those with --build CMD"
+        fix = BUILD_WHAT_IS_IGNORED if ours[0].status == "crashed" else "Choose other cases"
         raise InputError(
             f"no case runs on either side, so none can be compared. The first is {ours[0].status}: "
-            f"{ours[0].reason}. {fix if ours[0].status == 'crashed' else 'Choose other cases'}"
+            f"{ours[0].reason}. {fix}"
         )
     if any((old.status, old.method_version) == ("ok", now.method_version) for old, now in pairs):
         return None

@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from hwbench.errors import InputError, describe
+from hwbench.errors import InputError, describe, missing_part
 
 ENTRY_POINT_GROUP = "hwbench.benchmarks"
 
@@ -65,8 +65,7 @@ def load_named(modules: Iterable[str], fix: str = "Run this from the folder that
         try:
             import_module(module)
         except (Exception, SystemExit) as error:
-            missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            if missing and f"{module}.".startswith(f"{missing}."):
+            if missing := missing_part(module, error):
                 raise InputError(
                     f"--benchmark {module}: there is no module {missing!r}. {fix}"
                 ) from None

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -68,19 +67,12 @@ class History:
     provenance: str
     # 1 where other work took the cores or the card, and else 0.
     disturbed: Floats
+    # By the clock. It need not be of the newest commit.
+    latest: Environment
     # Of a CI matrix, if the history has one.
     leg: str = ""
     # Its id from before the history had legs, under which it may have been acknowledged.
     id_without_leg: str = ""
-
-    @property
-    def latest(self) -> Environment:
-        """By the clock. It need not be of the newest commit."""
-        return _latest(self.runs)
-
-
-def _latest(runs: Sequence[Environment]) -> Environment:
-    return max(reversed(runs), key=attrgetter("started"))
 
 
 def histories(
@@ -93,11 +85,11 @@ def histories(
     kin = grouped(every, lambda series: (series.case, series.metric, series.leg))
     # A machine with a wrong clock must not end every other series.
     clock = datetime.now(UTC)
-    ends = (_latest(series.runs).started for series in every)
+    ends = (series.latest.started for series in every)
     now = max((end for end in ends if end <= clock), default=clock)
 
     def is_live(series: Series) -> bool:
-        last = _latest(series.runs).started
+        last = series.latest.started
         others = (
             run
             for other in kin[series.case, series.metric, series.leg]
@@ -178,6 +170,7 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
         higher_is_better=result.higher_is_better,
         provenance=series.newest.record.provenance if series.newest.record else "measured",
         disturbed=series.disturbed,
+        latest=series.latest,
         leg=series.leg,
         id_without_leg=_id_of(series, ""),
     )

@@ -5,6 +5,8 @@ import warnings
 from array import array
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +42,11 @@ class Series:
     disturbed: Floats
     # Of a CI matrix, if the history has one.
     leg: str = ""
+
+    @cached_property
+    def latest(self) -> Environment:
+        """By the clock."""
+        return max(reversed(self.runs), key=attrgetter("started"))
 
 
 @dataclass

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from hwbench.errors import InputError, describe
+from hwbench.errors import InputError, describe, missing_part
 
 # Calls a function in a process that may import torch and the user's code.
 Elsewhere = Callable[[Callable[[], Any]], Any]
@@ -32,8 +32,7 @@ def import_named(name: str) -> Any:
         with switched_to(current_switches()):
             module = import_module(module_name)
     except (Exception, SystemExit) as error:
-        missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        if missing and f"{module_name}.".startswith(f"{missing}."):
+        if missing := missing_part(module_name, error):
             raise InputError(
                 f"there is no module {missing!r}. Install it, or run from the folder that holds it"
             ) from None

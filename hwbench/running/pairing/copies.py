@@ -17,6 +17,9 @@ from hwbench.running.orphans import run_tethered
 from hwbench.running.pairing.repository import GitError, environment_without_git, git
 
 MAX_UNTRACKED_MIB = 1024
+BUILD_WHAT_IS_IGNORED = (
+    "Each side is a copy without the files that git ignores: make those with --build CMD"
+)
 _SUBMODULE_MODE = "160000"
 _LOG_LINES_SHOWN = 20
 _INSTALLS = re.compile(r"""pip3? +install\b[^;&|]* ["']?\.|setup\.py +(install|develop)\b""")

@@ -15,7 +15,7 @@ import psutil
 
 from hwbench.errors import InputError, describe
 from hwbench.planning.protocol import REGISTRY
-from hwbench.running.pairing.copies import BuildError
+from hwbench.running.pairing.copies import BUILD_WHAT_IS_IGNORED, BuildError
 from hwbench.running.pairing.forking import scatter_memory
 from hwbench.running.pairing.isolation import (
     Tree,
@@ -180,7 +180,7 @@ def why_not_imported(module: str, tree: Tree, error: BaseException) -> BuildErro
     if module.partition(".")[0] in OURS:
         fix = "Both sides share this hwbench's engine, so choose a revision nearer to it"
     elif isinstance(error, ImportError | OSError):
-        fix = "Each side is a copy without the files that git ignores: make those with --build CMD"
+        fix = BUILD_WHAT_IS_IGNORED
     return BuildError(tree.name, f"importing {module} raised {scrub(describe(error))}", fix)
 
 
