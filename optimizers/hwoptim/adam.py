@@ -50,7 +50,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         state_dtype: StateDtype = None,
-        weight_update: WeightUpdate = "nearest",
+        weight_update: WeightUpdate | None = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         offload: bool = False,

@@ -30,12 +30,13 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
     Args:
         mode: whose placing of `eps` and weight decay to follow.
         correct_bias: False sets c1 = c2 = 1, in "huggingface" mode only.
-        state_dtype: the dtype of the moments; by default the parameter's, as in torch. "int8"
-            keeps a byte for each, in tensors of 4096 elements or more.
-        weight_update: how a 16-bit weight takes updates that are too small for it. "nearest"
-            loses them; "stochastic" rounds weights and moments at random, without bias; "kahan"
-            carries the remainder in a second 16-bit tensor; "master" steps an fp32 copy;
-            "master24" keeps eight more bits in one byte.
+        state_dtype: the dtype of the moments. By default it is at least fp32, but bf16 for bf16
+            weights that are rounded stochastically. "int8" keeps a byte for each, in tensors of
+            4096 elements or more.
+        weight_update: how a 16-bit weight takes updates that are too small for it. "stochastic",
+            the default, rounds weights and moments at random, without bias; "kahan" carries the
+            remainder in a second 16-bit tensor; "master" steps an fp32 copy; "master24" keeps
+            eight more bits in one byte; "nearest" loses them, as torch does.
         seed: of stochastic rounding. None is the same as 0, so that replicas stay equal.
         max_grad_norm: clip inside the step, by the norm of all the optimizer's gradients.
         offload: keep fp32 master weights and the moments on the host, and step there.
@@ -72,7 +73,7 @@ class AdamW(FusedOptimizer, torch.optim.AdamW):
         mode: Literal["pytorch", "huggingface"] = "pytorch",
         correct_bias: bool = True,
         state_dtype: StateDtype = None,
-        weight_update: WeightUpdate = "nearest",
+        weight_update: WeightUpdate | None = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         offload: bool = False,

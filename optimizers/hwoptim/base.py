@@ -1,7 +1,7 @@
 """What fused optimizers share: options, plans, GradScaler, clipping and checkpoints."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
@@ -10,11 +10,22 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hwoptim import capture, checkpoints, clipping, coded_state, noise, options, release, shards
+from hwoptim import (
+    capture,
+    checkpoints,
+    clipping,
+    coded_state,
+    layout,
+    noise,
+    options,
+    release,
+    shards,
+)
+from hwoptim.formats import INT8
 from hwoptim.kernels import GroupTensors, Scalar
 from hwoptim.offload.plan import OffloadPlan
 from hwoptim.plan import PlainPlan, Plan
-from hwoptim.rules import Rule
+from hwoptim.rules import STOCHASTIC, Rule
 from hwoptim.state import Fp16Warning, StateSpec
 from hwoptim.stepping import SteppingOptimizer
 
@@ -52,8 +63,8 @@ class FusedOptimizer(SteppingOptimizer):
     # that tools which match checkpoints key by key, as torch.distributed's do, see torch's keys.
     _own_defaults: ClassVar[Group] = options.DEFAULTS
 
-    _told_to_unscale: bool | None = None
     _shards: clipping.Shards | None = None
+    _template: checkpoints.Template | None = None
 
     def __init__(self, own_options: Group, /, *args: Any, **kwargs: Any) -> None:
         self._forget_plans()
@@ -67,6 +78,7 @@ class FusedOptimizer(SteppingOptimizer):
         self._checked: dict[int, _Checked] = {}
         self._unsaved_counts: defaultdict[Tensor, Any] = defaultdict(dict)
         self._release: release.Hooks = vars(self).get("_release") or release.Hooks()
+        self._agreement: clipping.Agreement = vars(self).get("_agreement", clipping.Agreement())
         self._fp16_warning: Fp16Warning = vars(self).get("_fp16_warning", Fp16Warning())
         switches = (slot.only_with for slot in self._rule.slots)
         self._option_names = (
@@ -76,25 +88,15 @@ class FusedOptimizer(SteppingOptimizer):
             *filter(None, switches),
         )
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """If so, GradScaler leaves the unscaling and the skip to `step`, and never waits.
-
-        Trainers then refuse to clip, or miss a skipped step, so it is off as in torch unless it is
-        asked for or needed: GradScaler itself refuses to unscale fp16 gradients.
-        """
-        if self._told_to_unscale is not None:
-            return self._told_to_unscale
+    def _asks_to_unscale(self) -> bool:
         return bool(self.defaults.get("fused")) or any(
             group.get("capturable")
-            or any(self._option(group, name) != usual for name, usual in options.DEFAULTS.items())
-            or any(param.dtype == torch.float16 for param in group["params"])
+            or any(
+                self._option(group, name) not in (usual, "nearest")
+                for name, usual in options.DEFAULTS.items()
+            )
             for group in self.param_groups
         )
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, value: bool) -> None:
-        self._told_to_unscale = value
 
     def _option(self, group: Group, name: str) -> Any:
         return group.get(name, self.defaults.get(name, self._own_defaults[name]))
@@ -113,15 +115,25 @@ class FusedOptimizer(SteppingOptimizer):
 
     def _spec(self, group: Group) -> StateSpec:
         rule, offload = self._rule_of(group), bool(self._option(group, "offload"))
+        dtype, how = self._option(group, "state_dtype"), self._option(group, "weight_update")
+        # Stochastic rounding draws by the step count, so a resumed run needs it too.
+        draws = how in STOCHASTIC or dtype == INT8.name
         return StateSpec(
             rule,
             rule.slot_keys(group),
-            self._option(group, "state_dtype"),
-            "master" if offload else self._option(group, "weight_update"),
+            dtype,
+            "master" if offload else how or "stochastic",
+            rule.counts_steps or draws or self._draws_by_default(group, group["params"]),
             offload,
             bool(group.get("capturable")),
             self._fp16_warning,
         )
+
+    def _draws_by_default(self, group: Group, params: list[Tensor]) -> bool:
+        if self._option(group, "weight_update") or self._option(group, "offload"):
+            return False
+        dtype = self._option(group, "state_dtype")
+        return dtype in options.NARROW_DTYPES or any(map(layout.is_narrow, params))
 
     def add_param_group(self, param_group: Group) -> None:
         # torch's constructor makes `defaults` from its own arguments, and then comes here.
@@ -131,6 +143,7 @@ class FusedOptimizer(SteppingOptimizer):
         super().add_param_group(param_group)
         try:
             self._check_params(self.param_groups[-1])
+            release.take_over(self.param_groups[-1]["params"])
             self._watch_gradients(self.param_groups[-1])
         except ValueError:
             self.param_groups.pop()
@@ -141,7 +154,7 @@ class FusedOptimizer(SteppingOptimizer):
 
     def _watch_gradients(self, *changed: Group) -> None:
         if self._release.are_set or any(self._option(g, "release_gradients") for g in changed):
-            self._release.watch(self.param_groups, self._option, self._step_one)
+            self._release.watch(self)
 
     def _step_one(self, index: int, place: int) -> None:
         """Step the parameter at this place in this group, and no other."""
@@ -149,9 +162,17 @@ class FusedOptimizer(SteppingOptimizer):
         common = 0.0, 1.0, ready.options.noise_key, ready.options.sign
         ready.plan.run(ready.tensors, (*common, *ready.settings))
 
+    def _numbers_of(self, index: int) -> tuple[Scalar, ...]:
+        """All that a step of this group would now compute with."""
+        group = self.param_groups[index]
+        settings = itemgetter(*self._rule_of(group).settings)(self._settings(group))
+        return bool(group.get("maximize")), *settings
+
     def _step_groups(self) -> None:
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        self._release.end_step(is_scaled=found_inf is not None)
+        if self._release.are_set:
+            self._release.end_step(self._numbers_of, is_scaled=found_inf is not None)
+            self._release.watch(self)
         # All are checked before any moves, so that an error leaves the model as it was.
         steps, clips = [], False
         for index, group in enumerate(self.param_groups):
@@ -200,6 +221,10 @@ class FusedOptimizer(SteppingOptimizer):
                 plan = shards.plan_for(kind, spec, tensors, unscale=unscale)
         self._plans[index, place] = plan
         plan.check(tensors)
+        may_be_cast = not spec.saves_count and plan.has_prepared_state
+        if may_be_cast and self._draws_by_default(group, tensors.params):
+            del self._checked[index]
+            return self._get_ready(index, group, unscale=unscale, place=place)
         return _Ready(plan, tensors, checked, settings)
 
     def _check(self, index: int, group: Group, given: list[Any]) -> _Checked:
@@ -207,6 +232,9 @@ class FusedOptimizer(SteppingOptimizer):
         self._check_params(group)
         self._watch_gradients(group)
         spec = self._spec(group)
+        for param in group["params"] if spec.saves_count else ():
+            if count := self._unsaved_counts.pop(param, None):
+                self.state[param].update(count)
         return _Checked(
             given,
             spec,
@@ -219,11 +247,16 @@ class FusedOptimizer(SteppingOptimizer):
         )
 
     def _grad_norm(self, steps: list[_Ready], grad_scale: Scalar) -> Tensor:
-        clipping.require_whole_gradients(self.param_groups)
+        is_in_doubt = not self._agreement.is_shown and clipping.has_other_ranks()
+        if is_in_doubt:
+            clipping.require_whole_gradients(self.param_groups)
         squares = (
             part for step in steps for part in step.plan.grad_squares(step.tensors, grad_scale)
         )
-        return clipping.total_norm(squares, self._shards)
+        norm = clipping.total_norm(squares, self._shards)
+        if is_in_doubt and not capture.is_capturing():
+            self._agreement.check(float(norm.detach()))
+        return norm
 
     def state_dict(self) -> dict[str, Any]:
         def note_dtypes(_: Any, checkpoint: dict[str, Any]) -> None:
@@ -231,10 +264,22 @@ class FusedOptimizer(SteppingOptimizer):
                 checkpoints.saved_group(saved, has_other_dtypes=self._has_other_dtypes(group))
                 for saved, group in zip(checkpoint["param_groups"], self.param_groups, strict=True)
             ]
-            checkpoint["state"] = {k: shards.saved(own) for k, own in checkpoint["state"].items()}
+            states = {k: shards.saved(own) for k, own in checkpoint["state"].items()}
+            for key in self._skipped_at_their_first_step(checkpoint["param_groups"]):
+                states.pop(key, None)
+            checkpoint["state"] = checkpoints.marked(states, counts_steps=self._rule.counts_steps)
+            self._template = checkpoints.Template(checkpoint)
 
         with self.register_state_dict_post_hook(note_dtypes, prepend=True):
             return super().state_dict()
+
+    def _skipped_at_their_first_step(self, saved_groups: list[Group]) -> Iterator[int]:
+        """Saved without a count, their zeroed momentum would pass for one that has begun."""
+        for saved, group in zip(saved_groups, self.param_groups, strict=True):
+            pairs = zip(saved["params"], group["params"], strict=True)
+            for key, param in pairs if group.get("dampening") else ():
+                if self._unsaved_counts.get(param, {}).get("step") == 0:
+                    yield key
 
     def torch_state_dict(self) -> dict[str, Any]:
         """`state_dict`, with fp32 moments in the place of 8-bit ones, so that torch can load it."""
@@ -265,9 +310,15 @@ class FusedOptimizer(SteppingOptimizer):
                 merged |= {key: own[key] for key in own.keys() & {"release_gradients"}}
                 groups[index] = merged
                 self._check_options(merged)
-                spec = self._spec(merged)
-                for param, key in zip(group["params"], merged["params"], strict=False):
-                    coded_state.require_one_form(state := states.get(key, {}))
+                spec = self._spec(merged | {"params": group["params"]})
+                pairs = zip(group["params"], merged["params"], strict=False)
+                saved = [(param, key) for param, key in pairs if key in states]
+                if self._template:
+                    own_states = [states[key] for _, key in saved]
+                    self._template.require_filled(index, merged, own_states, spec.rule)
+                for param, key in saved:
+                    coded_state.require_one_form(states[key])
+                    states[key] = state = shards.loaded(states[key], param, spec.keys)
                     held_back.extend(
                         (param, spec, n, state.pop(n), as_saved)
                         for n in dict.fromkeys([*spec.keys, *coded_state.DTYPES])
@@ -295,6 +346,7 @@ class FusedOptimizer(SteppingOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._template = None
         self._forget_plans()
         self._watch_gradients(*self.param_groups)
 

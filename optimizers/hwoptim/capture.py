@@ -15,10 +15,15 @@ def is_capturing() -> bool:
 
 def require_replayable(spec: StateSpec, group: GroupTensors, settings: Sequence[Scalar]) -> None:
     active = [param for param in group.params if param.grad is not None]
+    counts = [group.counts.get(param, {}).get("step") for param in active]
+    # A rule that only draws by its count needs no option, if that count is on the GPU anyway.
+    needs_option = spec.rule.counts_steps or (
+        spec.saves_count and any(isinstance(own, Tensor) and not own.is_cuda for own in counts)
+    )
     for fault, remedy in (
-        (spec.saves_count and not spec.capturable, "pass capturable=True"),
+        (needs_option and not spec.capturable, "pass capturable=True"),
         # A replay would make the state anew.
-        (any("step" not in group.counts.get(p, {}) for p in active), "take an ordinary step first"),
+        (any(own is None for own in counts), "take an ordinary step first"),
         (
             any(isinstance(value, Tensor) and not value.is_cuda for value in settings),
             "put a tensor lr or beta on the GPU",

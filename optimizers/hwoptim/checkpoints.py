@@ -1,12 +1,19 @@
 """What a checkpoint needs beyond torch's own saving and loading."""
 
+import sys
 from typing import Any
 
-from hwoptim import coded_state, options
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hwoptim import coded_state, codes, options
+from hwoptim.callers import frames_in
 from hwoptim.formats import INT8
+from hwoptim.rules import Rule
 
 Group = dict[str, Any]
 
+_DCP = "torch.distributed.checkpoint"
 _DTYPE_OPTIONS = ("state_dtype", "ns_dtype")
 _SPELT_DTYPES = {str(dtype): dtype for dtype in options.STATE_DTYPES}
 # Marks a saved group whose slots are not in the dtype that its options give, as when the model
@@ -18,6 +25,65 @@ def saved_group(group: Group, *, has_other_dtypes: bool) -> Group:
     """torch.distributed.checkpoint takes only tensors and plain values."""
     group = group | {name: str(group[name]) for name in _DTYPE_OPTIONS if group.get(name)}
     return group | {_AS_SAVED: True} if has_other_dtypes else group
+
+
+def marked(states: dict[Any, Any], *, counts_steps: bool) -> dict[Any, Any]:
+    """With `coded_state.marked` states, where torch would not otherwise miss their moments.
+
+    Its Adam does miss them, except through torch.distributed. A new optimizer's zeros are left
+    unmarked, as torch.distributed would ask the checkpoint that it loads into them for the marks.
+    """
+    if counts_steps and not any(frames_in(f"{_DCP}.state_dict", f"{_DCP}.state_dict_saver")):
+        return states
+    coded = {k: s for k, s in states.items() if isinstance(s, dict) and coded_state.coded_slots(s)}
+    every = (s[codes.keys_of(k).codes] for s in coded.values() for k in coded_state.coded_slots(s))
+    if not any(map(Tensor.any, every)):
+        return states
+    return states | {key: coded_state.marked(state) for key, state in coded.items()}
+
+
+class Template:
+    """What `state_dict` last gave out, which `dcp.load` may then fill in place.
+
+    With `allow_partial_load` that passes over moments which are saved in another form, and says
+    nothing. They then come back unwritten, in a group whose numbers have all been read anew.
+    """
+
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        self._numbers = list(map(_floats_in, checkpoint["param_groups"]))
+        self._versions = WeakIdKeyDictionary()
+        # Nothing else fills one, and most programs never import it.
+        states = checkpoint["state"].values() if _DCP in sys.modules else ()
+        for value in (v for own in states if isinstance(own, dict) for v in own.values()):
+            if isinstance(value, Tensor) and not value.is_inference():
+                self._versions[value] = _local(value)._version
+
+    def require_filled(self, index: int, group: Group, states: list[Group], rule: Rule) -> None:
+        given = self._numbers[index] if index < len(self._numbers) else {}
+        if not given or any(group.get(name) is number for name, number in given.items()):
+            return
+        keys = [key for slot in rule.slots for key in (slot.key, codes.keys_of(slot.key).codes)]
+        for state in states:
+            moments = [state[key] for key in keys if isinstance(state.get(key), Tensor)]
+            # Nor was its step count read if the checkpoint lacks the parameter.
+            is_saved = not (rule.counts_steps and self._is_unwritten(state.get("step")))
+            may_be_coded = moments and moments[0].numel() >= codes.SMALLEST_CODED
+            if is_saved and may_be_coded and all(map(self._is_unwritten, moments)):
+                raise ValueError(coded_state.OTHER_FORM)
+
+    def _is_unwritten(self, value: Any) -> bool:
+        is_ours = isinstance(value, Tensor) and value in self._versions and _local(value).numel()
+        return bool(is_ours) and self._versions[value] == _local(value)._version
+
+
+def _floats_in(group: Group) -> Group:
+    """Of those that any checkpoint of its class has."""
+    names = "lr", "weight_decay", "momentum", "eps"
+    return {name: group[name] for name in names if isinstance(group.get(name), float)}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def widened(checkpoint: dict[str, Any]) -> dict[str, Any]:

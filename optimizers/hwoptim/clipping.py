@@ -1,17 +1,21 @@
 """Clip by the norm of all gradients, without making the host wait for a GPU."""
 
-import inspect
-import sys
+import itertools
+import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hwoptim.callers import frames_in
 from hwoptim.kernels import Scalar
 
 # As in `torch.nn.utils.clip_grad_norm_`.
 _GUARD = 1e-6
+# Unlike devices add up in another order.
+_SAME_NORM = 1e-4
 
 
 class Shards(NamedTuple):
@@ -24,27 +28,54 @@ class Shards(NamedTuple):
 
 def shards_of_the_caller() -> Shards | None:
     """ZeroRedundancyOptimizer tells the optimizer that it builds nothing, so look up the stack."""
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
-    while zero and frame:
-        if frame.f_globals is vars(zero) and (wrapper := frame.f_locals.get("self")) is not None:
+    for frame in frames_in("torch.distributed.optim.zero_redundancy_optimizer"):
+        if (wrapper := frame.f_locals.get("self")) is not None:
             return Shards(wrapper.process_group, wrapper._default_device)
-        frame = frame.f_back
     return None
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    is_set_up = distributed.is_available() and distributed.is_initialized()
+    return is_set_up and distributed.get_world_size() > 1
 
 
 def require_whole_gradients(groups: Iterable[dict[str, Any]]) -> None:
     """The first FSDP passes shards off as ordinary tensors, and does not say who has the rest."""
-    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
-        return
     firsts = (param for group in groups for param in group["params"][:1])
-    if torch.distributed.get_world_size() > 1 and any(
-        hasattr(p, "_fsdp_flattened") for p in firsts
-    ):
+    if any(hasattr(p, "_fsdp_flattened") for p in firsts):
         raise RuntimeError(
             "max_grad_norm would see only this rank's shards of FullyShardedDataParallel: leave it "
             "out and call the model's clip_grad_norm_(), or shard with fully_shard"
         )
+
+
+class Agreement:
+    """Finds out whether the ranks see one norm. Where each holds a part of the model, they do not.
+
+    It goes through the ranks' store, as a collective would hang if some rank did not clip.
+    """
+
+    _numbers = itertools.count()
+    _key: str | None = None
+    is_shown = False
+
+    def check(self, norm: float) -> None:
+        # Ranks also agree on an overflow, and on the zeros with which state is made for a load.
+        if not 0 < norm < math.inf:
+            return
+        # The store outlives a restart.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        self._key = self._key or f"hwoptim/norm/{attempt}/{next(self._numbers)}"
+        store = torch.distributed.distributed_c10d._get_default_store()
+        first = float(store.compare_set(self._key, "", repr(norm)))
+        if not math.isclose(norm, first, rel_tol=_SAME_NORM):
+            raise RuntimeError(
+                f"max_grad_norm sees a norm of {norm:.6g} here and {first:.6g} on another rank, so "
+                "each has only its own gradients, as under DeepSpeed's ZeRO or in a pipeline: "
+                "leave it out, and use the stack's own clipping or clip_grad_norm_()"
+            )
+        self.is_shown = True
 
 
 def grad_squares(params: Iterable[Tensor], grad_scale: Scalar) -> Iterator[Tensor]:

@@ -12,6 +12,11 @@ from hwoptim.rules import RULES, Slot
 
 State = MutableMapping[str, Any]
 
+OTHER_FORM = (
+    "This checkpoint has its moments in another form than the optimizer, as when only one of them "
+    "has 8-bit state or is sharded, and so they were not loaded. Give dcp.load "
+    "planner=hwoptim.dcp.LoadPlanner(), and keys that are not flattened"
+)
 _SLOTS = {slot.key: slot for rule in RULES.values() for slot in rule.slots}
 
 
@@ -73,15 +78,23 @@ def _unpacked(number: int) -> tuple[int, ...] | None:
     return tuple(byte - 1 for byte in number.to_bytes(-(-number.bit_length() // 8))) or None
 
 
+def marked(state: State) -> dict[str, Any]:
+    """For a checkpoint: a number under the key of each slot that is coded.
+
+    It stops a reader that knows no codes, and would take a missing moment for a first step.
+    """
+    return dict.fromkeys(coded_slots(state), 0) | dict(state)
+
+
 def require_one_form(state: State) -> None:
     """Of a state that is being loaded. torch.distributed fills in keys from the new optimizer's."""
-    has_both = any(state.get(key) is not None for key in coded_slots(state))
-    if has_both or any(not isinstance(state[key], Tensor) for key in DTYPES.keys() & state.keys()):
-        raise ValueError(
-            "This checkpoint has its moments in another form than the optimizer's 8-bit state, "
-            "as when one of them is sharded, or its keys are flattened. Load it without "
-            "state_dtype='int8', and then set that in each group"
-        )
+    coded = coded_slots(state)
+    for key in coded:
+        if not isinstance(state.get(key), Tensor):
+            state.pop(key, None)
+    given = (state[key] for key in state.keys() & {*_SLOTS, *DTYPES} if state[key] is not None)
+    if state.keys() & coded or not all(isinstance(value, Tensor) for value in given):
+        raise ValueError(OTHER_FORM)
 
 
 def create_missing(state: State, param: Tensor, slots: Iterable[str]) -> None:

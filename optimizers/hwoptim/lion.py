@@ -49,7 +49,7 @@ class Lion(FusedOptimizer):
         capturable: bool = False,
         fused: bool | None = None,
         state_dtype: StateDtype = None,
-        weight_update: WeightUpdate = "nearest",
+        weight_update: WeightUpdate | None = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         offload: bool = False,

@@ -3,6 +3,10 @@
 Elements 2i and 2i + 1 of a tensor get the low and the high half of `mix(step_key + i)`. So no
 generator has state, and neither threads nor back ends can change the result. These functions work
 on Python's integers, on int64 tensors and under Numba.
+
+Row-wise Adagrad's function is given no step count. A row's key is `step_key(key, row, step)` with
+the bits of its new accumulator for `step`. Where the accumulator is too large to move, the update's
+`turn` and the entry's position are added, or the row would draw the same numbers for ever.
 """
 
 from typing import Any

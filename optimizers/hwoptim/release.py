@@ -1,15 +1,16 @@
 """Gradient release: step each parameter in the backward pass, and free its gradient at once."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from hwoptim import layout, shards
+from hwoptim import clipping, layout, released, shards
+from hwoptim.kernels import Scalar
 
 Group = dict[str, Any]
 # A group's index, and a place in that group.
@@ -35,104 +36,152 @@ class Hooks:
     def __init__(self) -> None:
         # By the place and the `id` of each parameter that has a hook.
         self._handles: dict[tuple[_Place, int], RemovableHandle] = {}
-        self._stepped: set[_Place] = set()
-        weakref.finalize(self, _remove, self._handles)
+        self._watched: list[tuple[_Place, int, bool]] = []
+        # Since the last `step()`: the parameters that have moved, and their groups' settings.
+        self._stepped: dict[_Place, Tensor] = {}
+        self._settings: dict[int, list[_Setting]] = {}
+        weakref.finalize(self, _remove, self._handles, self._stepped)
 
     @property
     def are_set(self) -> bool:
         return bool(self._handles)
 
-    def watch(
-        self,
-        groups: Sequence[Group],
-        option: Callable[[Group, str], Any],
-        step_one: Callable[[int, int], None],
-    ) -> None:
-        """Bring the hooks up to date with the groups. The two functions are the optimizer's."""
+    def watch(self, optimizer: Any) -> None:
+        """Bring the hooks up to date with its groups."""
+        groups, option = optimizer.param_groups, optimizer._option
         wanted = {
             (index, place): param
             for index, group in enumerate(groups)
             if option(group, "release_gradients")
             for place, param in enumerate(group["params"])
-            if param.requires_grad
         }
         refuse_conflicts(groups, option)
-        if len(set(wanted.values())) < len(wanted):
-            raise ValueError("release_gradients steps a parameter once: list each once")
-        plain = (p for p in wanted.values() if not shards.is_sharded(p) and p.numel())
-        spans = [(p.data_ptr(), p.data_ptr() + layout.extent(p)) for p in plain if p.data_ptr()]
-        if layout.overlapping(spans).any():
-            raise ValueError(
-                "release_gradients would change a weight that another parameter still needs, as "
-                "they share memory: tie them as one Parameter, or turn it off"
-            )
+        watched = [(where, id(param), param.requires_grad) for where, param in wanted.items()]
+        if watched == self._watched:
+            return
+        _require_apart([param for param in wanted.values() if param.requires_grad])
         # This may run inside a hook, so those that stay are left untouched.
-        keyed = {(where, id(param)): param for where, param in wanted.items()}
+        keyed = {(where, id(p)): p for where, p in wanted.items() if _can_train(p)}
         for key in self._handles.keys() - keyed.keys():
             self._handles.pop(key).remove()
         for key in keyed.keys() - self._handles.keys():
-            _drop_other_optimizers_hooks(keyed[key])
-            hook = partial(_release, weakref.ref(self), weakref.WeakMethod(step_one), key[0])
-            self._handles[key] = keyed[key].register_post_accumulate_grad_hook(hook)
+            take_over([param := keyed[key]])
+            hook = partial(_release, weakref.ref(optimizer), key[0])
+            # A frozen parameter gets its hook now, for when it thaws.
+            trains, param.requires_grad = param.requires_grad, True
+            self._handles[key] = param.register_post_accumulate_grad_hook(hook)
+            param.requires_grad = trains
+        self._watched = watched
 
-    def begin(self, where: _Place, param: Tensor) -> None:
-        """Raise if a step with the gradient that has just arrived would be wrong."""
+    def release(self, where: _Place, param: Any, optimizer: Any) -> None:
+        """Step by the gradient that has just arrived, or raise if that would be wrong."""
         if where in self._stepped:
-            raise RuntimeError(
-                "With release_gradients a parameter got a second gradient before step(), but "
-                "gradients cannot be accumulated: call step() after each backward(), checkpoint "
-                "with use_reentrant=False, or turn release_gradients off"
-            )
+            raise RuntimeError(released.ACCUMULATED)
         if torch.is_grad_enabled():
             raise RuntimeError("release_gradients frees what create_graph=True keeps: drop one")
-        if _has_other_ranks() and not shards.is_sharded(param):
+        if clipping.has_other_ranks() and not shards.is_sharded(param):
             raise RuntimeError(
                 "release_gradients would step before DistributedDataParallel or the like averages "
                 "the gradients, and the ranks would drift apart: use fully_shard, or turn it off"
             )
-        self._stepped.add(where)
+        shards.await_gradient(param)
+        optimizer._step_one(*where)
+        self._stepped[where], (index, _) = param, where
+        if index not in self._settings:
+            self._settings[index] = list(map(_Setting, optimizer._numbers_of(index)))
+        param.grad = released.FreedGradient.of(param.grad)
+        if type(param) is nn.Parameter and torch._C._current_graph_task_id() >= 0:
+            param.__class__ = released.SteppedParameter
+            torch.autograd.Variable._execution_engine.queue_callback(partial(_unmark, param))
 
-    def end_step(self, *, is_scaled: bool) -> None:
-        if self._stepped:
-            self._stepped.clear()
-            if is_scaled:
-                # Nothing in a backward pass tells that its loss was scaled.
+    def end_step(self, numbers_of: Callable[[int], Sequence[Scalar]], *, is_scaled: bool) -> None:
+        """Raise if the loop has asked for another step than the one that was taken."""
+        if not self._stepped:
+            return
+        is_untouched = all(type(p.grad) is released.FreedGradient for p in self._stepped.values())
+        settings, self._settings = self._settings, {}
+        _clear(self._stepped)
+        if is_scaled:
+            raise RuntimeError(released.SCALED)
+        if not is_untouched:
+            raise RuntimeError(
+                "With release_gradients, backward() has already stepped by gradients that were "
+                "then dropped or replaced: call zero_grad() after step(), or turn it off"
+            )
+        for index, used in settings.items():
+            if not all(map(_Setting.equals, used, numbers_of(index))):
                 raise RuntimeError(
-                    "release_gradients cannot go with GradScaler, and backward() has already "
-                    "stepped by scaled gradients: start again in bf16 or fp32, or turn it off"
+                    "With release_gradients, backward() has already stepped at the rate and the "
+                    "settings that it found: change them before backward() or after step(), or "
+                    "turn it off"
                 )
 
 
-def _release(
-    hooks: Callable[[], Any], method: Callable[[], Any], where: _Place, param: Any
-) -> None:
-    if (step_one := method()) is None or param.grad is None:
+class _Setting:
+    """A number as a step used it. A tensor is compared only if it changed, as a GPU would wait."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = self._copy = value
+        if isinstance(value, Tensor):
+            self._copy, self._version = value.clone(), value._version
+
+    def equals(self, value: Any) -> bool:
+        is_same = value is self._value
+        if is_same and isinstance(value, Tensor):
+            is_same = value._version == self._version
+        return is_same or bool(value == self._copy)
+
+
+def take_over(params: Iterable[Tensor]) -> None:
+    """Drop an older optimizer's hooks. A schedule, say, may keep it alive, and it would step."""
+    for hooks in filter(None, (param._post_accumulate_grad_hooks for param in params)):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _release]:
+            del hooks[key]
+
+
+@torch.compiler.disable
+def _release(owner: Callable[[], Any], where: _Place, param: Any) -> None:
+    if (optimizer := owner()) is None or param.grad is None:
         return
-    optimizer, (index, place) = step_one.__self__, where
-    groups = optimizer.param_groups
+    groups, (index, place) = optimizer.param_groups, where
     # Groups may be edited at any time. Then the gradient is left to `step()`, which catches up.
     is_in_place = index < len(groups) and place < len(groups[index]["params"])
     if not (is_in_place and groups[index]["params"][place] is param):
         return
     if optimizer._option(groups[index], "release_gradients"):
-        hooks().begin(where, param)
-        step_one(index, place)
-        param.grad = None
+        optimizer._release.release(where, param, optimizer)
 
 
-def _drop_other_optimizers_hooks(param: Tensor) -> None:
-    """An optimizer that was replaced may await the garbage collector, and would step first."""
-    hooks = param._post_accumulate_grad_hooks or {}
-    for key in [key for key, hook in hooks.items() if getattr(hook, "func", None) is _release]:
-        del hooks[key]
+def _can_train(param: Tensor) -> bool:
+    is_real = param.is_floating_point() or param.is_complex()
+    return param.requires_grad or (is_real and not param.is_inference())
 
 
-def _has_other_ranks() -> bool:
-    distributed = torch.distributed
-    is_set_up = distributed.is_available() and distributed.is_initialized()
-    return is_set_up and distributed.get_world_size() > 1
+def _require_apart(params: list[Tensor]) -> None:
+    if len(set(params)) < len(params):
+        raise ValueError("release_gradients steps a parameter once: list each once")
+    plain = (p for p in params if not shards.is_sharded(p) and p.numel() and p.data_ptr())
+    if layout.overlapping(list(map(layout.span, plain))).any():
+        raise ValueError(
+            "release_gradients would change a weight that another parameter still needs, as "
+            "they share memory: tie them as one Parameter, or turn it off"
+        )
 
 
-def _remove(handles: dict[Any, RemovableHandle]) -> None:
+def _unmark(param: Tensor) -> None:
+    if type(param) is released.SteppedParameter:
+        param.__class__ = nn.Parameter
+
+
+def _clear(stepped: dict[_Place, Tensor]) -> None:
+    for param in stepped.values():
+        _unmark(param)
+        if type(param.grad) is released.FreedGradient:
+            param.grad = None
+    stepped.clear()
+
+
+def _remove(handles: dict[Any, RemovableHandle], stepped: dict[_Place, Tensor]) -> None:
+    _clear(stepped)
     for handle in handles.values():
         handle.remove()

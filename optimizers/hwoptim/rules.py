@@ -3,7 +3,7 @@
 An element-wise rule is a module of its name in each of `cpu`, `cuda`, `plain` and `reference`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from hwoptim.formats import FORMATS, INT8
@@ -84,7 +84,7 @@ RULES = {
             (Slot("momentum_buffer", "first moment"),),
             (
                 *("lr", "weight_decay", "momentum", "nesterov"),
-                *("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn", "ns_dtype"),
+                *("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn", "ns_dtype", "stacked"),
             ),
             in_torch=True,
             counts_steps=False,
@@ -124,3 +124,11 @@ LOW_BITS = {
 WeightUpdate = Literal["nearest", "stochastic", "kahan", "master", "master24"]
 # Those that draw random numbers.
 STOCHASTIC = ("stochastic", "master24")
+
+
+def may_be_stacked(shape: Sequence[int]) -> bool:
+    """For Muon: whether it could be a stack of matrices, and so is not surely a convolution.
+
+    No expert has a side of three or less, and no kernel of two dimensions is 64 by 64.
+    """
+    return len(shape) > 2 and min(shape[-2:]) > (3 if len(shape) == 3 else 63)

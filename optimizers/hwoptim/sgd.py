@@ -18,8 +18,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
 
     Without momentum it keeps no b, and steps by g. The arguments that torch lacks are those of
     `hwoptim.AdamW`. Clipping applies to the gradient before the decay joins it. Only stochastic
-    rounding, which "master24" and "int8" use too, adds a "step" to the state, and only with it does
-    a CUDA graph need `capturable=True`.
+    rounding, which 16-bit weights get by default and "int8" always, adds a "step" to the state.
 
     Example:
         >>> weight = torch.ones(2, requires_grad=True)
@@ -51,7 +50,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         fused: bool | None = None,
         capturable: bool = False,
         state_dtype: StateDtype = None,
-        weight_update: WeightUpdate = "nearest",
+        weight_update: WeightUpdate | None = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         offload: bool = False,

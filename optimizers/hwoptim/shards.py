@@ -56,6 +56,12 @@ def own_part(full: Tensor, whole: Any) -> Tensor:
     return spread.to_local()
 
 
+def await_gradient(param: Any) -> None:
+    """Under CPUOffloadPolicy, torch 2.11 calls hooks while their stream still copies it here."""
+    if is_sharded(param) and param._local_tensor.device.type != param.device_mesh.device_type:
+        torch.get_device_module(param.device_mesh.device_type).current_stream().synchronize()
+
+
 def saved(state: Any) -> Any:
     """One parameter's state, for a checkpoint that any number of ranks can load.
 
@@ -74,6 +80,17 @@ def saved(state: Any) -> Any:
         key: state.get(key) if key in state else spread_like(wholes[0], value)
         for key, value in local.items()
     }
+
+
+def loaded(state: dict[str, Any], param: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """One parameter's state from a checkpoint, with what was saved whole cut into its shards."""
+    if not is_sharded(param) or any(is_sharded(state.get(key)) for key in coded_state.DTYPES):
+        return state
+    state = coded_state.widened(state)
+    for key in keys:
+        if type(value := state.get(key)) is Tensor and value.shape == param.shape:
+            state[key] = spread_like(param, own_part(value, param))
+    return state
 
 
 def plan_for(kind: Any, spec: StateSpec, group: GroupTensors, *, unscale: bool) -> Any:
@@ -98,6 +115,10 @@ class ShardedPlan:
     @property
     def backends(self) -> set[str]:
         return {name for part in self._parts for name in part.plan.backends}
+
+    @property
+    def has_prepared_state(self) -> bool:
+        return any(part.plan.has_prepared_state for part in self._parts)
 
     def can_be_captured(self, group: GroupTensors) -> bool:
         parts = self._parts

@@ -13,7 +13,7 @@ from hwoptim import coded_state, codes, layout
 from hwoptim.formats import FORMATS, INT8
 from hwoptim.kernels import GroupTensors
 from hwoptim.options import StateDtype
-from hwoptim.rules import LOW_BITS, STOCHASTIC, Rule
+from hwoptim.rules import LOW_BITS, Rule
 
 _HOST = torch.device("cpu")
 _LOW_BITS_FORMATS = dict(LOW_BITS.values())
@@ -29,7 +29,7 @@ class Fp16Warning:
             self.given = True
             warnings.warn(
                 "Optimizer state in fp16 underflows for small gradients, and training can diverge "
-                "without a NaN. Pass state_dtype=torch.float32.",
+                "without a NaN. Leave state_dtype out, or pass state_dtype=torch.float32.",
                 stacklevel=2,
             )
 
@@ -40,9 +40,11 @@ class StateSpec:
 
     rule: Rule
     slots: tuple[str, ...]
-    # None for the parameter's.
+    # None leaves it to `dtype_of`.
     dtype: StateDtype
     weight_update: str
+    # Whether "step" is in the state, and so in a checkpoint.
+    saves_count: bool
     offload: bool
     capturable: bool
     fp16_warning: Fp16Warning
@@ -62,18 +64,21 @@ class StateSpec:
         wanted = self.dtype == INT8.name and bool(self.slots) and not hasattr(param, "to_local")
         return wanted and whole.numel() >= codes.SMALLEST_CODED and not param.is_complex()
 
-    @property
-    def saves_count(self) -> bool:
-        """Stochastic rounding draws by the step count, so a resumed run needs it too."""
-        return self.rule.counts_steps or self.weight_update in STOCHASTIC or self.dtype == INT8.name
+    def _safe_dtype(self, param: Tensor) -> torch.dtype:
+        """fp16 moments underflow, and bf16 ones decay only if they are rounded stochastically.
+
+        AMSGrad's maximum would collect that rounding's noise.
+        """
+        is_noisy = self.weight_update == "stochastic" and "max_exp_avg_sq" not in self.slots
+        if param.dtype == torch.bfloat16 and is_noisy and self.dtype is None:
+            return param.dtype
+        return torch.promote_types(param.dtype, torch.float32)
 
     def dtype_of(self, key: str, param: Tensor) -> torch.dtype:
         if key in coded_state.DTYPES:
             return coded_state.DTYPES[key]
         if key not in _LOW_BITS_FORMATS:
-            wide = torch.promote_types(param.dtype, torch.float32)
-            usual = wide if self.offload or self.dtype == INT8.name else param.dtype
-            dtype = self.dtype if isinstance(self.dtype, torch.dtype) else usual
+            dtype = self.dtype if isinstance(self.dtype, torch.dtype) else self._safe_dtype(param)
         elif (name := _LOW_BITS_FORMATS[key]) == INT8.name:
             return torch.int8
         elif name:
@@ -133,9 +138,13 @@ class StateSpec:
                 # torch makes a slot from a sparse gradient as sparse as that.
                 state[key] = state[key].to_dense()
             layout.require_match(key, state[key], param, device)
-            if key in _LOW_BITS_FORMATS and state[key].dtype != dtype:
-                # The model has been cast, and the old dtype may not hold its new values.
+            if state[key].dtype == dtype:
+                continue
+            # The model has been cast, or the options have changed.
+            if key in _LOW_BITS_FORMATS:
                 state[key] = state[key].to(dtype)
+            elif self.dtype is None and layout.is_narrow(state[key]):
+                state[key] = state[key].to(torch.promote_types(state[key].dtype, dtype))
 
 
 def _prepare_step(state: MutableMapping[str, Any], device: torch.device) -> None:

@@ -9,6 +9,27 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 
 class SteppingOptimizer(torch.optim.Optimizer):
+    _told_to_unscale: bool | None = None
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If so, GradScaler leaves the unscaling and the skip to `step`.
+
+        Trainers then refuse to clip, or miss a skipped step, so it is off as in torch unless it is
+        asked for or needed: GradScaler itself refuses to unscale fp16 gradients.
+        """
+        if self._told_to_unscale is not None:
+            return self._told_to_unscale
+        params = (param for group in self.param_groups for param in group["params"])
+        return self._asks_to_unscale() or any(map(_has_fp16_gradients, params))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self._told_to_unscale = value
+
+    def _asks_to_unscale(self) -> bool:
+        return False
+
     def _step_groups(self) -> None:
         raise NotImplementedError
 
@@ -51,3 +72,11 @@ class SteppingOptimizer(torch.optim.Optimizer):
             return (observed if is_observed else step)(self, *args, **kwargs)
 
         return wrapper
+
+
+def _has_fp16_gradients(param: torch.Tensor) -> bool:
+    if param.dtype != torch.float16:
+        return False
+    if param.grad is not None:
+        return param.grad.dtype == torch.float16
+    return param.requires_grad and param.grad_dtype in (torch.float16, None)

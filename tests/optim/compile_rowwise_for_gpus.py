@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from hwoptim.cuda import rowwise
 from hwoptim.rowwise.update import RowUpdate
 from hwsuites.embedding import probe_cuda
+from hwsuites.floats import DTYPES
 
 
 def instructions(function, signature, constants, architecture):
@@ -31,10 +32,12 @@ found = {}
 for architecture in (80, 90):
     tables = ("fp32", 72, 0.0), ("fp16", 24, 0.1), ("bf16", 128, 0.1)
     for (dtype, width, decay), summed in itertools.product(tables, (False, True)):
-        table, state = torch.empty(2, width), torch.empty(2)
+        table, state = torch.empty(2, width, dtype=DTYPES[dtype]), torch.empty(2)
         counter = state if decay and not summed else None
-        update = RowUpdate(table, state, None, table, 0.1, 0.1, decay, 0, summed, counter)
-        kinds = f"*{dtype} *fp32 *{dtype} *fp64 *i32 *i64 i32 fp32 fp32 fp32 fp32".split()
+        update = RowUpdate(
+            table, state, None, table, 0.1, 0.1, decay, 0, summed, counter, noise_key=0
+        )
+        kinds = f"*{dtype} *fp32 *{dtype} *fp64 *i32 *i64 i32 fp32 fp32 fp32 fp32 i32 i32".split()
         signature = dict(zip(rowwise.update_rows.arg_names, kinds, strict=False))
         found[f"sm_{architecture} {dtype} {summed}"] = instructions(
             rowwise.update_rows, signature, rowwise.constants(update), architecture

@@ -6,12 +6,15 @@ import pytest
 import torch
 
 from hwoptim import backends
+from hwoptim.released import FreedGradient
 from hwsuites import floats
 
 DTYPES = list(floats.DTYPES.values())
 
 # Large enough for decay, eps and bias correction each to show in a 16-bit weight.
 SENSITIVE = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 2.0}
+
+NEAREST = {"weight_update": "nearest"}
 
 
 def parameter(*shape, dtype=torch.float32, device="cpu"):
@@ -61,6 +64,12 @@ def assert_states_close(found, wanted, **tolerances):
     # Our step counts live beside their parameters, and torch's may be on the host.
     states = found.state_dict()["state"], wanted.state_dict()["state"]
     torch.testing.assert_close(*states, check_device=False, **tolerances)
+
+
+def is_freed(param):
+    """Whether it has had a gradient in this step, and that is gone."""
+    assert param.grad is not None
+    return isinstance(param.grad, FreedGradient)
 
 
 def _copy(tensor):

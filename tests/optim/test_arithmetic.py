@@ -9,6 +9,7 @@ from hwoptim import AdamW
 from hwoptim.reference import exact_step
 from tests.optim.helpers import (
     DTYPES,
+    NEAREST,
     SENSITIVE,
     assert_same,
     assert_states_close,
@@ -106,7 +107,7 @@ def test_every_16_bit_value_rounds_as_torch_does(backend, device, dtype, state_d
         param = param[~(param.abs() < torch.finfo(torch.bfloat16).smallest_normal)]
     wanted = (param.float() * decay).to(dtype)
     param.grad = torch.zeros_like(param)
-    optimizer = AdamW([param], lr=1, eps=1, state_dtype=state_dtype)
+    optimizer = AdamW([param], lr=1, eps=1, state_dtype=state_dtype or dtype, **NEAREST)
     optimizer.param_groups[0]["weight_decay"] = 1 - decay
     optimizer.step()
     assert_same(param, wanted)
@@ -119,7 +120,7 @@ def test_body_and_tail_move_alike(device, dtype):
     start = params[0].clone()
     for param in params:
         param.grad = torch.full_like(param, 0.11)
-    optimizer = AdamW(params, **SENSITIVE)
+    optimizer = AdamW(params, **SENSITIVE, **NEAREST, state_dtype=dtype)
     optimizer.step()
     optimizer.step()
     assert torch.cat(params).unique().tolist() == params[0].tolist() != start.tolist()

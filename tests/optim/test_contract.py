@@ -18,6 +18,7 @@ from hwoptim.reference import codes, exact_step
 from hwoptim.rules import LOW_BITS, RULES
 from tests.optim.helpers import (
     DTYPES,
+    NEAREST,
     assert_same,
     assert_states_close,
     copy_gradients,
@@ -90,7 +91,9 @@ def assert_steps_as_float64(subject, param, optimizer, state_dtype=None, **optio
 def test_each_value_is_float64_rounded_once(backend, device, subject, dtype, state_dtype):
     maximize = bool(state_dtype or subject.changes)
     param = parameter(1100, dtype=dtype, device=device)
-    optimizer = subject.ours([param], state_dtype=state_dtype, maximize=maximize)
+    optimizer = subject.ours(
+        [param], state_dtype=state_dtype or dtype, maximize=maximize, **NEAREST
+    )
     assert_steps_as_float64(subject, param, optimizer, state_dtype, maximize=maximize)
     names = {"portable": "numba (python-threads)", "cuda": "triton", "plain": "plain torch"}
     (used,) = backends_used(optimizer)

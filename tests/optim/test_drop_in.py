@@ -78,6 +78,8 @@ def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping, fused
         (torch.float32, {"fused": True}, True),
         (torch.float32, {"max_grad_norm": 100.0}, True),
         (torch.float16, {}, True),
+        (torch.bfloat16, {}, False),
+        (torch.bfloat16, {"weight_update": "nearest"}, False),
     ],
 )
 def test_unscaling_is_inside_the_step_only_if_asked_or_needed(
@@ -190,7 +192,7 @@ def test_bad_options_are_refused_in_defaults_and_in_groups(options, message):
         AdamW([{"params": [parameter(1)], **options}])
 
 
-@pytest.mark.parametrize(("state_dtype", "count"), [(None, 1), (torch.float32, 0)])
+@pytest.mark.parametrize(("state_dtype", "count"), [(torch.float16, 1), (None, 0)])
 def test_fp16_state_warns_once(state_dtype, count):
     params = [parameter(3, dtype=torch.float16) for _ in range(2)]
     optimizer = AdamW(params, state_dtype=state_dtype)

@@ -14,6 +14,7 @@ from hwoptim import AdamW, Lion
 from hwoptim.base import backends_used
 from tests.optim.helpers import (
     DTYPES,
+    NEAREST,
     SENSITIVE,
     assert_same,
     copy_gradients,
@@ -41,7 +42,7 @@ def test_a_view_equals_its_contiguous_copy_and_nothing_else_is_written(device, v
     wanted, param = base.clone(), view(base)
     param.grad = torch.randn(param.shape, dtype=dtype, device=device)
     (copy,) = twins([param])
-    optimizers = AdamW([param], **SENSITIVE), AdamW([copy], **SENSITIVE)
+    optimizers = [AdamW([p], **SENSITIVE, **NEAREST, state_dtype=dtype) for p in (param, copy)]
     for optimizer in optimizers * 2:
         optimizer.step()
     view(wanted).copy_(copy.detach())
@@ -69,7 +70,7 @@ def test_a_random_mix_equals_each_tensor_alone(device, seed):
     sizes = [rng.choice([0, 1, rng.randrange(200), rng.randrange(20_000)]) for _ in range(12)]
     together = [parameter(size, dtype=rng.choice(DTYPES), device=device) for size in sizes]
     alone = twins(together)
-    optimizers = [AdamW(params, **SENSITIVE) for params in (together, *([p] for p in alone))]
+    optimizers = [AdamW(own, **SENSITIVE, **NEAREST) for own in (together, *([p] for p in alone))]
     for _ in range(3):
         new_gradients(together)
         rng.choice(together).grad = None
@@ -109,7 +110,7 @@ def test_fp32_gradients_of_bf16_weights(device):
     wide = param.detach().float()
     param.grad, param.grad_dtype = None, torch.float32
     param.grad = wide.grad = torch.randn_like(wide)
-    AdamW([param], state_dtype=torch.float32, **SENSITIVE).step()
+    AdamW([param], **SENSITIVE, **NEAREST).step()
     AdamW([wide], **SENSITIVE).step()
     assert_same(param.detach(), wide.bfloat16())
 

@@ -208,7 +208,7 @@ def test_small_and_complex_tensors_and_a_group_that_opts_out_keep_wide_state():
     optimizer.step()
     tensors = (filter(torch.is_tensor, optimizer.state[p].values()) for p in params)
     held = [sum(t.nbytes for t in own if t.dim()) for own in tensors]
-    assert held == [3 * 4096 + 256, 9 * 4095, 5 * 4096, 2 * 4096 + 256, 16 * 4096]
+    assert held == [3 * 4096 + 256, 9 * 4095, 9 * 4096, 2 * 4096 + 256, 16 * 4096]
     assert "plain torch" not in backends_used(optimizer)
 
 
@@ -377,5 +377,5 @@ def test_moments_beside_another_optimizers_codes_are_refused():
     _, optimizer = _stepped_convolution(torch.contiguous_format)
     mixed = optimizer.state_dict()
     mixed["state"] = {0: mixed["state"][0] | optimizer.torch_state_dict()["state"][0]}
-    with pytest.raises(ValueError, match="Load it without state_dtype='int8'"):
+    with pytest.raises(ValueError, match="in another form"):
         optimizer.load_state_dict(mixed)

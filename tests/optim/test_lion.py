@@ -5,7 +5,7 @@ import torch
 
 from hwoptim import Lion
 from hwoptim.reference import exact_step
-from tests.optim.helpers import DTYPES, assert_same, parameter, twins
+from tests.optim.helpers import DTYPES, NEAREST, assert_same, parameter, twins
 
 SENSITIVE = {"lr": 0.05, "betas": (0.6, 0.9), "weight_decay": 2.0}
 
@@ -33,7 +33,7 @@ def test_zero_and_nan_move_nothing_in_the_body_and_in_the_tail(device, dtype, gr
     params = [torch.ones(n, dtype=dtype, device=device) for n in (1, 7, 8, 9, 64, 65, 1025)]
     for param in params:
         param.grad = torch.full_like(param, grad)
-    optimizer = Lion(params, lr=0.25)
+    optimizer = Lion(params, lr=0.25, state_dtype=dtype, **NEAREST)
     optimizer.step()
     assert torch.cat(params).unique().tolist() == [weight]
     means = torch.cat([state["exp_avg"] for state in optimizer.state.values()])

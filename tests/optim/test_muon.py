@@ -207,8 +207,8 @@ def test_8_bit_momentum_follows_fp32s_in_any_layout(device):
     params.append(torch.randn(64, 140, device=device)[:, ::2])
     start, copies = twins(params), twins(params)
     options = {"lr": 0.1, "weight_decay": 0, "ns_dtype": torch.float32}
-    optimizer = hwoptim.Muon(params, state_dtype="int8", **options)
-    take_steps(3, optimizer, hwoptim.Muon(copies, **options))
+    optimizer = hwoptim.Muon([{"params": params, "stacked": False}], state_dtype="int8", **options)
+    take_steps(3, optimizer, hwoptim.Muon([{"params": copies, "stacked": False}], **options))
     for param, wide, old in zip(params, copies, start, strict=True):
         assert "momentum_buffer" not in optimizer.state[param]
         assert 1e-3 < distance((param - old).detach(), (wide - old).detach()) < 0.05

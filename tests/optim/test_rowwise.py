@@ -14,7 +14,7 @@ from hwoptim.cpu import row_sort
 from hwoptim.reference.rowwise import rowwise_adagrad_step
 from hwoptim.rowwise import backends, function, optimizer
 from hwoptim.rowwise.update import RowUpdate
-from tests.optim.helpers import assert_same, choose_backend
+from tests.optim.helpers import NEAREST, assert_same, choose_backend
 from tests.processes import CHECKOUT, environment, python
 
 PLAIN = {"lr": 0.1, "eps": 0.1}
@@ -109,11 +109,11 @@ def test_16_bit_rows_are_rounded_to_nearest_at_each_occurrence(device, dtype):
     single = cloned([weight, state])
     for entry in zip(indices.split(1), grad.split(1), strict=True):
         exact, exact_state = rowwise_adagrad_step(*single, *entry, **PLAIN)
-        rowwise_adagrad_(*single, *entry, **PLAIN)
+        rowwise_adagrad_(*single, *entry, **PLAIN, **NEAREST)
         error = (single[0].cpu() - exact).abs() - (exact.to(dtype) - exact).abs()
         assert error.max() < 1e-6
         assert_near(single[1:], [exact_state])
-    rowwise_adagrad_(weight, state, indices, grad, **PLAIN)
+    rowwise_adagrad_(weight, state, indices, grad, **PLAIN, **NEAREST)
     torch.testing.assert_close([weight, state], single, rtol=1e-6, atol=0)
 
 

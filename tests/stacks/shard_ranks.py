@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 import hwoptim
 from hwoptim import codes, shards
 from hwoptim.base import backends_used
-from tests.optim.helpers import assert_same
+from tests.optim.helpers import assert_same, is_freed
 from tests.test_docs import example_under
 
 RANK, RANKS = int(sys.argv[1]), int(sys.argv[2])
@@ -217,7 +217,7 @@ def train(model, optimizer):
     for seed in range(3):
         inputs = torch.randn(2, 90, generator=torch.Generator().manual_seed(RANKS * seed + RANK))
         model(inputs).square().mean().backward()
-        is_released = all(param.grad is None for param in model.parameters())
+        is_released = all(map(is_freed, model.parameters()))
         assert is_released == optimizer.defaults.get("release_gradients", False)
         optimizer.step()
         optimizer.zero_grad()

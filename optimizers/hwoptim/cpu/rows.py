@@ -15,11 +15,13 @@ from numba.extending import intrinsic
 
 from hwoptim.cpu.lanes import INT32, broadcast, llvm_function, pick
 from hwoptim.cpu.memory import CACHE_LINE, emit_prefetch
-from hwoptim.cpu.rounding import from_bfloat16, to_bfloat16, to_float16
+from hwoptim.cpu.rounding import from_bfloat16, hash_elements, to_bfloat16, to_float16
 from hwoptim.cpu.storage import STORED_AS
 
 _BLOCK = 32
 _LANES = 8
+# Stochastic rounding works on whole registers.
+_FEWEST_RANDOM_LANES = 16
 # Beyond these, the hardware has seen a stream and follows it.
 _MOST_PREFETCHED_BYTES = 1024
 
@@ -40,12 +42,20 @@ class _Span:
             return from_bfloat16(builder, value)
         return builder.fpext(value, self._vector(_FLOAT)) if dtype == "float16" else value
 
-    def store(self, value: ir.Value, row: ir.Value, dtype: str = "float32") -> None:
-        """Rounds to nearest, with ties to even."""
-        if dtype != "float32":
-            narrow = to_bfloat16 if dtype == "bfloat16" else to_float16
-            value = narrow(self._builder, value, None)
-        self._builder.store(value, self._pointer(row, dtype), align=1)
+    def store(
+        self, value: ir.Value, row: ir.Value, dtype: str = "float32", key: ir.Value | None = None
+    ) -> None:
+        """Rounds stochastically if the row has a key, and else to nearest, with ties to even."""
+        builder, narrow = self._builder, to_bfloat16 if dtype == "bfloat16" else to_float16
+        if key is not None:
+            lanes = list(range(max(self.lanes, _FEWEST_RANDOM_LANES)))
+            noise = hash_elements(builder, key, self._first, len(lanes))
+            rounded = narrow(builder, _pick(builder, value, lanes), noise)
+            stored = ir.VectorType(STORED_AS[dtype], len(lanes))
+            value = _pick(builder, builder.bitcast(rounded, stored), lanes[: self.lanes])
+        elif dtype != "float32":
+            value = narrow(builder, value, None)
+        builder.store(value, self._pointer(row, dtype), align=1)
 
     def add_product(self, addend: ir.Value, factor: ir.Value, value: ir.Value) -> ir.Value:
         """`addend + factor * value` for a scalar factor, with one rounding where there is FMA."""
@@ -128,20 +138,22 @@ def add_row(_typing: Any, _buffer: Any, _factor: Any, _address: Any, dtype: Any,
 
 @intrinsic(prefer_literal=True)
 def add_to_row(
-    _typing: Any, _address: Any, _factor: Any, _buffer: Any, dtype: Any, width: Any
+    _typing: Any, _address: Any, _factor: Any, _buffer: Any, dtype: Any, width: Any, key: Any
 ) -> Any:
-    """row += factor * buffer"""
+    """row += factor * buffer, rounded stochastically unless `key` is None."""
+    draws = key != types.none
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, args: Any) -> None:
         row, factor, buffer = args[:3]
 
         def add(span: _Span) -> None:
             value = span.add_product(span.load(row, dtype.literal_value), factor, span.load(buffer))
-            span.store(value, row, dtype.literal_value)
+            span.store(value, row, dtype.literal_value, args[5] if draws else None)
 
         _across(builder, width, add)
 
-    return types.void(types.int64, types.float32, _BUFFER, dtype, width), emit
+    key = types.int64 if draws else key
+    return types.void(types.int64, types.float32, _BUFFER, dtype, width, key), emit
 
 
 @intrinsic(prefer_literal=True)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from hwoptim.cpu import row_sort
 from hwoptim.cpu.compiling import compile_callback, converts_fp16
+from hwoptim.cpu.elements import step_key
 from hwoptim.cpu.memory import address_of, fetch_and_add, pointer_to, prefetch
 from hwoptim.cpu.rows import add_row, add_to_row, prefetch_row, read_row, row_buffer, sum_of_squares
 from hwoptim.cpu.threads import run_on_threads, threading_layer
@@ -32,8 +33,8 @@ _STRETCHES_PER_THREAD = 4
 
 # A job is an array of these int64 fields. Pitches are in bytes; from _KEYS on they are addresses.
 _CURSOR, _COUNT, _STRETCH, _POSITION_BITS, _AHEAD = range(5)
-_WEIGHT_PITCH, _STATE_PITCH, _GRAD_PITCH = range(5, 8)
-_KEYS, _SCALARS, _WEIGHT, _STATE, _GRAD, _COUNTER = range(8, 14)
+_NOISE_KEY, _TURN, _WEIGHT_PITCH, _STATE_PITCH, _GRAD_PITCH = range(5, 10)
+_KEYS, _SCALARS, _WEIGHT, _STATE, _GRAD, _COUNTER = range(10, 16)
 
 
 class _Variant(NamedTuple):
@@ -44,6 +45,7 @@ class _Variant(NamedTuple):
     counter_as: str
     decays: bool
     sums_duplicates: bool
+    is_stochastic: bool
 
 
 def can_run(update: RowUpdate) -> bool:
@@ -67,6 +69,7 @@ def prepare(update: RowUpdate) -> Prepared:
         "" if update.counter is None else dtype_name(update.counter),
         decays=update.weight_decay != 0,
         sums_duplicates=update.sums_duplicates,
+        is_stochastic=update.is_stochastic,
     )
     launch = partial(_launch, _compiled(variant).address, update, keys)
     return Prepared(f"numba ({threading_layer()})", launch)
@@ -86,6 +89,8 @@ def _launch(kernel: int, update: RowUpdate, keys: NDArray[np.int64]) -> None:
             min(-(-count // stretches), _LONGEST_STRETCH),
             row_sort.position_bits(count),
             min(update.prefetch, count),
+            update.noise_key or 0,
+            update.turn,
             *(tensor.stride(0) * tensor.itemsize for tensor in tensors),
             address_of(keys),
             address_of(scalars),
@@ -104,7 +109,7 @@ def _compiled(variant: _Variant) -> Any:
 
 def _specialise(variant: _Variant) -> Callable[..., None]:
     """The kernel for one variant. It closes over plain values only, so Numba can cache it."""
-    width, weight_as, grad_as, counter_as, decays, sums_duplicates = variant
+    width, weight_as, grad_as, counter_as, decays, sums_duplicates, is_stochastic = variant
     weight_bytes, grad_bytes = (width * getattr(torch, d).itemsize for d in (weight_as, grad_as))
     counted, counter_type = bool(counter_as), getattr(numba, counter_as or "float64")
     counter_bytes = counter_type.bitwidth // 8
@@ -116,7 +121,7 @@ def _specialise(variant: _Variant) -> Callable[..., None]:
         grad_pitch, positions = job[_GRAD_PITCH], (1 << bits) - 1
         keys, scalars = pointer_to(int64, job[_KEYS]), pointer_to(float32, job[_SCALARS])
         lr, eps, decay, decay_at_one = scalars[0], scalars[1], scalars[2], scalars[3]
-        g = row_buffer(width)
+        noise_key, turn, g = job[_NOISE_KEY], job[_TURN], row_buffer(width)
 
         while True:
             first = fetch_and_add(job, stretch)
@@ -154,7 +159,14 @@ def _specialise(variant: _Variant) -> Callable[..., None]:
                     seen = float32(pointer_to(counter_type, counter)[row] if counted else 0)
                     add_row(g, decay_at_one / seen if seen > 0 else decay, w, weight_as, width)
                 total = h[0] + sum_of_squares(g, width) * float32(1 / width)
-                h[0] = total
-                add_to_row(w, -lr / (math.sqrt(total) + eps), g, weight_as, width)
+                is_stalled, h[0] = total == h[0], total
+                factor = -lr / (math.sqrt(total) + eps)
+                if is_stochastic:
+                    step = int64(np.float32(total).view(np.int32))
+                    if is_stalled:
+                        step += turn if sums_duplicates else turn + (keys[i] & positions)
+                    add_to_row(w, factor, g, weight_as, width, step_key(noise_key, row, step))
+                else:
+                    add_to_row(w, factor, g, weight_as, width, None)
 
     return rowwise_adagrad

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hwoptim.cuda.rounding import mix, noise_at, round_stochastically
 from hwoptim.cuda.tiles import divide, rounded, sqrt
 from hwoptim.fallback import launches
 from hwoptim.rowwise.update import Prepared, RowUpdate, assert_in_range, require_in_range
@@ -30,19 +31,25 @@ def _stepped(
     h: tl.tensor,
     g: tl.tensor,
     factors: tl.tuple,
+    turn: tl.tensor,
     WIDTH: tl.constexpr,
     DTYPE: tl.constexpr,
     DECAYS: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
 ) -> tl.tuple:
-    lr, eps, decay, in_row = factors
+    lr, eps, decay, column, row_key = factors
     if DECAYS:
         g = tl.fma(decay[:, None], w, g)
-    h += tl.sum(tl.where(in_row, g * g, 0.0), axis=1) * (1.0 / WIDTH)
-    step_size = divide(tl.zeros_like(h) - lr, sqrt(h) + eps)
-    return rounded(tl.fma(step_size[:, None], g, w), DTYPE).to(tl.float32), h
+    total = h + tl.sum(tl.where(column < WIDTH, g * g, 0.0), axis=1) * (1.0 / WIDTH)
+    step_size = divide(tl.zeros_like(h) - lr, sqrt(total) + eps)
+    w = tl.fma(step_size[:, None], g, w)
+    if STOCHASTIC:
+        step = total.to(tl.uint32, bitcast=True) + tl.where(total == h, turn, 0).to(tl.uint32)
+        w = round_stochastically(w, DTYPE, noise_at(mix(row_key + step)[:, None], column))
+    return rounded(w, DTYPE).to(tl.float32), total
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "noise_key", "turn"])
 def update_rows(
     weight: tl.tensor,
     state: tl.tensor,
@@ -55,6 +62,8 @@ def update_rows(
     eps: tl.tensor,
     weight_decay: tl.tensor,
     decay_at_one: tl.tensor,
+    noise_key: tl.tensor,
+    turn: tl.tensor,
     WEIGHT_STRIDE: tl.constexpr,
     STATE_STRIDE: tl.constexpr,
     GRAD_STRIDE: tl.constexpr,
@@ -64,6 +73,7 @@ def update_rows(
     DECAYS: tl.constexpr,
     COUNTED: tl.constexpr,
     SUMS_DUPLICATES: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
 ) -> None:
     """`rows` is sorted, and `positions` says where in `grad` each of its entries is."""
     entry = tl.program_id(0).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
@@ -80,7 +90,8 @@ def update_rows(
     if COUNTED:
         seen = tl.load(counter + row, begins, 0).to(tl.float32)
         decay = tl.where(seen > 0, divide(tl.zeros_like(h) + decay_at_one, seen), decay)
-    factors = lr, eps, decay, in_row
+    factors = lr, eps, decay, column, mix((row + noise_key).to(tl.uint32))
+    DTYPE: tl.constexpr = weight.dtype.element_ty
 
     total = tl.zeros_like(w)
     live = begins
@@ -91,16 +102,18 @@ def update_rows(
         if SUMS_DUPLICATES:
             total += g
         else:
-            new_w, new_h = _stepped(w, h, g, factors, WIDTH, weight.dtype.element_ty, DECAYS)
+            new_w, new_h = _stepped(
+                w, h, g, factors, turn + position, WIDTH, DTYPE, DECAYS, STOCHASTIC
+            )
             w, h = tl.where(live[:, None], new_w, w), tl.where(live, new_h, h)
         entry += 1
         live &= tl.load(rows + entry, live & (entry < count), -1) == row
     if SUMS_DUPLICATES:
-        w, h = _stepped(w, h, total, factors, WIDTH, weight.dtype.element_ty, DECAYS)
+        w, h = _stepped(w, h, total, factors, turn, WIDTH, DTYPE, DECAYS, STOCHASTIC)
 
     # Several warps read each accumulator, and one of them writes it.
     tl.debug_barrier()
-    tl.store(w_at, w.to(weight.dtype.element_ty), begins[:, None] & in_row)
+    tl.store(w_at, w.to(DTYPE), begins[:, None] & in_row)
     tl.store(h_at, h, begins)
 
 
@@ -118,6 +131,7 @@ def constants(update: RowUpdate) -> dict[str, Any]:
         "DECAYS": update.weight_decay != 0,
         "COUNTED": update.counter is not None,
         "SUMS_DUPLICATES": update.sums_duplicates,
+        "STOCHASTIC": update.is_stochastic,
     }
 
 
@@ -165,6 +179,8 @@ def _launch(update: RowUpdate, rows: Tensor, positions: Tensor) -> None:
             update.eps,
             update.weight_decay,
             update.weight_decay * update.counter_halflife,
+            # Signed, as Triton would compile anew for a number that needs more than an int32.
+            *((word ^ 1 << 31) - (1 << 31) for word in (update.noise_key or 0, update.turn)),
             **known,
             num_warps=WARPS,
         )

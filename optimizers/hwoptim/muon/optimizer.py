@@ -10,7 +10,7 @@ from hwoptim import options
 from hwoptim.base import FusedOptimizer, Group
 from hwoptim.muon.plan import SCALES, MuonPlan, PlainMuonPlan
 from hwoptim.plan import PlainPlan
-from hwoptim.rules import RULES, Rule, WeightUpdate
+from hwoptim.rules import RULES, Rule, WeightUpdate, may_be_stacked
 from hwoptim.state import StateSpec
 
 _NS_DTYPES = (*options.DTYPES, "auto")
@@ -28,15 +28,17 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         X = a * X + (b * A + c * A @ A) @ X          `ns_steps` times, with A = X @ X.T
         w = w * (1 - lr * weight_decay) - lr * scale * X
 
-    A tensor of more than two dimensions, such as a convolution's weight, is the matrix of its
-    first dimension by all the others. `adjust_lr_fn` gives the scale from that matrix's shape.
-    The arguments that torch lacks are those of `hwoptim.AdamW`, and these, per group too:
+    `adjust_lr_fn` gives the scale from each matrix's shape. The arguments that torch lacks are
+    those of `hwoptim.AdamW`, and these, of which the last two are for a group:
 
     Args:
         ns_dtype: the dtype of the products. "auto" is bf16 where the device multiplies it in
             hardware, fp16 on older GPUs, and otherwise fp32.
         use_muon: False in a group has AdamW step it, with that group's `lr`, `weight_decay`,
             `betas` and `eps`. That is for embeddings, the output layer, biases and gains.
+        stacked: how to take a tensor of more than two dimensions. With True its last two hold a
+            matrix, such as an expert, that is stepped alone. With False it is a convolution: the
+            matrix of its first dimension by all the others. It is needed where a shape fits both.
 
     Example:
         >>> layer = torch.nn.Linear(2, 2)
@@ -55,6 +57,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     _own_defaults = FusedOptimizer._own_defaults | {
         "ns_dtype": torch.bfloat16,
         "use_muon": True,
+        "stacked": None,
         "maximize": False,
         "capturable": False,
         "fused": None,
@@ -77,7 +80,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         capturable: bool = False,
         fused: bool | None = None,
         state_dtype: options.StateDtype = None,
-        weight_update: WeightUpdate = "nearest",
+        weight_update: WeightUpdate | None = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         release_gradients: bool = False,
@@ -122,11 +125,9 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
                 raise ValueError(f"Invalid betas {betas}: give two numbers from 0 to under 1")
             return
-        given["ns_dtype"] = self._option(group, "ns_dtype")
-        for name, choices in (("ns_dtype", _NS_DTYPES), ("adjust_lr_fn", tuple(SCALES))):
-            if given[name] not in choices:
-                listed = ", ".join(map(repr, choices))
-                raise ValueError(f"Invalid {name} {given[name]!r}: use one of {listed}")
+        options.require_choice("ns_dtype", self._option(group, "ns_dtype"), _NS_DTYPES)
+        options.require_choice("adjust_lr_fn", given["adjust_lr_fn"], tuple(SCALES))
+        options.require_choice("stacked", self._option(group, "stacked"), (None, True, False))
         if type(steps := given["ns_steps"]) is not int or not 0 <= steps <= _MOST_NS_STEPS:
             raise ValueError(f"Invalid ns_steps {steps!r}: use a whole number up to 99")
         if len(given["ns_coefficients"]) != 3:
@@ -141,9 +142,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                     f"Muon steps real matrices, not {list(param.shape)} {param.dtype}: put such "
                     'parameters in a group with "use_muon": False, which AdamW steps'
                 )
+            if self._option(group, "stacked") is None and may_be_stacked(param.shape):
+                raise ValueError(
+                    f"A parameter of shape {list(param.shape)} may be a stack of matrices or a "
+                    'convolution. Give its group "stacked": True for a stack, such as experts, or '
+                    '"stacked": False for a convolution'
+                )
 
     def _settings(self, group: Group) -> Group:
         if self._option(group, "use_muon"):
-            return group | {"ns_dtype": self._option(group, "ns_dtype")}
+            return group | {name: self._option(group, name) for name in ("ns_dtype", "stacked")}
         beta1, beta2 = group["betas"]
         return group | {"beta1": beta1, "beta2": beta2, "huggingface": False, "correct_bias": True}

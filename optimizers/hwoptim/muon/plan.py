@@ -55,6 +55,13 @@ class _Settings(NamedTuple):
     ns_steps: int
     adjust_lr_fn: str | None
     ns_dtype: torch.dtype | str
+    stacked: bool | None
+
+    def matrices_in(self, shape: torch.Size) -> tuple[int, int, int]:
+        """How many a parameter holds, and their rows and columns."""
+        if self.stacked:
+            return shape[:-2].numel(), shape[-2], shape[-1]
+        return 1, shape[0], shape[1:].numel()
 
     def of_first_pass(self) -> tuple[Scalar, ...]:
         factor = self.grad_factor * (1 - self.momentum)
@@ -62,7 +69,8 @@ class _Settings(NamedTuple):
         return *common, -1.0, self.momentum, 0.0, 0.0, self.nesterov
 
     def of_second_pass(self, shape: torch.Size) -> tuple[Scalar, ...]:
-        scale = SCALES[self.adjust_lr_fn](shape[0], max(1, shape[1:].numel()))
+        _, rows, columns = self.matrices_in(shape)
+        scale = SCALES[self.adjust_lr_fn](rows, max(1, columns))
         return self.found_inf, 1.0, self.noise_key, scale, self.lr, 0.0, 0.0, self.weight_decay, 0.0
 
 
@@ -89,19 +97,23 @@ class _Batch:
         blends = scratch.take("blends", (len(due), param.numel()), dtype, param.device).zero_()
 
         self._pass(_FIRST, group, due, blends, settings.of_first_pass())
-        rows, columns = param.shape[0], param.shape[1:].numel()
-        if whole is param and self._strides[0] in (1, columns):
-            # The iteration commutes with transposing and with reordering columns, so where the
-            # first dimension lies outermost or innermost, memory can be taken as it is.
-            sides = (rows, columns) if self._strides[0] == columns else (columns, rows)
-            updates = orthogonalise(blends.view(len(due), *sides), *iteration)
+        count, rows, columns = settings.matrices_in(whole.shape)
+        # The iteration commutes with transposing and with reordering columns, so where the rows
+        # lie outermost or innermost in each matrix, memory can be taken as it is.
+        if settings.stacked and param.ndim > 2:
+            pitch, is_flat = self._strides[-2], self._strides[-2:] in ((columns, 1), (1, rows))
+        else:
+            pitch, is_flat = self._strides[0], self._strides[0] in (1, columns)
+        if whole is param and is_flat:
+            sides = (rows, columns) if pitch == columns else (columns, rows)
+            updates = orthogonalise(blends.view(len(due) * count, *sides), *iteration)
         else:
             updates = torch.empty_like(blends, dtype=products)
             pairs = self._laid_out(blends, param), self._laid_out(updates, param)
             for blend, update in zip(*pairs, strict=True):
                 full = blend if whole is param else shards.gathered(blend, whole)
-                matrix = full.flatten(1)[None].to(normalised_in).contiguous()
-                found = orthogonalise(matrix, *iteration).view(full.shape)
+                matrices = full.reshape(count, rows, columns).to(normalised_in).contiguous()
+                found = orthogonalise(matrices, *iteration).view(full.shape)
                 update.copy_(found if whole is param else shards.own_part(found, whole))
         self._pass(_SECOND, group, due, updates, settings.of_second_pass(whole.shape))
 

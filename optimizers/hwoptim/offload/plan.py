@@ -16,6 +16,8 @@ from hwoptim.state import StateSpec
 class OffloadPlan:
     """It has the methods of `hwoptim.plan.Plan`."""
 
+    has_prepared_state = True
+
     def __init__(self, spec: StateSpec, group: GroupTensors, *, unscale: bool) -> None:
         self.spec, self.unscale, self.size = spec, unscale, len(group.params)
         self._scan = Scan(group)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from hwoptim import layout
 from hwoptim.formats import format_of
@@ -22,7 +23,10 @@ def noise_like(param: Any, key: Any) -> Tensor:
         )
         return noise
     index = torch.arange(param.numel(), device=param.device)
-    index = index.as_strided(param.shape, layout.dense_strides(param))
+    return noise_at(key, index.as_strided(param.shape, layout.dense_strides(param)))
+
+
+def noise_at(key: Any, index: Tensor) -> Tensor:
     pairs: Tensor = mix(key + (index >> 1))
     return (pairs >> 16 * (index & 1) & 0xFFFF).int()
 
@@ -32,6 +36,14 @@ def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Te
     if not format_of(dtype).is_narrow:
         return value
     value = value.float()
+    rounded = _by_its_bits(value.detach(), dtype, noise)
+    if value.requires_grad or forward_ad._current_level >= 0:
+        # As a cast does, it passes the derivative on.
+        return rounded + torch.where(value.isfinite(), value - value.detach(), 0.0)
+    return rounded
+
+
+def _by_its_bits(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     bits = value.view(torch.int32)
     if dtype == torch.bfloat16:
         return torch.where(value.isnan(), value, (bits + noise & ~0xFFFF).view(torch.float32))

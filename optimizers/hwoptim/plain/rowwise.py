@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hwoptim.noise import step_key
+from hwoptim.plain.rounding import noise_at, round_stochastically
 from hwoptim.rowwise.update import Prepared, RowUpdate, require_in_range
 
 
@@ -20,14 +22,13 @@ def _apply(update: RowUpdate) -> None:
     if not grad.numel():
         return
     if indices is None:
-        new_weight, new_state = _stepped(update, weight, state, grad, update.counter)
+        new_weight, new_state = _stepped(update, None, grad)
         weight.copy_(new_weight)
         state.copy_(new_state)
         return
 
-    def step(rows: Tensor, values: Tensor) -> None:
-        counts = None if update.counter is None else update.counter[rows]
-        weight[rows], state[rows] = _stepped(update, weight[rows], state[rows], values, counts)
+    def step(rows: Tensor, values: Tensor, positions: Tensor | int = 0) -> None:
+        weight[rows], state[rows] = _stepped(update, rows, values, positions)
 
     rows, positions = indices.long().sort(stable=True)
     distinct, repeats = rows.unique_consecutive(return_counts=True)
@@ -35,7 +36,7 @@ def _apply(update: RowUpdate) -> None:
     for slots, entries in _rounds(repeats):
         values = grad[positions[entries]].to(state.dtype)
         if not update.sums_duplicates:
-            step(distinct[slots], values)
+            step(distinct[slots], values, positions[entries])
         elif sums is None:
             sums = values
         else:
@@ -54,8 +55,12 @@ def _rounds(repeats: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _stepped(
-    update: RowUpdate, weight: Tensor, state: Tensor, grad: Tensor, counts: Tensor | None
+    update: RowUpdate, rows: Tensor | None, grad: Tensor, positions: Tensor | int = 0
 ) -> tuple[Tensor, Tensor]:
+    """The new weights and accumulators of these rows, or of all."""
+    weight, state, counts = update.weight, update.state, update.counter
+    if rows is not None:
+        weight, state, counts = weight[rows], state[rows], None if counts is None else counts[rows]
     w, g = weight.to(state.dtype), grad.to(state.dtype)
     if counts is not None:
         counts = counts.to(state.dtype)
@@ -63,6 +68,15 @@ def _stepped(
         g = g + (update.weight_decay * frequency).unsqueeze(1) * w
     elif update.weight_decay:
         g = g + update.weight_decay * w
-    state = state + (g * g).mean(1)
-    step_size = update.lr / (state.sqrt() + update.eps)
-    return (w - step_size.unsqueeze(1) * g).to(weight.dtype), state
+    total = state + (g * g).mean(1)
+    w = w - (update.lr / (total.sqrt() + update.eps)).unsqueeze(1) * g
+    if update.is_stochastic:
+        step = total.view(torch.int32).long() + (total == state) * (update.turn + positions)
+        keys = step_key(update.noise_key, _numbered(state, 0) if rows is None else rows, step)
+        w = round_stochastically(w, weight.dtype, noise_at(keys.unsqueeze(1), _numbered(w, 1)))
+    return w.to(weight.dtype), total
+
+
+def _numbered(tensor: Tensor, dim: int) -> Tensor:
+    """Each element's index along a dimension. Unlike `arange`, it is sharded as the tensor is."""
+    return torch.ones_like(tensor, dtype=torch.int64).cumsum(dim) - 1

@@ -6,11 +6,10 @@ import operator
 import torch
 from torch import Tensor
 
-from hwoptim import layout
-from hwoptim.formats import FORMATS
+from hwoptim import layout, noise, options
 from hwoptim.rowwise.update import RowUpdate
 
-_FLOATS = tuple(getattr(torch, each.torch_name) for each in FORMATS.values())
+_FLOATS = options.DTYPES
 _INTEGERS = (torch.int32, torch.int64)
 _COUNTERS = (torch.float64, torch.float32, *_INTEGERS)
 
@@ -28,6 +27,12 @@ def prefetch_distance(value: int) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise ValueError(f"Invalid prefetch {value!r}: give a number of rows, or 0 for none")
     return operator.index(value)
+
+
+def noise_key(weight_update: object, seed: object) -> int | None:
+    options.require_choice("weight_update", weight_update, ("nearest", "stochastic", None))
+    key = noise.group_key(options.checked_seed(seed), 0)
+    return None if weight_update == "nearest" else key
 
 
 def accumulator_dtype(weight: Tensor) -> torch.dtype:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from hwoptim.noise import mix
 from hwoptim.rowwise.backends import prepare
-from hwoptim.rowwise.checks import non_negative, prefetch_distance
-from hwoptim.rowwise.update import DEFAULT_PREFETCH, RowUpdate
+from hwoptim.rowwise.checks import noise_key, non_negative, prefetch_distance
+from hwoptim.rowwise.update import DEFAULT_PREFETCH, Rounding, RowUpdate
 
 
 @torch.compiler.disable
@@ -22,6 +23,8 @@ def rowwise_adagrad_(
     counter_halflife: float | None = None,
     prefetch: int = DEFAULT_PREFETCH,
     check_indices: bool = True,
+    weight_update: Rounding = None,
+    seed: int | None = None,
 ) -> None:
     """Update the rows that `indices` names, and their accumulators, in place.
 
@@ -45,6 +48,9 @@ def rowwise_adagrad_(
         prefetch: how many indices ahead a CPU starts to fetch rows, or 0 for not at all.
         check_indices: on a GPU, raising that IndexError makes the host wait. With False the kernel
             is only queued, and a bad index is a device-side assertion, as in torch's own indexing.
+        weight_update: "stochastic", the default, rounds a 16-bit row at random and without bias.
+            "nearest" loses the updates that are too small for it.
+        seed: of stochastic rounding. None is the same as 0, so that replicas stay equal.
 
     Example:
         >>> weight, state = torch.ones(3, 2), torch.zeros(3)
@@ -71,6 +77,9 @@ def rowwise_adagrad_(
         counter=counter,
         counter_halflife=non_negative("counter_halflife", counter_halflife or 0.0),
         check_indices=bool(check_indices),
+        noise_key=noise_key(weight_update, seed),
+        # Each call counts as a write to the accumulators.
+        turn=mix(state._version) if isinstance(state, Tensor) and not state.is_inference() else 0,
     )
     with torch.no_grad():
         prepare(update).apply()

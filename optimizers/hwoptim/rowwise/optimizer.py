@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from hwoptim.noise import mix
 from hwoptim.rowwise.backends import prepare
-from hwoptim.rowwise.checks import accumulator_dtype, non_negative, prefetch_distance
-from hwoptim.rowwise.update import DEFAULT_PREFETCH, RowUpdate
+from hwoptim.rowwise.checks import accumulator_dtype, noise_key, non_negative, prefetch_distance
+from hwoptim.rowwise.update import DEFAULT_PREFETCH, Rounding, RowUpdate
 from hwoptim.stepping import SteppingOptimizer
 
 Group = dict[str, Any]
 # Each parameter's table and state in one step, which a parameter that is listed twice must share.
 _Begun = dict[Tensor, tuple[Tensor, Group]]
-_OPTIONS = ("lr", "eps", "weight_decay", "prefetch", "check_indices")
+_OPTIONS = ("lr", "eps", "weight_decay", "prefetch", "check_indices", "weight_update", "seed")
 
 
 class RowwiseAdagrad(SteppingOptimizer):
@@ -34,7 +35,7 @@ class RowwiseAdagrad(SteppingOptimizer):
 
     Args:
         prefetch: how many entries ahead a CPU starts to fetch rows, or 0 for not at all.
-        check_indices: as for `rowwise_adagrad_`.
+        check_indices, weight_update, seed: as for `rowwise_adagrad_`.
 
     Example:
         >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=True)
@@ -56,11 +57,14 @@ class RowwiseAdagrad(SteppingOptimizer):
         *,
         prefetch: int = DEFAULT_PREFETCH,
         check_indices: bool = True,
+        weight_update: Rounding = None,
+        seed: int | None = None,
     ) -> None:
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "prefetch": prefetch}
-        if not check_indices:
-            # Only then, because torch.distributed.checkpoint asks a checkpoint for every key.
-            defaults["check_indices"] = False
+        # Only those that are set, because torch.distributed.checkpoint asks for every key.
+        check = None if check_indices else False
+        own: Group = {"check_indices": check, "weight_update": weight_update, "seed": seed}
+        defaults |= {name: value for name, value in own.items() if value is not None}
         _checked_options(defaults)
         super().__init__(params, defaults)
 
@@ -70,6 +74,8 @@ class RowwiseAdagrad(SteppingOptimizer):
         super().add_param_group(param_group)
 
     def _step_groups(self) -> None:
+        if getattr(self, "found_inf", None):
+            return
         # All are checked before any moves, so that an error leaves the model as it was.
         begun: _Begun = {}
         updates = [
@@ -96,9 +102,12 @@ class RowwiseAdagrad(SteppingOptimizer):
             # torch.distributed.checkpoint takes such a step only to make the state exist. It must
             # leave no trace of the decay, as it leaves none in torch's Adagrad.
             return partial(self.state[param].update, state)
-        prepared = prepare(
-            RowUpdate(table, state["sum"], indices, values, sums_duplicates=True, **options)
-        )
+        if (grad_scale := getattr(self, "grad_scale", None)) is not None:
+            values = values.to(accumulator_dtype(values), copy=True).div_(float(grad_scale))
+        update = RowUpdate(table, state["sum"], indices, values, sums_duplicates=True, **options)
+        if update.is_stochastic:
+            update = update._replace(turn=mix(int(state["step"])))
+        prepared = prepare(update)
 
         def apply() -> None:
             prepared.apply()
@@ -150,6 +159,7 @@ def _checked_options(group: Group) -> Group:
     return numbers | {
         "prefetch": prefetch_distance(group["prefetch"]),
         "check_indices": bool(group.get("check_indices", True)),
+        "noise_key": noise_key(group.get("weight_update"), group.get("seed")),
     }
 
 

@@ -1,12 +1,13 @@
 """What a back end is asked to do to one table."""
 
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 DEFAULT_PREFETCH = 16
+Rounding = Literal["stochastic", "nearest"] | None
 
 
 class RowUpdate(NamedTuple):
@@ -26,6 +27,13 @@ class RowUpdate(NamedTuple):
     counter_halflife: float = 0.0
     # Whether a bad index must be an IndexError even where that takes a wait for the device.
     check_indices: bool = True
+    # Of `hwoptim.noise`. Without a key, a 16-bit row is rounded to nearest.
+    noise_key: int | None = None
+    turn: int = 0
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.noise_key is not None and self.weight.itemsize < 4
 
 
 class Prepared(NamedTuple):

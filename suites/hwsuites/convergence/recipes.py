@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from hwoptim import codes
-from hwoptim.formats import FORMATS
+from hwoptim.formats import FORMATS, INT8
 from hwoptim.rules import LOW_BITS, RULES, STOCHASTIC, Rule
 from hwsuites import eight_bit
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU
@@ -155,7 +155,7 @@ class Configuration:
         if self._has_eps:
             options["eps"] = self.eps
         options |= SETTINGS[self.optimizer].training
-        if self.parts.weight_update != "nearest":
+        if self.is_ours and FORMATS[self.parts.weights].is_narrow:
             options["weight_update"] = self.parts.weight_update
         draws = self.parts.weight_update in STOCHASTIC or self.parts.int8_state
         if draws and self.is_ours:
@@ -166,6 +166,17 @@ class Configuration:
         if self.impl == RELEASING:
             options["release_gradients"] = True
         return options if self.is_muon else options | TORCH_FLAGS.get(self.impl, {})
+
+    @property
+    def state_format(self) -> str | None:
+        """hwoptim's `state_dtype`, where the recipe sets it. A pure recipe is torch's, bit for bit."""
+        parts = self.parts
+        if not self.is_ours or is_for_embeddings(self.optimizer):
+            return None
+        if parts.int8_state or parts.fp32_state:
+            return INT8.name if parts.int8_state else "fp32"
+        is_pure = parts.weight_update == "nearest" and FORMATS[parts.weights].is_narrow
+        return parts.weights if is_pure else None
 
     @property
     def _has_eps(self) -> bool:

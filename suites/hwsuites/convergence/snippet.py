@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from hwbench.device_kinds import DeviceKind
-from hwoptim.formats import FORMATS, INT8
+from hwoptim.formats import FORMATS
 from hwsuites import eight_bit
 from hwsuites.convergence.recipes import (
     FIRST_LOSS_SCALE,
@@ -138,10 +138,8 @@ def _set_up(
             options.pop("eps", None)
     if loop.weight_decay is not None:
         options["weight_decay"] = repr(loop.weight_decay)
-    if parts.fp32_state:
-        options["state_dtype"] = _DTYPES["fp32"]
-    elif parts.int8_state and configuration.is_ours:
-        options["state_dtype"] = repr(INT8.name)
+    if state := configuration.state_format:
+        options["state_dtype"] = _DTYPES.get(state, repr(state))
     if loop.max_grad_norm and configuration.clips_in_the_step and not for_trainer:
         options["max_grad_norm"] = repr(loop.max_grad_norm)
     options |= named.arguments if named else {}

@@ -13,7 +13,7 @@ import hwoptim
 from hwbench.accelerators import accelerator_of
 from hwbench.planning.progress import tell_progress
 from hwbench.running.switches import current_switches, seed_generators, switched_to
-from hwoptim.formats import FORMATS, INT8
+from hwoptim.formats import FORMATS
 from hwsuites import eight_bit
 from hwsuites.convergence.autocast import cudas_autocast_rules
 from hwsuites.convergence.batches import Batch
@@ -115,10 +115,8 @@ class Trainer:
     def _new_optimizer(self) -> Any:
         configuration, workload = self.configuration, self.task.workload
         options = configuration.options
-        if configuration.parts.fp32_state:
-            options["state_dtype"] = torch.float32
-        elif configuration.parts.int8_state and configuration.is_ours:
-            options["state_dtype"] = INT8.name
+        if state := configuration.state_format:
+            options["state_dtype"] = DTYPES.get(state, state)
         if workload.weight_decay is not None:
             options["weight_decay"] = workload.weight_decay
         if workload.max_grad_norm and configuration.clips_in_the_step:

@@ -65,8 +65,11 @@ def torch_sparse(case: Case, table: Table, options: Options) -> Update:
 
 def _speed_options(case: Case) -> Options:
     accelerator = accelerator_of(case.device)
-    # A GPU still checks the indices. Waiting for the outcome would be timed with the update.
-    options: Options = {} if accelerator.is_host else {"check_indices": False}
+    # As the peers round.
+    options: Options = {"weight_update": "nearest"}
+    if not accelerator.is_host:
+        # A GPU still checks the indices. Waiting for the outcome would be timed with the update.
+        options["check_indices"] = False
     if case["prefetch"] != "default":
         if not accelerator.has_software_prefetch:
             raise NotImplementedError("software prefetch is for CPUs")

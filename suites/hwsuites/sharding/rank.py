@@ -58,7 +58,9 @@ class Rank:
         if impl == "torch-fused":
             optimizer = torch.optim.AdamW(params, fused=True, **_OPTIONS)
         else:
-            optimizer = hwoptim.AdamW(params, **_OPTIONS)
+            optimizer = hwoptim.AdamW(
+                params, **_OPTIONS, weight_update="nearest", state_dtype=params[0].dtype
+            )
         self._optimizers[impl] = optimizer
 
         def step(which: int) -> None:
