@@ -1,4 +1,4 @@
-"""Fused drop-ins for `torch.optim`. The names in `__all__` are the whole public interface.
+"""Fused drop-ins for `torch.optim`. `__all__` and `hwoptim.dcp` are the whole public interface.
 
 Each is imported when it is first asked for, so the tables here can be read without torch.
 """

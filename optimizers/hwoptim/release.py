@@ -170,7 +170,7 @@ def _require_apart(params: list[Tensor]) -> None:
 
 def _unmark(param: Tensor) -> None:
     if type(param) is released.SteppedParameter:
-        param.__class__ = nn.Parameter
+        param.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 def _clear(stepped: dict[_Place, Tensor]) -> None:

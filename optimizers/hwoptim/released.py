@@ -49,7 +49,7 @@ class FreedGradient(Tensor):
         values = grad.coalesce().values() if grad.is_sparse else grad
         return cls(grad, torch.linalg.vector_norm(values))
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a gradient of shape {list(self.shape)} that release_gradients has freed>"
 
     @classmethod

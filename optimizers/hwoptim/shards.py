@@ -42,6 +42,12 @@ def spread_like(whole: Any, local: Tensor) -> Tensor:
     return spread
 
 
+def local_like(whole: Any, tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, when it is cut as `whole` is."""
+    local: Tensor = tensor.redistribute(placements=whole.placements).to_local()
+    return local
+
+
 def gathered(local: Tensor, whole: Any) -> Tensor:
     spread: Any = spread_like(whole, local.to(whole.device_mesh.device_type).contiguous())
     full: Tensor = spread.full_tensor()

@@ -102,8 +102,12 @@ class StateSpec:
         layout.require_match("parameter", param, param, param.device)
         layout.require_match("gradient", param.grad, param, param.device)
         low_bits = self._low_bits if self.offload or layout.is_narrow(param) else []
-        if low_bits and self.weight_update == "master24" and param.is_complex():
-            raise RuntimeError("master24 is for real weights: give complex ones another group")
+        if low_bits and self.weight_update == "master24":
+            if param.is_complex():
+                raise RuntimeError("master24 is for real weights: give complex ones another group")
+            # torch 2.13 shifts a DTensor's bits wrongly. Shards come here as ordinary tensors.
+            if hasattr(param, "to_local"):
+                raise RuntimeError("master24 cannot step a partial or differentiable DTensor")
         # As in torch, a parameter that needs no state gets no entry.
         state = group.state[param] if self.slots or low_bits else group.state.get(param, {})
         is_coded = self.is_coded(param, group.whole(index))

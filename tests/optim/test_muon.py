@@ -297,3 +297,31 @@ def test_a_sparse_gradient_is_refused():
     param.grad = param.grad.to_sparse()
     with pytest.raises(RuntimeError, match="sparse gradients"):
         hwoptim.Muon([param]).step()
+
+
+@pytest.mark.parametrize(
+    "laid_out",
+    [
+        lambda t: t,
+        lambda t: t.mT.contiguous().mT,
+        lambda t: t.permute(1, 0, 2).contiguous().permute(1, 0, 2),
+    ],
+)
+def test_each_expert_of_a_stack_is_stepped_alone(device, laid_out):
+    stack = laid_out(torch.randn(3, 24, 10, device=device))
+    stack.grad = laid_out(
+        torch.randn_like(stack) * torch.tensor([1, 10, 100], device=device)[:, None, None]
+    )
+    settings = {"lr": 0.1, "weight_decay": 0.1}
+    wanted = [
+        exact_step("muon", w, g, [0 * w], 1, **settings)[0]
+        for w, g in zip(stack.cpu(), stack.grad.cpu(), strict=True)
+    ]
+    hwoptim.Muon([{"params": [stack], "stacked": True}], ns_dtype=torch.float32, **settings).step()
+    torch.testing.assert_close(stack.cpu().double(), torch.stack(wanted), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(8, 32, 16), (16, 8, 5), (2, 4, 64, 64)])
+def test_a_shape_that_may_be_a_stack_or_a_convolution_must_be_named(shape):
+    with pytest.raises(ValueError, match='Give its group "stacked": True for a stack'):
+        hwoptim.Muon([parameter(*shape)])

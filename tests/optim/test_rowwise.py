@@ -373,3 +373,54 @@ def test_the_triton_kernels_compile_to_128_bit_accesses_and_exact_arithmetic(tmp
         assert re.search(r"ld\.global\.v4\.b32", text), name
         assert re.search(r"st\.global\.v4\.b32", text), name
         assert not re.search(r"(div|sqrt)\.(approx|full)|cvt\.rz\.b?f16", text), name
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("form", ["function", "class"])
+@pytest.mark.parametrize("accumulated", [1.0, 2.0**26], ids=["moving", "stalled"])
+def test_by_default_16_bit_rows_keep_small_updates(device, dtype, form, accumulated):
+    """Each is a sixteenth of a last place. The larger accumulator no longer moves."""
+    weight, grad = torch.full((2, 40, 23), 1.5, dtype=dtype, device=device)
+    state, indices = torch.full((40,), accumulated, device=device), torch.arange(40, device=device)
+    last_place, steps = torch.finfo(dtype).eps, 16
+    options = {"lr": last_place / 16 * accumulated**0.5, "eps": 0}
+    grad = torch.full_like(grad, 2**-6 if accumulated == 1 else 1)
+    options["lr"] /= float(grad[0, 0])
+    stepper = optimizer_for(weight, state, indices, grad, **options)
+    for _ in range(steps):
+        if form == "class":
+            stepper.step()
+        else:
+            rowwise_adagrad_(weight, state, indices, grad, **options)
+    moved = (1.5 - weight.float()) / last_place
+    # Independent draws make it binomial. The same draw each time would give a variance of 15.
+    assert (float(moved.mean()), float(moved.var())) == pytest.approx((1, 15 / 16), abs=0.2)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_every_back_end_draws_the_same_numbers(device, dtype, monkeypatch):
+    """The gradients are whole numbers, so that the accumulators' bits agree."""
+    weight, _, indices, grad = problem(device, width=32, dtype=dtype)
+    tensors = [weight, torch.ones(40, device=device), indices, (4 * grad).round()]
+    plain = cloned(tensor.cpu() for tensor in tensors)
+    rowwise_adagrad_(*tensors, **PLAIN, seed=5)
+    monkeypatch.setattr(backends, "kernels_for", lambda *_: None)
+    rowwise_adagrad_(*plain, **PLAIN, seed=5)
+    assert (tensors[0].cpu() != plain[0]).sum() <= 2
+
+
+def test_a_scaler_serves_an_fp16_table():
+    def train(dtype):
+        table = torch.nn.Embedding.from_pretrained(
+            torch.ones(3, 24, dtype=dtype), False, sparse=True
+        )
+        stepper = RowwiseAdagrad(table.parameters(), lr=0.25)
+        scaler = torch.amp.GradScaler("cpu", 2.0**16)
+        for size in (2**-26, float("inf")):
+            scaler.scale(table(torch.tensor([1])).float().sum() * size).backward()
+            scaler.step(stepper)
+            scaler.update()
+            stepper.zero_grad()
+        return table.weight.float(), stepper.state[table.weight]
+
+    torch.testing.assert_close(train(torch.float16), train(torch.float32), rtol=1e-3, atol=0)

@@ -214,14 +214,16 @@ def a_settled_step_reads_the_shards_directly_and_notices_every_change():
 
 
 def train(model, optimizer):
+    norms = []
     for seed in range(3):
         inputs = torch.randn(2, 90, generator=torch.Generator().manual_seed(RANKS * seed + RANK))
         model(inputs).square().mean().backward()
         is_released = all(map(is_freed, model.parameters()))
         assert is_released == optimizer.defaults.get("release_gradients", False)
+        norms.append(whole(nn.utils.clip_grad_norm_(model.parameters(), float("inf"))))
         optimizer.step()
         optimizer.zero_grad()
-    return take_steps(model.parameters(), optimizer, [])
+    return take_steps(model.parameters(), optimizer, []), norms
 
 
 def release_works_under_fsdp2_and_is_refused_under_ddp():
@@ -270,6 +272,43 @@ def a_checkpoint_resumes_bit_for_bit():
         assert_same(go_on(second, [2, 3]), saved["after"])
         if RANK == 0:
             torch.save(saved, f"{name}.pt")
+
+
+def unsharded_8_bit_state_moves_onto_shards_and_off_them():
+    partially = RESUME.replace("LoadPlanner()", "dcp.DefaultLoadPlanner(allow_partial_load=True)")
+    for name in ("lean", "lean muon"):
+        for sharded in (False, True):
+            first, second = job(name, sharded=sharded), job(name, sharded=not sharded)
+            start, _ = copy.deepcopy(go_on(first, [0, 1]))
+            in_folder(folder := f"{name} from {sharded}", SAVE, first)
+            with pytest.raises(ValueError, match="another form"):
+                in_folder(folder, partially, job(name, sharded=not sharded))
+            in_folder(folder, RESUME, second)
+            found, wanted = (go_on(own, [2, 3])[0][0].float() - start[0] for own in (second, first))
+            assert (found - wanted).norm() < 0.08 * wanted.norm()
+
+
+def ranks_that_hold_different_parts_are_not_clipped_alone():
+    weight = torch.ones(2)
+    weight.grad = torch.full((2,), 1.0 + RANK)
+    optimizer = hwoptim.AdamW([weight], max_grad_norm=1)
+    if RANK == 0:
+        optimizer.step()
+    dist.barrier()
+    if RANK > 0:
+        with pytest.raises(RuntimeError, match="each has only its own gradients"):
+            optimizer.step()
+        assert weight.tolist() == [1, 1]
+
+
+def a_sharded_table_is_rounded_as_a_whole_one_is():
+    outcomes = []
+    for sharded in (True, False):
+        params = list(network(torch.bfloat16, sharded=sharded).parameters())
+        # Both in plain torch, so that the accumulators have the same bits.
+        with mock.patch("hwoptim.rowwise.backends.kernels_for", return_value=None):
+            outcomes.append(take_steps(params, hwoptim.RowwiseAdagrad(params, lr=1e-4), range(3)))
+    assert_same(*outcomes)
 
 
 def that_checkpoint_resumes_on_other_ranks():

@@ -73,22 +73,25 @@ def train_with_trainer(accelerate):
         def _get_train_sampler(self, *_):
             return None
 
-    def train(folder, model, *, resume=False, **how):
+    def train(folder, model, *, resume=False, clip=job.CLIP, scaled=True, **how):
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         arguments = transformers.TrainingArguments(
             str(folder),
             use_cpu=True,
             per_device_train_batch_size=1,
             max_steps=job.STEPS,
-            max_grad_norm=job.CLIP,
+            max_grad_norm=clip,
+            logging_steps=1,
             lr_scheduler_type="linear",
             save_steps=job.SAVED_AFTER,
             report_to=[],
             disable_tqdm=True,
         )
-        trainer = InOrder(model, arguments, train_dataset=job.batches(overflow=True), **how)
-        with_a_scaler(trainer.accelerator)
+        trainer = InOrder(model, arguments, train_dataset=job.batches(overflow=scaled), **how)
+        if scaled:
+            with_a_scaler(trainer.accelerator)
         trainer.train(f"{folder}/checkpoint-{job.SAVED_AFTER}" if resume else None)
+        train.norms = [own["grad_norm"] for own in trainer.state.log_history[:-1]]
         return job.outcome(model, trainer.optimizer)
 
     return train
@@ -122,3 +125,17 @@ def test_the_manuals_settings_train_fp16_weights_in_trainer(train_with_trainer, 
     masters = [state["master_param"] for state in ours["state"].values()]
     torch.testing.assert_close(masters, theirs["weights"], rtol=0, atol=5e-4)
     torch.testing.assert_close(train(resume=True), ours, rtol=0, atol=0)
+
+
+def test_release_refuses_trainers_clipping_and_without_it_logs_the_true_norm(
+    train_with_trainer, tmp_path
+):
+    def train(kind, clip, **options):
+        chosen = {"optimizer_cls_and_kwargs": (kind, job.SETTINGS | options)}
+        outcome = train_with_trainer(tmp_path, Model(), clip=clip, scaled=False, **chosen)
+        return outcome["weights"], train_with_trainer.norms
+
+    with pytest.raises(RuntimeError, match=r"With release_gradients.*max_grad_norm=0"):
+        train(hwoptim.AdamW, 1.0, release_gradients=True)
+    ours = train(hwoptim.AdamW, 0, release_gradients=True)
+    torch.testing.assert_close(ours, train(torch.optim.AdamW, 0), rtol=1e-5, atol=1e-5)

@@ -68,3 +68,16 @@ def test_it_clips_skips_schedules_and_resumes(fit, precision, options, steps):
 def test_our_own_clipping_takes_the_place_of_lightnings(fit):
     ours = fit(partial(hwoptim.AdamW, max_grad_norm=job.CLIP), "16-mixed", clip=None)
     job.assert_alike(ours, fit(torch.optim.AdamW, "16-mixed"), steps=10)
+
+
+def test_it_still_clips_bf16_weights(fit):
+    def in_bf16(kind):
+        def make(params, **settings):
+            params = list(params)
+            for param in params:
+                param.data = param.data.bfloat16()
+            return kind(params, **settings)
+
+        return fit(make, "bf16-mixed", epochs=1)["weights"]
+
+    torch.testing.assert_close(*map(in_bf16, job.CLASSES), rtol=0, atol=0.02)

@@ -44,6 +44,9 @@ def test_shards_get_the_fused_kernels(tmp_path):
         "nothing_is_held_or_assumed_between_steps",
         "a_settled_step_reads_the_shards_directly_and_notices_every_change",
         "release_works_under_fsdp2_and_is_refused_under_ddp",
+        "unsharded_8_bit_state_moves_onto_shards_and_off_them",
+        "ranks_that_hold_different_parts_are_not_clipped_alone",
+        "a_sharded_table_is_rounded_as_a_whole_one_is",
     )
 
 

@@ -106,7 +106,8 @@ class _Batch:
             pitch, is_flat = self._strides[0], self._strides[0] in (1, columns)
         if whole is param and is_flat:
             sides = (rows, columns) if pitch == columns else (columns, rows)
-            updates = orthogonalise(blends.view(len(due) * count, *sides), *iteration)
+            matrices = blends.view(len(due) * count, *sides)
+            updates = orthogonalise(matrices, *iteration).view(blends.shape)
         else:
             updates = torch.empty_like(blends, dtype=products)
             pairs = self._laid_out(blends, param), self._laid_out(updates, param)

@@ -49,4 +49,6 @@ def _by_its_bits(value: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
         return torch.where(value.isnan(), value, (bits + noise & ~0xFFFF).view(torch.float32))
     assert dtype == torch.float16, f"{dtype} has no stochastic rounding"
     ulp = ((bits & _EXPONENT).clamp(min=_SMALLEST_FP16_EXPONENT) - (10 << 23)).view(torch.float32)
-    return torch.copysign(torch.floor(value.abs() / ulp + (noise >> 3) / 2**13) * ulp, value)
+    return torch.copysign(
+        torch.floor(value.abs() / ulp + noise.bitwise_right_shift(3) / 2**13) * ulp, value
+    )

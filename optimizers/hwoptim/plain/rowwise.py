@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hwoptim import shards
 from hwoptim.noise import step_key
 from hwoptim.plain.rounding import noise_at, round_stochastically
 from hwoptim.rowwise.update import Prepared, RowUpdate, require_in_range
@@ -71,10 +72,20 @@ def _stepped(
     total = state + (g * g).mean(1)
     w = w - (update.lr / (total.sqrt() + update.eps)).unsqueeze(1) * g
     if update.is_stochastic:
+        rows = _numbered(state, 0) if rows is None else rows
         step = total.view(torch.int32).long() + (total == state) * (update.turn + positions)
-        keys = step_key(update.noise_key, _numbered(state, 0) if rows is None else rows, step)
-        w = round_stochastically(w, weight.dtype, noise_at(keys.unsqueeze(1), _numbered(w, 1)))
+        parts = w, rows.unsqueeze(1), step.unsqueeze(1), _numbered(w, 1)
+        if not shards.is_sharded(weight):
+            return _rounded(update, *parts), total
+        # A DTensor's `>>` is wrong in torch 2.13, and raises nothing.
+        own = (shards.local_like(weight, part.expand_as(w)) for part in parts)
+        w = shards.spread_like(weight, _rounded(update, *own))
     return w.to(weight.dtype), total
+
+
+def _rounded(update: RowUpdate, w: Tensor, rows: Tensor, step: Tensor, columns: Tensor) -> Tensor:
+    noise = noise_at(step_key(update.noise_key, rows, step), columns)
+    return round_stochastically(w, update.weight.dtype, noise).to(update.weight.dtype)
 
 
 def _numbered(tensor: Tensor, dim: int) -> Tensor:

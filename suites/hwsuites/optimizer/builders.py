@@ -68,8 +68,11 @@ def ours(request: Request, weight_update: str) -> list[Stepper]:
         "state_dtype": INT8.name if request.model.is_coded else request.model.dtypes[1],
         "capturable": request.capturable,
     }
+    group: Options = {"params": request.model.params}
     optimizer = getattr(hwoptim, request.class_name)(
-        request.model.params, weight_update=weight_update, **options
+        [group | {"stacked": False} if request.optimizer == "muon" else group],
+        weight_update=weight_update,
+        **options,
     )
     makers = _step_count(request, beside_param=True)
     if weight_update == "kahan":

@@ -4,8 +4,11 @@ import math
 from functools import cache
 
 from hwbench.planning.protocol import USER_MODELS
+from hwoptim.rules import may_be_stacked
 
 Shape = tuple[int, ...]
+# A model is known here only by its shapes.
+_LONGEST_KERNEL = 15
 
 
 def _linear(inputs: int, outputs: int) -> list[Shape]:
@@ -105,7 +108,12 @@ def shapes_of(name: str) -> list[Shape]:
 
 
 def matrices_of(name: str) -> list[Shape]:
-    return [shape for shape in shapes_of(name) if len(shape) > 1 and all(shape)]
+    """Each of a stack, such as of experts, by itself. What is left of more dimensions convolves."""
+    matrices: list[Shape] = []
+    for shape in (shape for shape in shapes_of(name) if len(shape) > 1 and all(shape)):
+        is_stack = may_be_stacked(shape) and shape[-1] > _LONGEST_KERNEL
+        matrices += [shape[-2:]] * math.prod(shape[:-2]) if is_stack else [shape]
+    return matrices
 
 
 def newton_schulz_flops(shape: Shape) -> int:

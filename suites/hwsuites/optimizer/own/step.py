@@ -9,6 +9,7 @@ import torch
 
 from hwbench.planning.protocol import Case, Timed, in_a_graph
 from hwbench.topics.common import UNKNOWN_RULE
+from hwoptim.base import FusedOptimizer
 from hwoptim.formats import INT8
 from hwsuites.floats import DTYPES
 from hwsuites.importing import import_named
@@ -30,8 +31,13 @@ class _Trainee:
         self._model, self._options = model, options
         self._copies = [torch.empty_like(param) for param in model.params if copies_gradients]
         dtype, state_dtype = model.dtypes
-        takes_it = "state_dtype" in inspect.signature(import_named(named.name)).parameters
-        if state_dtype != dtype and takes_it:
+        make = import_named(named.name)
+        takes = inspect.signature(make).parameters
+        is_ours = inspect.isclass(make) and issubclass(make, FusedOptimizer)
+        if is_ours and "weight_update" in takes and not named.is_unknown:
+            # The work that its row names, and that its peers do.
+            options = options | {"weight_update": "nearest", "state_dtype": state_dtype}
+        elif state_dtype != dtype and "state_dtype" in takes:
             options = options | {"state_dtype": state_dtype}
         self.optimizer = make_optimizer(named, list(model.params), options)
         self.wrote_gradients = False
