@@ -95,3 +95,16 @@ def test_a_selection_from_the_released_default_suite_still_runs(dry_run):
     assert listed.returncode == 0
     assert f"{run_command.DEFAULT_SUITE} has no such case, so this runs survey" in listed.stderr
     assert dry_run("--select", "optimizer=lino").returncode == 2
+
+
+def test_the_timed_step_attends_through_sdpa_and_is_the_judged_model(step):
+    timed = step("fp32")
+    timed.before()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        timed.run()
+    assert "aten::scaled_dot_product_attention" in {event.name for event in profile.events()}
+    assert REGISTRY["training_step"].method_version == 2
+    fused, spelt_out = LanguageModel(128, 2, 16, sdpa=True), LanguageModel(128, 2, 16)
+    spelt_out.load_state_dict(fused.state_dict(), strict=False)
+    tokens = torch.randint(256, (3, 16))
+    torch.testing.assert_close(fused(tokens), spelt_out(tokens))

@@ -255,6 +255,7 @@ def _wide_seconds(case: Case) -> float:
     metrics=STEP_METRICS,
     peers=_PEERS,
     memory=_wide_memory,
+    method_version=2,
 )
 def training_step(case: Case) -> Timed:
     """A forward pass, a backward pass and an update of GPT-2's blocks, in each recipe."""

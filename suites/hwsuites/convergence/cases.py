@@ -18,6 +18,7 @@ from hwsuites.convergence import costs, outcome, stored
 from hwsuites.convergence.forensics.autopsy import autopsy
 from hwsuites.convergence.forensics.overflow import Survey, survey
 from hwsuites.convergence.history import History, train
+from hwsuites.convergence.muon import has_3d_weights
 from hwsuites.convergence.own import is_fine_tuning
 from hwsuites.convergence.recipes import TORCH_FLAGS, Configuration
 from hwsuites.convergence.task import Task, load_workload
@@ -151,6 +152,7 @@ def described(task: Task, configuration: Configuration, in_fp32: tuple[str, ...]
         "weight_decay": None if configuration.has_unknown_rule else workload.weight_decay,
         "has_schedule": bool(workload.schedule) or None,
         "has_param_groups": bool(workload.param_groups) or None,
+        "has_3d_weights": (configuration.is_muon and has_3d_weights(task.untrained)) or None,
     }
     details |= {name: value for name, value in settings.items() if value is not None}
     return details | (workload.facts if isinstance(workload, FineTuning) else {})

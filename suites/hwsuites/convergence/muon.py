@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 
 import hwoptim
 
@@ -27,6 +28,11 @@ class Together(torch.optim.Optimizer):
             part.step()
 
 
+def has_3d_weights(model: nn.Module) -> bool:
+    """Or of more dimensions: convolutions, or stacks of experts."""
+    return any(param.ndim > 2 for param in model.parameters())
+
+
 def muon_for(model: nn.Module, groups: list[Group], options: Group, *, stock: bool) -> Any:
     """The last matrix is taken for the output layer."""
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -35,9 +41,16 @@ def muon_for(model: nn.Module, groups: list[Group], options: Group, *, stock: bo
         [own | {"params": [p for p in own["params"] if (p in hidden) == wanted]} for own in groups]
         for wanted in (True, False)
     )
+    if stock and any(param.ndim > 2 for param in hidden):
+        raise NotImplementedError("torch's Muon takes no convolutions or stacks of experts")
+    if has_3d_weights(model) and not stock:
+        kernels = {module.weight for module in model.modules() if isinstance(module, _ConvNd)}
+        matrices = [
+            own | {"params": [p for p in own["params"] if (p in kernels) != flag], "stacked": flag}
+            for own in matrices
+            for flag in (True, False)
+        ]
     if not stock:
         return hwoptim.Muon([*matrices, *(own | {"use_muon": False} for own in rest)], **options)
-    if any(param.ndim > 2 for param in hidden):
-        raise NotImplementedError("torch's Muon takes no convolutions")
     shared = {name: options[name] for name in ("lr", "weight_decay")}
     return Together(torch.optim.Muon(matrices, **options), torch.optim.AdamW(rest, **shared))

@@ -169,7 +169,7 @@ class Configuration:
 
     @property
     def state_format(self) -> str | None:
-        """hwoptim's `state_dtype`, where the recipe sets it. A pure recipe is torch's, bit for bit."""
+        """hwoptim's `state_dtype`, where the recipe sets it. A pure recipe has torch's."""
         parts = self.parts
         if not self.is_ours or is_for_embeddings(self.optimizer):
             return None

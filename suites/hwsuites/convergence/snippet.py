@@ -34,6 +34,7 @@ class Loop:
     weight_decay: float | None = None
     has_schedule: bool = False
     has_param_groups: bool = False
+    has_3d_weights: bool = False
     # Where a user's function asks for the model: as its "first" argument, or by "keyword".
     sees_the_model: str = ""
     in_no_optimizer: str = ""
@@ -186,6 +187,16 @@ def _muon(configuration: Configuration, loop: Loop, options: Mapping[str, str]) 
         lines.append('groups = [g | {"params": list(g["params"])} for g in param_groups(model)]')
         groups = '[g | {{"params": [p for p in g["params"] if p {} hidden]}} for g in groups]'
     lines += [f"matrices = {groups.format('in')}", f"rest = {groups.format('not in')}"]
+    if configuration.is_ours and loop.has_3d_weights:
+        lines += [
+            "from torch.nn.modules.conv import _ConvNd",
+            "kernels = {m.weight for m in model.modules() if isinstance(m, _ConvNd)}",
+            "matrices = [",
+            '    g | {"params": [p for p in g["params"] if (p in kernels) != s], "stacked": s}',
+            "    for g in matrices",
+            "    for s in (True, False)",
+            "]",
+        ]
     if configuration.is_ours:
         both = 'matrices + [g | {"use_muon": False} for g in rest]'
         return [

@@ -22,7 +22,7 @@ class TimedStep:
 
     def prepare(self) -> None:
         trainer = self._trainer
-        trainer.products = "native"
+        trainer.products, trainer.pairs_dropout = "native", False
         if self._from_the_start:
             trainer.task.reset(trainer.model)
         self._batch = trainer.begin_step()

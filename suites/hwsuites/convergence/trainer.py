@@ -17,6 +17,7 @@ from hwoptim.formats import FORMATS
 from hwsuites import eight_bit
 from hwsuites.convergence.autocast import cudas_autocast_rules
 from hwsuites.convergence.batches import Batch
+from hwsuites.convergence.dropout import paired_dropout
 from hwsuites.convergence.guarding import keep_in_fp32
 from hwsuites.convergence.muon import muon_for
 from hwsuites.convergence.recipes import (
@@ -93,6 +94,8 @@ class Trainer:
         """`in_fp32` has patterns for the names of the modules that autocast must leave alone."""
         self.task, self.configuration, self.in_fp32 = task, configuration, tuple(in_fp32)
         self.products = products_for(configuration, task)
+        # A step that is timed has torch's own dropout. Our own models have none.
+        self.pairs_dropout = not task.is_built_in
         # Only in our own models is every product known to pass through `Widened`.
         self.widens_quickly = task.is_built_in
         parts = configuration.parts
@@ -190,13 +193,14 @@ class Trainer:
             torch.autocast(self.task.device.type, dtype) if autocast else nullcontext(),
             cudas_autocast_rules() if autocast and self.products != "native" else nullcontext(),
             Widened(dtype) if self._is_widened else self._emulation(),
+            self._dropout(),
             watcher,
         ):
             return self.task.workload.loss(self.model, *batch)
 
     def backward(self, loss: Tensor, watcher: Context = _UNWATCHED) -> None:
         accumulation = self.task.workload.accumulation
-        with self._emulation(), watcher:
+        with self._emulation(), self._dropout(), watcher:
             self.scaler.scale(loss / accumulation if accumulation > 1 else loss).backward()
 
     def passes(self, batch: Batch) -> Tensor:
@@ -234,6 +238,9 @@ class Trainer:
     def _emulation(self) -> Context:
         plain = self.products == "native" or self._is_widened
         return nullcontext() if plain else _emulation_of(self.configuration)
+
+    def _dropout(self) -> Context:
+        return paired_dropout(self.task.device) if self.pairs_dropout else nullcontext()
 
     def buffers(self) -> dict[str, Tensor]:
         """Those that began finite, which a mask need not."""

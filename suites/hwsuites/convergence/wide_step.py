@@ -73,7 +73,7 @@ def _workload(network: Network) -> Workload:
     shape, generator = (network.batch, network.length + 1), torch.Generator().manual_seed(0)
     windows = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
     return Workload(
-        model=partial(LanguageModel, network.width, network.layers, network.length),
+        model=partial(LanguageModel, network.width, network.layers, network.length, sdpa=True),
         loss=next_byte,
         train=[windows],
         held_out=[windows],

@@ -17,8 +17,6 @@ _WINDOWS_PER_BLOCK = 4
 
 
 class Block(nn.Module):
-    """Its attention is spelt out, because the fused kernels ignore the cuBLAS switches."""
-
     def __init__(self, width: int) -> None:
         super().__init__()
         self.heads = max(_LEAST_HEADS, width // _WIDEST_HEAD)
@@ -28,20 +26,31 @@ class Block(nn.Module):
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor, future: Tensor) -> Tensor:
+    def forward(self, x: Tensor, future: Tensor | None) -> Tensor:
         projected = self.project(self.before_attention(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = projected.permute(2, 0, 3, 1, 4).flatten(1, 2)
-        scores = torch.bmm(query * query.shape[-1] ** -0.5, key.mT)
-        attended = torch.bmm(scores.masked_fill(future, -torch.inf).softmax(-1), value)
-        x = x + self.merge(attended.unflatten(0, (-1, self.heads)).transpose(1, 2).flatten(2))
+        heads = projected.permute(2, 0, 3, 1, 4)
+        if future is None:
+            query, key, value = heads
+            attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        else:
+            query, key, value = heads.flatten(1, 2)
+            scores = torch.bmm(query * query.shape[-1] ** -0.5, key.mT)
+            attended = torch.bmm(scores.masked_fill(future, -torch.inf).softmax(-1), value)
+            attended = attended.unflatten(0, (-1, self.heads))
+        x = x + self.merge(attended.transpose(1, 2).flatten(2))
         result: Tensor = x + self.mlp(self.before_mlp(x))
         return result
 
 
 class LanguageModel(nn.Module):
-    future: Tensor
+    """To be timed it has SDPA, as real models do.
 
-    def __init__(self, width: int, layers: int, length: int) -> None:
+    To be judged its attention is spelt out, because the fused kernels ignore the cuBLAS switches.
+    """
+
+    future: Tensor | None
+
+    def __init__(self, width: int, layers: int, length: int, *, sdpa: bool = False) -> None:
         super().__init__()
         self.tokens = nn.Embedding(_BYTES, width)
         self.positions = nn.Parameter(torch.empty(length, width))
@@ -49,7 +58,8 @@ class LanguageModel(nn.Module):
             nn.init.normal_(table, std=width**-0.5)
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.norm, self.output = nn.LayerNorm(width), nn.Linear(width, _BYTES)
-        self.register_buffer("future", torch.ones(length, length, dtype=torch.bool).triu(1))
+        future = torch.ones(length, length, dtype=torch.bool).triu(1)
+        self.register_buffer("future", None if sdpa else future)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions
