@@ -25,8 +25,8 @@ from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
 from hwbench.store.schema import NOT_YET_TIMED, Axes, Device, PlannedCase, Record, Settings, Status
 from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.clocks import HostClock
-from hwbench.timing.contention import CpuWait
+from hwbench.timing.clocks import Clock, HostClock, ThreadClock
+from hwbench.timing.contention import CpuWait, FreeCores, is_disturbing
 from hwbench.timing.graphs import CaptureError
 from hwbench.timing.sampling import Reading, sample_interleaved
 
@@ -35,6 +35,7 @@ T = TypeVar("T")
 _CHOOSING_A_PROBE = Settings(sample_s=0)
 # A case that is checked sooner is not worth a second record in the file.
 _WORTH_KEEPING_S = 2
+_MOST_TRIES = 2
 
 
 class Bench:
@@ -50,6 +51,7 @@ class Bench:
         accelerator.make_current()
         self._clock, self._sensors = accelerator.clock(), Sensors(accelerator.card)
         self._flush = CacheFlusher(device.spec, accelerator.cache_bytes())
+        self._free_cores = FreeCores(device.threads)
         self._probes: dict[str, list[Checked]] = {}
         # A card that can run no kernel then fails here, and the first case is not blamed.
         accelerator.synchronize()
@@ -90,9 +92,8 @@ class Bench:
         probes = {id(probe): probe for own in own_probes for probe in own}
         controls = [self._control(cases[0].case, shared)] if _has_control(task) else []
         twins = cases[:1] if task.with_noise and not task.earlier else []
-        cpu_wait = CpuWait()
-        readings = self._sample([*controls, *probes.values(), *cases, *twins], task.settings)
-        waited = cpu_wait.percent_of(self._device.threads)
+        readings, waited = self._sample_calmly([*controls, *probes.values(), *cases, *twins], task)
+        on_free_cores = self._on_free_cores(cases, task) if is_disturbing(waited) else None
         beside = {"control_ms": metrics.samples_of(readings.pop(0))["time_ms"]} if controls else {}
         rates = {key: records.probe_rates(probe, readings.pop(0)) for key, probe in probes.items()}
 
@@ -110,7 +111,37 @@ class Bench:
                 checked.details.update(controls[0].details)
             done.append(records.timed_record(checked, samples, self._device))
         noise = [records.noise_record(done[0], readings[-1])] if twins else []
-        return records.with_ratios(cases, done) + noise
+        return records.with_ratios(cases, done, on_free_cores) + noise
+
+    def _sample_calmly(
+        self, cases: list[Checked], task: GroupTask
+    ) -> tuple[list[list[Reading]], float | None]:
+        """With the share of the time spent waiting for a core. Passes have other moments anyway."""
+        threads = self._device.threads
+        tries: list[tuple[list[list[Reading]], float | None]] = []
+        for _ in range(1 if _is_pooled(task) else _MOST_TRIES):
+            if tries and self._free_cores.count() < threads:
+                break
+            cpu_wait = CpuWait()
+            tries.append(
+                (self._sample(cases, task.settings), waited := cpu_wait.percent_of(threads))
+            )
+            if not is_disturbing(waited):
+                break
+        return min(tries, key=lambda pair: pair[1] or 0)
+
+    def _on_free_cores(self, cases: list[Checked], task: GroupTask) -> records.RatioRounds | None:
+        """Rounds for the ratios of a group that stays disturbed, on the threads that get a core."""
+        usual = self._device.threads
+        are_alike = len(cases) > 1 and all(own.switches["threads"] == usual for own in cases)
+        if _is_pooled(task) or not (are_alike and self._accelerator.is_host):
+            return None
+        threads = min(self._free_cores.count(), max(1, usual // 2))
+        # A user's case may work in other threads or processes.
+        is_alone = threads == 1 and REGISTRY[cases[0].case.benchmark].host_clock
+        fewer = [replace(own, switches=own.switches | {"threads": threads}) for own in cases]
+        readings = self._sample(fewer, task.settings, ThreadClock() if is_alone else None)
+        return records.RatioRounds(threads, list(map(metrics.samples_of, readings)))
 
     def _control(self, case: PlannedCase, shared: dict[Hashable, Any]) -> Checked:
         self._activity.enter(CEILING)
@@ -141,7 +172,6 @@ class Bench:
         passed: list[Checked] = []
         left_out = []
         device, enter = self._device, self._activity.enter
-        check = partial(check_case, enter=enter, sensors=self._sensors)
         free = self._accelerator.free_memory()
         for index, case in enumerate(cases):
             blamed = index if culprit is None else culprit
@@ -154,7 +184,7 @@ class Bench:
                     left_out.append(bare_record(case, "skipped", why))
                 else:
                     began = time.monotonic()
-                    passed.append(check(case, self._accelerator, shared, culprit=blamed))
+                    passed.append(self._check(case, settings, shared, blamed))
                     self._keep_if_resumable(passed[-1], time.monotonic() - began)
             except UnavailableError as error:
                 left_out.append(bare_record(case, "skipped", str(error) or "not available"))
@@ -162,6 +192,27 @@ class Bench:
                 left_out.append(bare_record(case, "unsupported", str(error) or "not implemented"))
         enter(ENGINE)
         return passed, left_out
+
+    def _check(
+        self, case: PlannedCase, settings: Settings, shared: dict[Hashable, Any], culprit: int
+    ) -> Checked:
+        """Training takes only the cores that are free. In passes it keeps its threads and bits."""
+        threads = usual = torch.get_num_threads()
+        is_training = REGISTRY[case.benchmark].host_clock and self._accelerator.is_host
+        if is_training and settings.passes == 1:
+            threads = self._free_cores.count()
+        with switched_to(current_switches() | {"threads": threads}):
+            checked = check_case(
+                case,
+                self._accelerator,
+                shared,
+                culprit=culprit,
+                enter=self._activity.enter,
+                sensors=self._sensors,
+            )
+        if isinstance(checked.work, Timed) and checked.switches["threads"] == threads:
+            checked.switches["threads"] = usual
+        return checked
 
     def _keep_if_resumable(self, checked: Checked, seconds: float) -> None:
         benchmark = REGISTRY[checked.case.benchmark]
@@ -211,12 +262,20 @@ class Bench:
             and _selecting_axes(probe).items() <= checked.details.items()
         ]
 
-    def _sample(self, cases: list[Checked], settings: Settings) -> list[list[Reading]]:
-        readings = sample_interleaved([partial(self._read, case) for case in cases], settings)
+    def _sample(
+        self, cases: list[Checked], settings: Settings, clock: Clock | None = None
+    ) -> list[list[Reading]]:
+        samplers = [partial(self._read, case, clock=clock) for case in cases]
+        readings = sample_interleaved(samplers, settings)
         self._activity.enter(ENGINE)
         return readings
 
-    def _read(self, checked: Checked, on_call: Callable[[], object] = lambda: None) -> Reading:
+    def _read(
+        self,
+        checked: Checked,
+        on_call: Callable[[], object] = lambda: None,
+        clock: Clock | None = None,
+    ) -> Reading:
         """`on_call` comes as shortly before the timed call as the state of the cache allows."""
         timed = checked.timed
         host_takes_part = (
@@ -237,7 +296,7 @@ class Bench:
                 timed.run()
                 timed.before()
 
-        clock = HostClock() if host_takes_part else self._clock
+        clock = clock or (HostClock() if host_takes_part else self._clock)
         engine_switches = current_switches()
         self._activity.enter(checked.culprit)
         # A collection would charge one case for the garbage of all.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from hwbench.planning.protocol import REGISTRY, Untimed
 from hwbench.results.specs import ENGINE_METRICS
@@ -72,7 +73,16 @@ def _vendor_share(
     return metrics.measured("vendor_peak_pct", 100 * max(shares))
 
 
-def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Record]:
+class RatioRounds(NamedTuple):
+    """Samples of each case on fewer threads, which give the ratios where cores were taken."""
+
+    threads: int
+    samples: list[metrics.Samples]
+
+
+def with_ratios(
+    group: Sequence[Checked], records: Sequence[Record], rounds: RatioRounds | None = None
+) -> list[Record]:
     """Set each timed case of a group against its baselines, where those were timed too."""
     cases = [checked.case for checked in group]
     benchmark = REGISTRY[cases[0].benchmark]
@@ -83,9 +93,10 @@ def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Rec
         ratios["speedup"] = base | {"impl": peer}
     # Implementations do the same work. Cases that differ in more are compared by their rates.
     alike = benchmark.compared == ("impl",)
+    samples = rounds.samples if rounds else [record.samples for record in records]
     times = {
-        record.key: metrics.times_per(record.samples, 1 if alike else checked.timed.flops or 1)
-        for checked, record in zip(group, records, strict=True)
+        record.key: metrics.times_per(own, 1 if alike else checked.timed.flops or 1)
+        for checked, record, own in zip(group, records, samples, strict=True)
     }
     declaration = benchmark.declaration
     # The engine's specs win: a user's own metric "speedup" must not turn the ratio upside down.
@@ -100,6 +111,7 @@ def with_ratios(group: Sequence[Checked], records: Sequence[Record]) -> list[Rec
             if other.key in times and (name == "speedup" or other != case):
                 found = metrics.ratio_metrics(name, specs[name], times[case.key], times[other.key])
                 named: Axes = {"baseline": other.variant} if name == "speedup" else {}
+                named |= {"ratio_threads": rounds.threads} if rounds else {}
                 if name == "speedup" and other != case:
                     flags = filter(details[other.key].get, declaration.baseline_flags)
                     named |= {f"baseline_{flag}": True for flag in flags}

@@ -35,6 +35,16 @@ class CpuClock:
         return Reading(time.perf_counter() - start)
 
 
+class ThreadClock:
+    """For work on the calling thread alone. It leaves out the time in which that had no core."""
+
+    def measure(self, run: Action, prepare: Action) -> Reading:
+        prepare()
+        start = time.thread_time()
+        run()
+        return Reading(time.thread_time() - start)
+
+
 class HostClock:
     """For work that a GPU and its host share, from an idle card to an idle card."""
 

@@ -7,7 +7,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
+from hwbench.store.schema import MOST_CPU_WAIT_PCT
+
 _THREADS = Path("/proc/self/task")
+# Several of the scheduler's time slices.
+_TRIAL_S = 0.1
+# torch gives a thread no fewer elements than this.
+_GRAIN = 1 << 15
 
 
 class CpuWait:
@@ -28,6 +36,41 @@ class CpuWait:
         waited = {thread: seconds - self._waited.get(thread, 0) for thread, seconds in now.items()}
         own = waited.get(str(threading.get_native_id()), 0.0)
         return 100 * max(own, sum(waited.values()) / threads) / (time.monotonic() - self._began)
+
+
+class FreeCores:
+    """How many of a device's threads get a core.
+
+    With one thread too many, each barrier waits for a time slice, and a step takes up to 30 times
+    as long.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._threads = self._free = threads
+        self._since = CpuWait()
+
+    def count(self) -> int:
+        """It makes a trial only if cores were taken at the last call, or have been since."""
+        if self._free < self._threads or is_disturbing(self._since.percent_of(self._threads)):
+            self._free = self._threads
+            while self._free > 1 and is_disturbing(_trial_wait_pct(self._free)):
+                self._free //= 2
+        self._since = CpuWait()
+        return self._free
+
+
+def is_disturbing(wait_pct: float | None) -> bool:
+    return (wait_pct or 0) > MOST_CPU_WAIT_PCT
+
+
+def _trial_wait_pct(threads: int) -> float | None:
+    found, values = torch.get_num_threads(), torch.zeros(2 * threads * _GRAIN, device="cpu")
+    torch.set_num_threads(threads)
+    wait, deadline = CpuWait(), time.monotonic() + _TRIAL_S
+    while time.monotonic() < deadline:
+        values.neg_()
+    torch.set_num_threads(found)
+    return wait.percent_of(threads)
 
 
 def _waited_seconds() -> dict[str, float]:

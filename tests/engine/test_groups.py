@@ -1,5 +1,7 @@
 """Groups that differ in more than `impl`, with their ratios and rooflines, on a fake clock."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -9,8 +11,10 @@ from hwbench.planning.cases import expand
 from hwbench.planning.refinements import refined
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring
+from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import Activity, GroupTask
 from hwbench.store.schema import Device, Settings
+from hwbench.timing import contention
 
 # Milliseconds, bytes and operations, beside ceilings of 10 GB/s and 1 (fp32) or 4 (bf16) TFLOP/s.
 WORK = {
@@ -95,3 +99,58 @@ def test_a_case_that_is_too_slow_is_skipped_without_being_called(measure, clock)
     assert slow["status"] == "skipped"
     assert "raise max_call_s" in slow["reason"]
     assert clock.now < 9
+
+
+@pytest.fixture
+def beside_other_work(clock, monkeypatch):
+    """A pair whose true ratio is 3, on two threads. Other work adds 50 ms to each call."""
+    monkeypatch.setitem(protocol.REGISTRY, "pair", None)
+    del protocol.REGISTRY["pair"]
+    monkeypatch.setattr(measuring, "CacheFlusher", lambda *_: lambda: None)
+    busy = SimpleNamespace(until=0.0)
+
+    def wait_pct(threads):
+        return 50 if threads > 1 and clock.now < busy.until else 0
+
+    class Wait:
+        def __init__(self):
+            self._at_first = wait_pct(2)
+
+        def percent_of(self, _threads):
+            return self._at_first
+
+    for module in (measuring, contention):
+        monkeypatch.setattr(module, "CpuWait", Wait)
+    monkeypatch.setattr(contention, "_trial_wait_pct", wait_pct)
+
+    @benchmark(axes={"impl": ["fast", "slow"]}, peers=["slow"])
+    def pair(case):
+        def run():
+            threads = torch.get_num_threads()
+            clock.spend(({"fast": 2, "slow": 6}[case["impl"]] / threads + wait_pct(threads)) / 1e3)
+
+        return Timed(run=run, check=lambda: None)
+
+    def measure(busy_s):
+        busy.until = clock.now + busy_s
+        device = Device("fake", "0", "cpu", 1, 1, 2, {})
+        cases = expand(grid_of(protocol.REGISTRY["pair"], {}))
+        with switched_to(current_switches()):
+            task = GroupTask(device, cases, Settings(), False, with_ceiling=False)
+            return measuring.Bench(device, Activity()).measure(task)[0]
+
+    return measure
+
+
+def test_a_disturbed_group_is_timed_again(beside_other_work):
+    fast = beside_other_work(busy_s=0.6)
+    assert not fast.disturbed
+    assert "ratio_threads" not in fast.details
+    assert [fast.metrics[name].value for name in ("median_ms", "speedup")] == pytest.approx([1, 3])
+
+
+def test_one_that_stays_disturbed_has_its_ratios_from_the_cores_that_are_free(beside_other_work):
+    fast = beside_other_work(busy_s=1e9)
+    assert fast.disturbed
+    assert (fast.details["threads"], fast.details["ratio_threads"]) == (2, 1)
+    assert [fast.metrics[name].value for name in ("median_ms", "speedup")] == pytest.approx([51, 3])

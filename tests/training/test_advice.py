@@ -127,7 +127,7 @@ def changed(records, **axes):
 
 @pytest.mark.parametrize("how", ["crashed", "disturbed"])
 def test_a_rival_without_a_usable_time_is_not_said_to_have_lost(advice, how):
-    *trained, step = tried("bf16-autocast", 3)
+    *trained, step = tried("bf16-autocast", 1.2, spread=0.3)
     spoilt = {
         "crashed": replace(step, status="crashed", reason="signal 11", metrics={}),
         "disturbed": with_metrics(step, other_processes=1),
@@ -200,10 +200,33 @@ def test_a_loss_at_the_low_rate_alone_rejects(advice):
     assert "Rejected: degraded in 3 of 3 seeds at lr 0.0003" in text
 
 
-def test_emulated_and_disturbed_runs_have_no_speed(advice):
+@pytest.mark.parametrize(
+    ("autocast", "stochastic", "spread", "advised"),
+    [
+        (2.92, 3.07, 0.03, "bf16 weights with stochastic rounding + hwoptim's AdamW"),
+        (2.92, 2.95, 0.03, "bf16 autocast + torch's fused AdamW"),
+        (1.6, 0.9, 0.5, "bf16 autocast + torch's fused AdamW"),
+    ],
+)
+def test_a_busy_machine_names_what_is_safe_and_probably_faster(
+    advice, autocast, stochastic, spread, advised
+):
+    """The toy's steps were not disturbed, and show no gain."""
+    every = [
+        tried("fp32", 1),
+        tried("bf16-autocast", autocast, spread=spread),
+        tried("bf16-stochastic", stochastic, "hwoptim", spread=spread),
+        tried("bf16", 4, excesses=(7, 8, 9)),
+    ]
+    text = advice(*([*trained, with_metrics(step, cpu_wait_pct=50)] for *trained, step in every))
+    assert use_line(text).startswith(f"{advised}: safe, and probably faster (")
+    assert "Next hwbench run Times the training steps again" in text
+
+
+def test_an_emulated_run_has_no_speed_and_a_disturbed_one_only_a_probable_one(advice):
     emulated = runs("bf16", None, (0.1, 0.2, 0.1), mode="reduced", metrics={"speedup": 9})
     text = advice(FP32, emulated, runs("fp16-master", 8, metrics={"cpu_wait_pct": 30}))
-    assert "Use fp32 + hwoptim's AdamW" in text
+    assert "master copy + hwoptim's AdamW: safe, and probably faster (8.00x as fast" in text
     assert "bf16 hwoptim: safe in emulation" in text
     assert "It gains nothing on this device" in text
 

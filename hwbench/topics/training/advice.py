@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hwbench.grouping import grouped
+from hwbench.results.numbers import NOTABLE_GAIN
 from hwbench.results.result import DeviceResults, Result
 from hwbench.store.schema import FAILURES
 from hwbench.topics import common
@@ -29,6 +30,9 @@ _PLAIN_FIRST = (
 _MODES_FIRST = ("reduced", "strict")
 # As shares of the best one's memory and speed.
 _NOTABLY_LEANER, _SLOWEST_WORTH_ITS_MEMORY = 0.9, 0.5
+# Such ratios come from half the threads or fewer. That lengthens the products, and hardly the
+# memory's traffic, in which the recipes of one precision differ: so their gap is halved.
+_NOTABLE_WHEN_DISTURBED = (1 + NOTABLE_GAIN) / 2
 _OF_A_JOB = ("workload", "optimizer", "data_digest")
 _DID_NOT_FIT = ("skipped", "unsupported", "oom")
 
@@ -46,6 +50,8 @@ class Candidate:
     lost_its_time: bool
     # Each of its runs so far matches, and the others that its verdict needs are still to come.
     is_promising: bool = False
+    # What its disturbed times say, where it has no others.
+    probable_speed: Speed | None = None
 
     @property
     def name(self) -> str:
@@ -100,12 +106,24 @@ class Advice:
         return [c for c in sound if c.speed and c.speed.beats(LEVEL)]
 
     @property
+    def probable(self) -> Candidate | None:
+        """The simplest of those that lead by their disturbed times, if none is clearly faster."""
+        sound = (c for c in self.candidates if c.matches or c.is_promising)
+        gains = [
+            (c, own.median) for c in sound if (own := c.probable_speed) and own.is_probably_a_gain
+        ]
+        if self.gainers or not gains:
+            return None
+        least = max(gain for _, gain in gains) / _NOTABLE_WHEN_DISTURBED
+        return min((c for c, gain in gains if gain > least), key=_complexity)
+
+    @property
     def best(self) -> Candidate | None:
         """The simplest of those that tie for the lead. None if even fp32 fails or never ran."""
         if gainers := self.gainers:
             return min((c for c in gainers if not _beats(gainers[0], c)), key=_complexity)
         sound = self.baseline and self.baseline.verdict.kind != "rejected"
-        return self.baseline if sound else None
+        return self.probable or (self.baseline if sound else None)
 
     @property
     def ties(self) -> list[Candidate]:
@@ -187,14 +205,19 @@ def _advice(tasks: list[TaskRuns], device: DeviceResults) -> Advice:
     beside_base = (result for result in device.results if base and result.group == base.group)
     failed = {configuration_name(r) for r in beside_base if r.record.status in FAILURES}
     candidates, is_provisional = [], _is_unfinished(tasks[0].results[0], device)
+    variant = base and base.case.variant
     for name, on_each_task in trained.items():
         own, (runs, verdict) = Runs(timed.get(name, [])), _deciding(on_each_task)
-        speed = speed_of(own, baseline=base.case.variant) if base else None
+        speed = speed_of(own, baseline=variant) if base else None
         speed = LEVEL if base and name == configuration_name(base) else speed
         is_lost = speed is None and (name in failed or own.disturbed)
         is_promising = is_provisional and runs.having("matches") == runs.results
         is_promising &= verdict.kind == "undecided"
-        candidates.append(Candidate(runs, on_each_task, verdict, own, speed, is_lost, is_promising))
+        is_probable = base is not None and speed is None
+        probable = speed_of(own, baseline=variant, disturbed=True) if is_probable else None
+        candidates.append(
+            Candidate(runs, on_each_task, verdict, own, speed, is_lost, is_promising, probable)
+        )
     candidates.sort(key=lambda candidate: -candidate.speed.median if candidate.speed else 0)
     others = {c.impl for c in candidates if any(map(_follows_another_rule, c.on_each_task))}
     rivals = [c for c in candidates if c.impl in others]
@@ -254,13 +277,21 @@ def _timings(tasks: list[TaskRuns], device: DeviceResults) -> _Timings:
     fullest_first = sorted(grouped(steps, lambda r: r.group).values(), key=_fit, reverse=True)
     networks = [[r for r in own if r.record.status == "ok"] for own in fullest_first]
     largest_first = sorted(tasks, key=_likeness_to_a_real_model, reverse=True)
+    choices = []
     for results in (*networks, *(task.results for task in largest_first)):
         # Speed-ups over different baselines cannot be ranked together.
-        bases = [result for result in results if result.is_base and not result.disturbed]
+        bases = [result for result in results if result.is_base]
+        bases = [result for result in bases if not result.disturbed] or bases
         counts = Counter(result.case.variant for result in bases if not result.superseded)
         if bases:
-            return _Timings(results, max(bases, key=lambda result: counts[result.case.variant]))
-    return _Timings([], None)
+            choices.append(_Timings(results, max(bases, key=lambda r: counts[r.case.variant])))
+    return min(choices, key=_doubts, default=_Timings([], None))
+
+
+def _doubts(timings: _Timings) -> tuple[bool, bool]:
+    """A toy can hide a gain altogether, where other work only blurs it."""
+    assert timings.base
+    return words.is_a_toy(timings.base), timings.base.disturbed
 
 
 def _fit(steps: list[Result]) -> tuple[int, float]:

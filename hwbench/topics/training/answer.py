@@ -90,18 +90,21 @@ def _choice(advice: Advice) -> str:
     name = words.whole_name(best.runs.first)
     timed_on = advice.timed_on
     toy = f" on {words.short_model_name(timed_on)}" if timed_on and words.is_a_toy(timed_on) else ""
+    # With several devices on the screen, this may be the only line that says how sure it is.
+    are_toys = not toy and all(words.is_a_toy(own.first) for own in _matched(best))
+    caveat = " Its loss was checked only on a toy model." * are_toys
+    if best is advice.probable and best.probable_speed:
+        gain = f"{times(best.probable_speed.median)} as fast as fp32{toy} while other work ran"
+        return f"{name}: safe, and probably faster ({gain}), {_memory(best, advice)}.{caveat}"
     if best is not advice.baseline and best.speed:
         speed = best.speed
         span = f"{ratio(speed.low)}–{ratio(speed.high)}"
         gain = f"{times(speed.median)} as fast as fp32{toy} ({span}){_contrary(best)}"
-        # With several devices on the screen, this may be the only line that says how sure it is.
-        are_toys = not toy and all(words.is_a_toy(own.first) for own in _matched(best))
-        caveat = " Its loss was checked only on a toy model." * are_toys
         return f"{name}: {gain}, {_memory(best, advice)}.{caveat}"
     if len(advice.candidates) == 1:
         return f"{name}. {'No other precision' if advice.rivals else 'Nothing else'} was tried."
     if timed_on is None:
-        return f"{name}. Nothing has an undisturbed time beside it."
+        return f"{name}, for now: nothing has been timed beside it."
     if advice.unproven:
         return f"{name}, for now: what is faster is not yet shown to be safe."
     if advice.untimed:
@@ -220,8 +223,8 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     yield _convergence(advice, judged)
     yield from on_eight_bit_peers(advice)
     yield from _no_faster(advice)
-    if untimed := advice.untimed:
-        names = first_few([words.whole_name(candidate.runs.first) for candidate in untimed], 2)
+    if untimed := [c for c in advice.untimed if c is not advice.probable]:
+        names = first_few([_with_probable_speed(candidate) for candidate in untimed], 2)
         text = f"Safe, but its timing failed or was disturbed: {names}."
         yield Statement(Section.SURE, text, rank=2, results=_results(untimed[0]))
     for candidate in advice.unproven[:1]:
@@ -233,6 +236,11 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if device.kind.is_host and str(values.get("autocast")).startswith("CUDA"):
         text = "The convergence runs emulated CUDA's autocast, which keeps more in fp32."
         yield Statement(Section.SURE, text, rank=6)
+
+
+def _with_probable_speed(candidate: Candidate) -> str:
+    name, speed = words.whole_name(candidate.runs.first), candidate.probable_speed
+    return f"{name} ({times(speed.median)})" if speed else name
 
 
 def _skipped(timed: Result, device: DeviceResults) -> str:
@@ -308,9 +316,10 @@ def _next_step(advice: Advice, device: DeviceResults) -> Statement:
         command = _again(first, device, "--steps", f"{4 * first.number('steps_planned'):.0f}")
         return Statement(Section.NEXT, why, rank=1, command=command)
     is_brief = all(task.results[0].values.get("size") == "brief" for task in advice.tasks)
-    if advice.untimed and advice.timed_on and advice.timed_on.built_in == "training_step":
+    if advice.untimed and (timed := advice.timed_on):
         why = "Times the training steps again. Leave the machine alone while it runs."
-        return Statement(Section.NEXT, why, rank=1, command="hwbench run")
+        command = _again(timed, device) if words.is_users_model(timed) else "hwbench run"
+        return Statement(Section.NEXT, why, rank=1, command=command)
     if words.is_users_workload(first):
         why = "Compares every kernel of the optimizer step, which was one part of these steps."
         return Statement(Section.NEXT, why, rank=4, command="hwbench run optimizers")

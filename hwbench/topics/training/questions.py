@@ -41,7 +41,8 @@ def questions_on(advice: Advice, device: DeviceResults) -> list[tuple[str, list[
 
 
 def _judgement(candidate: Candidate, advice: Advice) -> str:
-    facts = [candidate.name, str(candidate.speed or "no speed")]
+    probable = candidate.probable_speed and f"probably {candidate.probable_speed}"
+    facts = [candidate.name, str(candidate.speed or probable or "no speed")]
     facts += [size(candidate.memory)] if candidate.memory > 0 else []
     text = f"{', '.join(facts)}. {VERDICTS[candidate.verdict.kind]}{reason_of(candidate, advice)}"
     remedies = (died.values.get("nan_remedy") for died in candidate.runs.having("non-finite"))

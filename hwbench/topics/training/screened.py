@@ -80,6 +80,15 @@ def choice_so_far(screening: Screening) -> Statement:
         return Statement(Section.USE, f"{text} No recipe passed its screening.", rank=0)
     plain = [r for r in plausible if r.is_base and words.recipe_name(r) == "fp32"]
     faster = [r for r in plausible if (speed := speed_of(Runs([r]))) and speed.beats(LEVEL)]
+    rough = ((r, speed_of(Runs([r]), disturbed=True)) for r in plausible)
+    if (
+        plain
+        and not faster
+        and (likely := [r for r, own in rough if own and own.is_probably_a_gain])
+    ):
+        text += f" {words.whole_name(likely[0])} passed its screening, and is probably faster: "
+        text += f"{times(likely[0].number('speedup'))} as fast as fp32 while other work ran."
+        return stated(Section.USE, text, likely[0], rank=0)
     if plain and not faster:
         text += f" Nothing is clearly faster than {words.whole_name(plain[0])}."
         return stated(Section.USE, text, plain[0], rank=0)

@@ -8,6 +8,8 @@ from hwbench.topics.training.trials import Runs
 
 # Two equals give the same winner in this many rounds 3% of the time.
 _FEWEST_ROUNDS = 6
+# Other work has made equal steps look a fifth apart, and never this far.
+_PLAIN_GAIN = 1.5
 
 
 class Speed(NamedTuple):
@@ -24,18 +26,25 @@ class Speed(NamedTuple):
         """Whether it is clearly faster. Anything less is a tie."""
         return self.low > other.high and self.median >= NOTABLE_GAIN * other.median
 
+    @property
+    def is_probably_a_gain(self) -> bool:
+        """For a disturbed time, whose interval one stray round can stretch below 1."""
+        return self.beats(LEVEL) or self.median >= _PLAIN_GAIN
+
 
 LEVEL = Speed(1.0, 1.0, 1.0)
 
 
-def speed_of(runs: Runs, metric: str = "speedup", baseline: object = None) -> Speed | None:
-    """None without a trustworthy time: emulations have none, and disturbed ones do not count."""
+def speed_of(
+    runs: Runs, metric: str = "speedup", baseline: object = None, *, disturbed: bool = False
+) -> Speed | None:
+    """None without a trustworthy time: emulations have none, and disturbed ones are kept apart."""
     timed = Runs(
         [
             result
             for result in runs.results
             if result.measured
-            and not result.disturbed
+            and result.disturbed == disturbed
             and baseline in (None, result.values.get("baseline"))
         ]
     )
