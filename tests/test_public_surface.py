@@ -11,6 +11,7 @@ from hwoptim.rules import RULES
 from hwsuites import convergence
 from hwsuites.gemm import emulation
 from tests.output.test_run_files import GOLDEN
+from tests.processes import python
 
 
 def arguments(function):
@@ -96,6 +97,13 @@ def test_commands_and_flags():
         "track": "path --threshold --format --acknowledge --reason",
         "import": "files --out --published",
     }
+
+
+def test_the_version_is_printed_without_importing_torch():
+    finished = python("-X", "importtime", "-m", "hwbench", "--version")
+    assert (finished.returncode, finished.stdout) == (0, f"hwbench {hwbench.__version__}\n")
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert imported & {"typer", "torch"} == {"typer"}
 
 
 def test_columns():

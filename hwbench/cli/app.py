@@ -15,6 +15,7 @@ from hwbench.errors import InputError, choose
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.files import write_whole
 from hwbench.store.runfile import SUFFIX
+from hwbench.version import __version__
 from hwoptim.rules import ELEMENTWISE
 
 FAILED, BAD_INPUT = 1, 2
@@ -87,6 +88,21 @@ def _for_the_job(meaning: str, default: str) -> object:
 
 def _for_a_comparison(*names: str, **details: Any) -> object:
     return typer.Option(*names, rich_help_panel="Against a revision", **details)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"hwbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before any command."""
 
 
 @app.command()

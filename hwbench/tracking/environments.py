@@ -33,6 +33,11 @@ class Environment:
     def commit_name(self) -> str:
         return self.commit.name() if self.commit else "no commit"
 
+    @property
+    def libraries(self) -> dict[str, str]:
+        """The packages but hwbench, whose releases change no peer and make no leg of a matrix."""
+        return {name: version for name, version in self.packages.items() if name != "hwbench"}
+
     def has_the_code_of(self, other: "Environment") -> bool:
         """Uncommitted code may change between any two runs, but not between a fleet's cards."""
         is_known = (self.commit and not self.commit.dirty) or self.run_id == other.run_id

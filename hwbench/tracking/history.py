@@ -179,7 +179,7 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
 def _is_the_peers(series: Series, step: Step, threshold_pct: float) -> bool:
     """An upgrade may change a peer that serves as the control, and leave the case as it was."""
     before, after = series.runs[step.before.stop - 1], series.runs[step.after.start]
-    if before.packages == after.packages or not (_control(series) or "").startswith(PEER):
+    if before.libraries == after.libraries or not (_control(series) or "").startswith(PEER):
         return False
     own = step.shift.size + step.control_shift
     return (own if step.worse else -own) <= math.log1p(threshold_pct / 100)

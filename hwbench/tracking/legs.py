@@ -28,7 +28,7 @@ def beside(run: Environment, others: Iterable[Environment]) -> list[Environment]
 
 def telling_packages(runs: Sequence[Environment]) -> list[str]:
     """The fewest packages whose versions tell these runs' legs apart."""
-    others = sorted({name for run in runs for name in run.packages} - {*_LIKELIEST, "hwbench"})
+    others = sorted({name for run in runs for name in run.libraries} - {*_LIKELIEST})
     telling: list[str] = []
 
     def legs(names: Sequence[str]) -> int:

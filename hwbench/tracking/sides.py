@@ -39,7 +39,7 @@ class Sides:
     @property
     def have_the_same_packages(self) -> bool:
         runs = [*self.base, *self.new]
-        return all(run.packages == runs[0].packages for run in runs)
+        return all(run.libraries == runs[0].libraries for run in runs)
 
 
 class Listed(NamedTuple):

@@ -133,6 +133,17 @@ def test_a_peer_that_an_upgrade_made_faster_is_no_regression(torch, alarms):
     assert (compare(runs[:1], runs[-1:], None).regressed, len(points(runs))) == (alarms, alarms)
 
 
+@pytest.mark.history
+def test_a_new_release_of_hwbench_continues_the_series_and_keeps_the_peer_as_control():
+    def made_by(release, day, speedup):
+        run = night(day, beside_a_peer(10, speedup))
+        run.header.packages["hwbench"] = release
+        return run
+
+    runs = [*(made_by("0.1.0", day, 1.3) for day in range(5)), made_by("0.3.0", 5, 0.6)]
+    assert (compare(runs[:1], runs[-1:], None).regressed, len(points(runs))) == (True, 1)
+
+
 def test_a_declared_control_is_timed_in_one_pass_too(clock, monkeypatch):
     monkeypatch.setitem(protocol.REGISTRY, "own", None)
     del protocol.REGISTRY["own"]
