@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+# No index has this project, so `pip install --upgrade` with its name would fetch a stranger's.
+HOW_TO_UPGRADE = "Upgrade hwbench from a newer clone or wheel: pip install PATH"
 _LONGEST_QUOTE = 60
 # Only torch's own GPU allocator has an error type. CUDA's libraries, Triton and C++ have words.
 _NO_MEMORY = re.compile(

@@ -22,7 +22,7 @@ from hwbench.store.schema import Device, Settings
 from hwsuites.convergence.workloads.text import python_text
 from hwsuites.pretrained import locating
 from tests.finetuning import tiny
-from tests.processes import CHECKOUT
+from tests.processes import CHECKOUT, SOURCE_ROOTS
 from tests.suites.test_bring_your_own import write_header
 from tests.synthetic import step_record, write_run
 from tests.test_docs import example
@@ -154,3 +154,11 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_no_page_or_message_installs_this_project_by_its_name():
+    """No index has it, so pip would fetch someone else's."""
+    by_name = re.compile(r"""(install|add)( +-\S+)* +['"]?hw(bench|optim)|hwbench[\w-]*\[""")
+    sources = (file for root in SOURCE_ROOTS[1:] for file in root.glob("hw*/**/*.py"))
+    files = [*PAGES, *(CHECKOUT / "hwbench").rglob("*.py"), *sources]
+    assert [file.name for file in files if by_name.search(file.read_text("utf-8"))] == []

@@ -13,6 +13,6 @@ def code_of(statement: Statement, kind: DeviceKind) -> list[str]:
     configuration = Configuration.of(statement.recipe)
     known = configuration.recipe in RECIPES and configuration.mode in MODES
     if not (known and configuration.optimizer in RULES):
-        return ["# Upgrade hwbench to see the lines that apply it."]
+        return ["# The lines that apply it need a newer hwbench."]
     write = trainer_lines if statement.for_trainer else torch_lines
     return write(configuration, kind, Loop.of(statement.recipe))

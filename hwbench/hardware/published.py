@@ -16,10 +16,7 @@ import pandas as pd
 from hwbench.errors import InputError
 
 PACKAGE, CHECKED_VERSION = "aiconfigurator-core", "0.12.0"
-HOW_TO_INSTALL = (
-    f"pip install {PACKAGE}=={CHECKED_VERSION}, which is hwbench's extra `published` "
-    "and needs Python 3.11 to 3.13"
-)
+HOW_TO_INSTALL = f"pip install {PACKAGE}=={CHECKED_VERSION}, which needs Python 3.11 to 3.13"
 _REINSTALL = f"hwbench reads the files of this release: {HOW_TO_INSTALL}"
 _COLUMNS = (
     "framework",

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from hwbench.errors import InputError, choose, quote
+from hwbench.errors import HOW_TO_UPGRADE, InputError, choose, quote
 from hwbench.planning.protocol import REGISTRY, Benchmark, registered
 from hwbench.planning.thresholds import to_thresholds
 from hwbench.store.files import refuse_git_leftovers
@@ -117,7 +117,7 @@ def _to_suite(name: str, document: dict[str, Any], preset: bool) -> Suite:
     document = _known_keys(document, ("version", "settings", "benchmark", "thresholds"), "key")
     version = document.get("version")
     if type(version) is int and version > SUITE_VERSION:
-        raise InputError(f"version {version} is newer than this hwbench reads. Upgrade hwbench")
+        raise InputError(f"version {version} is newer than this hwbench reads. {HOW_TO_UPGRADE}")
     if version != SUITE_VERSION:
         raise InputError(f"begin the file with `version = {SUITE_VERSION}`")
     tables = document.get("benchmark")

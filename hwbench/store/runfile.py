@@ -12,7 +12,7 @@ from typing import Any
 
 from cattrs import BaseValidationError, transform_error
 
-from hwbench.errors import InputError
+from hwbench.errors import HOW_TO_UPGRADE, InputError
 from hwbench.store.codec import T, decode, encode
 from hwbench.store.files import append_durably, naming, refuse_git_leftovers, write_whole
 from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
@@ -105,7 +105,7 @@ def _read_header(path: Path, number: int, line: bytes) -> Header:
     if first["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"{path}: has format version {first['format_version']}, and this hwbench reads up to "
-            f"{FORMAT_VERSION}. Upgrade hwbench"
+            f"{FORMAT_VERSION}. {HOW_TO_UPGRADE}"
         )
     return _decode(first, Header, f"{path}, line {number}")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from cattrs import BaseValidationError, transform_error
 from cattrs.preconf.json import make_converter
 
-from hwbench.errors import InputError
+from hwbench.errors import HOW_TO_UPGRADE, InputError
 from hwbench.store.files import refuse_git_leftovers, write_whole
 
 FILE_NAME = "acknowledged.json"
@@ -52,7 +52,7 @@ def read_acknowledgements(folder: Path) -> list[Acknowledgement]:
     except (KeyError, TypeError):
         is_newer, cause = False, "not a file of acknowledgements"
     if is_newer:
-        raise InputError(f"{path}: is of a newer version than this hwbench reads. Upgrade hwbench")
+        raise InputError(f"{path}: is newer than this hwbench reads. {HOW_TO_UPGRADE}")
     raise InputError(f"{path}: {cause}. Mend it, or restore it from a copy")
 
 

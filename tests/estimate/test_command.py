@@ -148,14 +148,14 @@ def test_a_models_own_code_is_not_run(estimate, folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_without_transformers_it_names_the_extra(estimate, monkeypatch):
+def test_without_transformers_it_names_that_package(estimate, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if name == "transformers" else find(name)
     )
     finished = estimate()
     assert finished.returncode == 2
-    assert "pip install 'hwbench-suite[models]'" in finished.stderr
+    assert "pip install 'transformers>=5'" in finished.stderr
 
 
 @pytest.mark.slow

@@ -46,9 +46,9 @@ def test_a_client_or_dashboard_address_is_refused(cli, address):
     assert "on one of the cluster's nodes" in refusal(cli("run", "--ray", address))
 
 
-def test_without_ray_the_extra_is_named(cli, monkeypatch):
+def test_without_ray_that_package_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "pip install '.[ray]'" in refusal(cli("run", "--ray", "127.0.0.1:1"))
+    assert "pip install ray," in refusal(cli("run", "--ray", "127.0.0.1:1"))
 
 
 @pytest.mark.parametrize("listens", [False, True])

@@ -29,8 +29,7 @@ _WHERE_TO_RUN = (
 def require_ray() -> None:
     if find_spec("ray") is None:
         raise InputError(
-            "--ray needs Ray, which is not installed. Run `pip install '.[ray]'` in hwbench's "
-            "folder, or install the cluster's version of ray"
+            "--ray needs Ray, which is not installed: pip install ray, in the cluster's version"
         )
 
 

@@ -103,7 +103,8 @@ def checked_hosts(
     if problems:
         listed = "; ".join(f"{names_of(own)}: {problem}" for problem, own in problems.items())
         raise InputError(
-            f"{listed}. Install what this machine has there, in the Python that runs Ray"
+            f"{listed}. Install what this machine has there, in the Python that runs Ray, and "
+            "hwbench from the same clone or wheel: pip install PATH"
         )
     for clones in cpus.values():
         if len(clones) > 1:

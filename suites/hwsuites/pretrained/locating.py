@@ -125,8 +125,7 @@ def locate(given: str) -> Pretrained:
     source = _source(given)
     if importlib.util.find_spec("transformers") is None:
         raise InputError(
-            f"{given} needs transformers, which is not installed: "
-            "pip install 'hwbench-suite[models]'"
+            f"{given} needs transformers, which is not installed: pip install 'transformers>=5'"
         )
     from transformers import AutoConfig
 
