@@ -11,6 +11,8 @@ from hwsuites.optimizer import requirements
 
 # Each has a class `<rule>8bit` in its module `optim`. bitsandbytes' Adam8bit decouples its decay.
 PEERS = {"bitsandbytes": ("adamw", "lion"), "torchao": ("adamw",)}
+# On CUDA, earlier releases decay the weights after their update.
+_OLDEST = {"bitsandbytes": "0.51"}
 
 
 def class_path(peer: str, rule: str) -> tuple[str, str]:
@@ -34,7 +36,7 @@ def require(peer: str, device: str, dtype: str) -> None:
     if hides:
         sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
-        requirements.package(peer, peer)
+        requirements.package(peer, peer, _OLDEST.get(peer))
     finally:
         if hides:
             del sys.modules["kernels"]

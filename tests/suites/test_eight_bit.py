@@ -1,7 +1,9 @@
 """8-bit state and 24-bit weights in the benchmarks: the check, the peers, and the answer."""
 
 import sys
+import tomllib
 from importlib.util import find_spec
+from types import ModuleType
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from hwsuites.convergence.snippet import torch_lines
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.trainer import Trainer
 from hwsuites.optimizer.step import optimizer_step
+from tests.processes import CHECKOUT
 from tests.suites.test_optimizer_suite import case_of, plant, with_options
 from tests.synthetic import made_up, write_run
 from tests.training.made_up import runs
@@ -115,6 +118,17 @@ def test_a_missing_peer_is_skipped_with_its_remedy(monkeypatch):
     with pytest.raises(UnavailableError, match="pip install bitsandbytes"):
         require_support(configuration("fp32-int8", "bitsandbytes"), "cpu")
     assert sys.modules.get("kernels", "absent") is not None
+
+
+def test_a_bitsandbytes_from_before_the_required_release_is_skipped(monkeypatch):
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    (required,) = (own for own in project["optional-dependencies"]["peers"] if "bitsand" in own)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", peer := ModuleType("bitsandbytes"))
+    for peer.__version__ in ("0.51.0", "0.100.1.dev0", "1.0"):
+        require_support(configuration("fp32-int8", "bitsandbytes"), "cpu")
+    for peer.__version__ in ("0.50.2", "0.9"):
+        with pytest.raises(UnavailableError, match=f"{peer.__version__} .* '{required}'"):
+            optimizer_step(coded(impl="bitsandbytes"))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What the peers need of a machine. A lack raises UnavailableError, which says how to mend it."""
 
 import os
+import re
 import shutil
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,12 +10,22 @@ from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import Case
 
 
-def package(module: str, distribution: str) -> None:
+def package(module: str, distribution: str, oldest: str | None = None) -> None:
+    """Require a package. Its releases before `oldest` are known to step wrongly."""
     try:
-        import_module(module)
+        imported = import_module(module)
     except ImportError as error:
         cause = "is not installed" if error.name == module else f"cannot be imported ({error})"
         raise UnavailableError(f"{distribution} {cause}: pip install {distribution}") from error
+    if oldest and _release(imported.__version__) < _release(oldest):
+        raise UnavailableError(
+            f"{distribution} {imported.__version__} has a fault in its step that {oldest} mends: "
+            f"pip install '{distribution}>={oldest}'"
+        )
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def deepspeed(case: Case) -> None:
