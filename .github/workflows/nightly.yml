@@ -48,7 +48,7 @@ jobs:
         run: python3 scripts/bootstrap.py hwbench run nightly --device "$DEVICE" --out hwbench-runs
       # A run with a failed case belongs in the history too.
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v5
+        uses: actions/upload-artifact@v7
         with:
           name: runs-${{ matrix.device }}
           path: hwbench-runs/*.jsonl
@@ -71,7 +71,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - uses: actions/download-artifact@v6
+      - uses: actions/download-artifact@v8
         with:
           pattern: runs-*
           merge-multiple: true
@@ -91,7 +91,7 @@ jobs:
         run: python3 scripts/bootstrap.py hwbench dashboard hwbench-history --out hwbench-runs/site/index.html
       - id: page
         if: ${{ !cancelled() }}
-        uses: actions/upload-pages-artifact@v4
+        uses: actions/upload-pages-artifact@v5
         with:
           # A job that is run again adds a second artifact, and two of one name cannot be published.
           name: github-pages-${{ github.run_attempt }}
@@ -135,6 +135,6 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
         with:
           artifact_name: ${{ needs.track.outputs.page-name }}

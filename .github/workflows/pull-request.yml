@@ -26,7 +26,7 @@ jobs:
       - name: Measure both in turn, and fail on a regression
         run: python3 scripts/bootstrap.py hwbench run nightly --against HEAD^ --format markdown >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v5
+        uses: actions/upload-artifact@v7
         with:
           name: runs
           path: hwbench-runs/*.jsonl
