@@ -52,6 +52,15 @@ def _kernels_do_not_fall_back(request, monkeypatch):
         monkeypatch.setenv("PYTHONWARNINGS", f"error:{fallback.WARNING}")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        has_a_twin = chosen.keys() & {"backend", "device", "any_device"}
+        if item.get_closest_marker("gpu") and not has_a_twin:
+            item.add_marker(pytest.mark.gpu_only)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 import runpy
 import subprocess
 import sys
+import tarfile
 
 import pytest
 import torch
@@ -81,6 +83,26 @@ def test_the_gpu_check_goes_on_past_failures_and_logs_them(tmp_path):
     variables = environment(PYTHON=sys.executable, TEST_S="0")
     assert subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True).returncode == 1
     assert (tmp_path / "out" / "log.txt").read_text().count("there is no device cuda here") == 2
+
+
+# A suite leaves nine files.
+STAND_IN_PYTHON = """#!/bin/sh
+[ "$3" != run ] || for number in 1 2 3 4 5 6 7 8 9; do echo >"$8/$4-$number.png"; done
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU's tools")
+def test_the_gpu_check_asks_the_card_first_and_leaves_one_archive_and_the_log(tmp_path):
+    (stand_in := tmp_path / "python").write_text(STAND_IN_PYTHON)
+    stand_in.chmod(0o755)
+    command = [CHECKOUT / "scripts" / "gpu_check.sh", "out", "quick", "gemm"]
+    subprocess.run(command, cwd=tmp_path, env=environment(PYTHON=str(stand_in)), check=True)
+    log, archive = sorted((tmp_path / "out").iterdir())
+    with tarfile.open(archive) as packed:
+        assert sum(member.isfile() for member in packed) == 18
+    alone, together = re.findall(r"== pytest (.*) -q", log.read_text())
+    assert alone == "-m gpu_only"
+    assert re.fullmatch(r"-m gpu and not gpu_only -n \d+ --maxprocesses 8", together)
 
 
 @pytest.mark.slow

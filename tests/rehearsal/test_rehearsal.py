@@ -74,19 +74,22 @@ def test_two_versions_are_measured_in_turn_on_a_card(machine, tmp_path):
 
 def test_the_gpu_check_runs_the_tests_and_then_every_benchmark(machine, tmp_path):
     tests = "test_one_group_on_the_cpu_and_the_gpu or test_a_graph_is_timed_by_its_replay"
+    tests += " or (test_forked_generators_give_the_same_numbers_again and cuda)"
     finished = gpu_check(machine, tmp_path, HERE / "every_benchmark.toml", tests=tests)
     log = (tmp_path / "log.txt").read_text()
     assert finished.returncode == 0, log
-    assert re.search(r"^2 passed, (\d+ skipped, )?\d+ deselected", log, re.MULTILINE)
+    # Those that only a card can answer come first.
+    assert re.findall(r"^(\d+) passed, (?:\d+ skipped, )?\d+ deselected", log, re.M) == ["2", "1"]
     assert "Traceback" not in log
     assert WARNING not in log
 
     # The results come first, and a missing library costs only what it draws.
     assert log.index("Findings") < log.index("Plot: ") < log.index("page without plotly")
-    assert [*tmp_path.glob("*.png")]
-    assert not [*tmp_path.glob("*.html")]
+    shutil.unpack_archive(*tmp_path.glob("*.tar.gz"), tmp_path)
+    (runs,) = tmp_path.glob("runs-*/")
+    assert {file.suffix for file in runs.iterdir()} == {".jsonl", ".png"}
 
-    cases = hwbench.load(tmp_path)
+    cases = hwbench.load(runs)
     load_benchmarks(hwsuites.MODULES)
     on_a_card = {name for name, own in REGISTRY.items() if own.built_in} - {"sharded_step"}
     assert set(cases["benchmark"]) == on_a_card
