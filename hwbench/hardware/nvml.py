@@ -33,6 +33,8 @@ class Card:
 
     def __init__(self, uuid: str) -> None:
         self._handle = self._slice = None
+        # How many of the processes on the card are hwbench's.
+        self.own_processes = 1
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError:
@@ -105,7 +107,7 @@ class Card:
     def other_processes(self) -> int | None:
         """Those that only compute on the card. Ask while this process uses it.
 
-        In a container NVML gives the host's process ids, or none, so ours is found by counting.
+        In a container NVML gives the host's process ids, or none, so ours are found by counting.
         """
         query = "nvmlDeviceGetComputeRunningProcesses"
         computing = _ask(query, self._slice) if self._slice else self._ask(query)
@@ -113,7 +115,7 @@ class Card:
             return None
         # A desktop's programs are often in both lists.
         desktop = set(self._drawing()) - {os.getpid()}
-        return max(0, sum(process.pid not in desktop for process in computing) - 1)
+        return max(0, sum(process.pid not in desktop for process in computing) - self.own_processes)
 
     def draws(self) -> bool:
         """Whether it also serves a display, which takes little until something there moves."""

@@ -41,6 +41,8 @@ def why_unusable(device: Device, error: str) -> str:
         details = device.details
         architecture = details.get("architecture") or details.get("compute_capability")
         fix = f"Install a build of torch that has kernels for it ({architecture})"
+    elif "busy or unavailable" in error:
+        fix = "In exclusive mode a card takes one process: see which holds it (nvidia-smi)"
     else:
         fix = "See what else holds it (nvidia-smi, amd-smi)"
     return (

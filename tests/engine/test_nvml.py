@@ -9,13 +9,18 @@ import torch
 
 from hwbench import Timed, benchmark
 from hwbench.accelerators import accelerator_of, available_devices
+from hwbench.errors import InputError
 from hwbench.hardware import telemetry
 from hwbench.hardware.telemetry import Snapshot, Watch, mean_power
 from hwbench.planning.cases import expand
 from hwbench.planning.protocol import REGISTRY, RefinedTimed, Untimed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring, sensors
-from hwbench.running.tasks import Activity, GroupTask
+from hwbench.running.pairing.arena import Arena
+from hwbench.running.pairing.side import Loading
+from hwbench.running.pairing.side_bench import SideBench
+from hwbench.running.tasks import Activity, Failure, GroupTask, Machine
+from hwbench.running.worker import Worker
 from hwbench.store.schema import Device, Settings
 
 GIB = 1 << 30
@@ -142,6 +147,30 @@ def test_other_processes_are_counted_without_knowing_our_own_id(nvml, computing,
     nvml("nvmlDeviceGetComputeRunningProcesses", processes(1, 2, 3, 4), processes(*computing))
     nvml("nvmlDeviceGetGraphicsRunningProcesses", [], processes(*drawing))
     assert accelerator_of("cuda:0").card.other_processes() == others
+
+
+@pytest.mark.parametrize(("computing", "others"), [([7, 8], 0), ([7, 8, 9], 1)])
+def test_the_other_side_of_a_comparison_is_no_stranger(nvml, monkeypatch, computing, others):
+    nvml("nvmlDeviceGetComputeRunningProcesses", [], processes(*computing))
+    nvml("nvmlDeviceGetFieldValues", None, instant_field(300_000))
+    monkeypatch.setattr(type(accelerator_of("cpu")), "card", accelerator_of("cuda:0").card)
+    monkeypatch.setitem(REGISTRY, "fake", None)
+    del REGISTRY["fake"]
+    benchmark(name="fake", axes={})(lambda case: Untimed(check=dict))
+    cpu = Device("fake", "0", "cpu", 1, 1, torch.get_num_threads())
+    task = GroupTask(cpu, expand(grid_of(REGISTRY["fake"], {})), Settings(), False, False)
+    (record,) = SideBench(cpu, Activity()).hold(task, with_check=True)
+    assert (record.metrics["other_processes"].value, record.disturbed) == (others, others > 0)
+
+
+@pytest.mark.parametrize(("room", "cause"), [(1, "not a second"), (0, "cannot run a kernel")])
+def test_a_card_in_exclusive_mode_is_refused_for_a_comparison(nvml, monkeypatch, room, cause):
+    busy = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable\nDebug it"
+    trials = iter([*[None] * room, Failure(-1, "crashed", busy)])
+    monkeypatch.setattr(Worker, "describe_machine", lambda _: Machine(available_devices()))
+    monkeypatch.setattr(Worker, "try_device", lambda *_: next(trials))
+    with pytest.raises(InputError, match=rf"{cause}.*unavailable\. .* exclusive mode"):
+        Arena("cuda", Loading(), SimpleNamespace(modules={}), [], print)
 
 
 def test_a_display_is_noted_and_disturbs_nothing(nvml, measure_on_fake_card):

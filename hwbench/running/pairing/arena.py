@@ -46,8 +46,8 @@ class Arena:
             machine = worker.describe_machine()
             self.device: Device = pick_devices(spec, machine.devices)[0]
             is_host = kind_of(self.device).is_host
-            if not is_host and (failure := worker.try_device(self.device, lambda: None)):
-                raise InputError(why_unusable(self.device, failure.reason))
+            if not is_host:
+                _require_room_for_two(worker, self.device)
         self._packages, self._forks = machine.packages, may_fork and is_host
         self._last_line = 0.0
         # The top-level modules that the newer side of the last pair took from its own copy.
@@ -109,6 +109,20 @@ class Arena:
             self._last_line = time.monotonic()
             stage = f"of at least {LOOKS[0]}" if number <= LOOKS[0] else "for what is unsettled"
             self._say(f"Pass {number} {stage}: {group[0].benchmark} {plan.label(group[0])}".strip())
+
+
+def _require_room_for_two(worker: Worker, device: Device) -> None:
+    """Try a card from two processes at once. Its mode does not tell, as MPS shares any card."""
+    if failure := worker.try_device(device, lambda: None):
+        raise InputError(why_unusable(device, failure.reason))
+    with Worker([]) as second:
+        if failure := second.try_device(device, lambda: None):
+            raise InputError(
+                f"{device.spec} ({device.device_class}) takes one process but not a second, and "
+                f"each version needs its own: {failure.reason.splitlines()[0].rstrip('. ')}. If "
+                "`nvidia-smi -q -d COMPUTE` shows an exclusive mode, choose another --device, or "
+                "make two runs and give them to `hwbench compare`"
+            )
 
 
 def _require_more_than_was_lent(base: Contender, lent: frozenset[str]) -> None:

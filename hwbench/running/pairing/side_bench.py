@@ -13,8 +13,8 @@ from hwbench.running import metrics, passes, records
 from hwbench.running.checking import Checked, set_up_again
 from hwbench.running.measuring import Bench
 from hwbench.running.pairing.rounds import WAKING_S, Sample
-from hwbench.running.tasks import ENGINE, Failure, GroupTask
-from hwbench.store.schema import CaseKey, Metric, Record
+from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask
+from hwbench.store.schema import CaseKey, Device, Metric, Record
 from hwbench.timing.contention import CpuWait
 from hwbench.tracking.units import depends_on_a_clock
 
@@ -24,6 +24,12 @@ class SideBench(Bench):
 
     _held: dict[CaseKey, Checked]
     _task: GroupTask
+
+    def __init__(self, device: Device, activity: Activity) -> None:
+        super().__init__(device, activity)
+        if card := self._accelerator.card:
+            # The other side is frozen, but keeps its context.
+            card.own_processes = 2
 
     def hold(self, task: GroupTask, with_check: bool) -> list[Record] | Failure:
         """Set the cases up. Returns the records of those that have nothing to time."""
