@@ -4,6 +4,7 @@ The working tree is copied too. A build then writes nothing among the user's fil
 the comparison cannot change it, and both sides lie at paths of the same length.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -75,6 +76,9 @@ def copy_working_tree(top: Path, copy: Path) -> None:
         git(copy, *_PLAIN_CHECKOUT, "read-tree", "HEAD")
     for name in dict.fromkeys([*_listed(top, "--cached"), *untracked]):
         source, target = top / name, copy / name
+        if os.path.realpath(source.parent) != str(source.parent):
+            # A link has taken the place of its folder.
+            continue
         if source.is_symlink() or source.is_file():
             target.parent.mkdir(parents=True, exist_ok=True)
             # With its date, or `make` would take a stale binary for a fresh one.

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from hwbench.running import git
-from hwbench.running.pairing import copies, isolation
+from hwbench.running.pairing import copies, isolation, links
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.repository import Repository, Revision
 from hwbench.store.schema import Commit
@@ -35,12 +35,14 @@ class Workshop:
         # The files of the benchmarks, within the working tree's copy.
         self._lendable: dict[str, Path] = {}
         self._said_lent = False
+        self._too_large: set[Path] = set()
 
     def working_tree(self) -> Version:
         if self._working is None:
             top, copy = self._repository.top, self._new_folder()
             commit = git.commit_at(top)
             copies.copy_working_tree(top, copy)
+            self._confine_links(copy)
             self._working = Version(self._built("the working tree", copy), commit)
         return self._working
 
@@ -49,6 +51,7 @@ class Workshop:
         if revision.id not in self._revisions:
             copy = self._new_folder()
             copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
+            self._confine_links(copy)
             lent = self._lend_benchmarks(copy, revision.name)
             tree = self._built(revision.name, copy)
             commit = git.commit_named(self._repository.top, revision.id)
@@ -63,6 +66,14 @@ class Workshop:
             if file.is_relative_to(copy):
                 self._lendable[name] = file.relative_to(copy)
 
+    def _confine_links(self, copy: Path) -> None:
+        for path in sorted(links.confine_links(self._repository.top, copy) - self._too_large):
+            self._too_large.add(path)
+            self._say(
+                f"The copies lack {path}, as links may bring {links.MAX_LINKED_MIB} MiB in all. "
+                "Open it by that path"
+            )
+
     def _lend_benchmarks(self, copy: Path, name: str) -> frozenset[str]:
         own, lent = self.working_tree().tree.copy, set()
         for module, file in self._lendable.items():
@@ -71,10 +82,11 @@ class Workshop:
                 (copy / place).exists() for place in (file, file.as_posix().removeprefix("src/"))
             ):
                 continue
+            # It may be a link to a folder that is not there yet.
+            (folder := (copy / file.parent).resolve()).mkdir(parents=True, exist_ok=True)
             if file.name == "__init__.py":
-                shutil.copytree(own / file.parent, copy / file.parent, dirs_exist_ok=True)
+                shutil.copytree(own / file.parent, folder, dirs_exist_ok=True)
             else:
-                (copy / file.parent).mkdir(parents=True, exist_ok=True)
                 shutil.copy(own / file, copy / file)
             if not self._said_lent:
                 self._say(f"{name} has no {file.as_posix()}, so it gets the working tree's")
@@ -88,7 +100,7 @@ class Workshop:
     def _built(self, name: str, copy: Path) -> Tree:
         top = self._repository.top
         here = copy / Path.cwd().resolve().relative_to(top)
-        here.mkdir(parents=True, exist_ok=True)
+        here.resolve().mkdir(parents=True, exist_ok=True)
         known = self._working.tree.installed if self._working else frozenset[str]()
         tree = isolation.surveyed(Tree(name, top, copy, here, known))
         if self._build is None:
