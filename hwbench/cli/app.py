@@ -1,6 +1,5 @@
 """The command line. Commands import what they need themselves, so that `--help` is instant."""
 
-import io
 import sys
 import warnings
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 
 from hwbench.analysis.export import EXPORTERS
 from hwbench.analysis.frame import rows_at
+from hwbench.cli.streams import guard_streams
 from hwbench.cli.terminal import print_grid, remark, say
 from hwbench.errors import InputError, choose
 from hwbench.running.worker import Worker, WorkerError
@@ -449,8 +449,7 @@ def _writable(out: Path, inputs: list[Path]) -> Path:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    guard_streams()
     warnings.showwarning = lambda message, *_, **__: remark(f"warning: {message}", "yellow")
     try:
         app(prog_name="hwbench")

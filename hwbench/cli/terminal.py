@@ -1,7 +1,6 @@
 """Print results to stdout, and everything else to stderr."""
 
 import os
-import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ _WIDTH_IN_A_PIPE = 200
 _NO_MARKUP: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
 
 # Output that is piped into a pager still ends up on the terminal.
-_HAS_A_WIDTH = sys.stdout.isatty() or sys.stderr.isatty() or "COLUMNS" in os.environ
+_HAS_A_WIDTH = os.isatty(1) or os.isatty(2) or "COLUMNS" in os.environ
 
 stdout = Console(width=None if _HAS_A_WIDTH else _WIDTH_IN_A_PIPE, **_NO_MARKUP)
 stderr = Console(stderr=True, **_NO_MARKUP)

@@ -4,6 +4,8 @@ import math
 import multiprocessing
 import os
 import signal
+import stat
+import subprocess
 import sys
 import threading
 import time
@@ -188,8 +190,7 @@ def _death(exit_code: int | None) -> str:
 
 def _serve(pipe: Connection, activity: Activity, begin: Callable[[Activity, Send], Answer]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Whatever a benchmark prints must stay out of the data on stdout.
-    os.dup2(2, 1)
+    _send_output_to_stderr()
     end_with_parent()
     answer = begin(activity, pipe.send)
     last_report = time.monotonic()
@@ -205,6 +206,19 @@ def _serve(pipe: Connection, activity: Activity, begin: Callable[[Activity, Send
     with suppress(EOFError, ConnectionError):
         while True:
             pipe.send(_answer_of(partial(answer, pipe.recv())))
+
+
+def _send_output_to_stderr() -> None:
+    """Keep what a benchmark prints out of the data on stdout, and from failing on a closed pipe."""
+    mode = os.fstat(2).st_mode
+    if sys.platform != "win32" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        # A relay also shields the programs that a benchmark starts. It is no child of the worker,
+        # so that it is not killed before it has passed the last words on.
+        relay = ["/bin/sh", "-c", "exec 3<&0; (cat; cat >/dev/null) <&3 2>/dev/null &"]
+        with subprocess.Popen(relay, stdin=subprocess.PIPE, stdout=2, start_new_session=True) as sh:
+            assert sh.stdin is not None
+            os.dup2(sh.stdin.fileno(), 2)
+    os.dup2(2, 1)
 
 
 def _begin(modules: list[str], activity: Activity, send: Send) -> Answer:

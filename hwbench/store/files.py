@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hwbench.errors import InputError
@@ -19,7 +19,8 @@ def write_whole(path: Path, content: bytes) -> None:
     with naming(path):
         if path.exists() and not path.is_file():
             # A pipe or a device cannot be replaced.
-            path.write_bytes(content)
+            with suppress(BrokenPipeError):
+                path.write_bytes(content)
             return
         target = path.resolve()
         draft = target.with_name(f".hwbench-{secrets.token_hex(4)}.tmp")
@@ -40,7 +41,7 @@ def append_durably(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     """The error of a full disk names no file."""
     try:
         yield
