@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+# Exit statuses.
+FAILED, BAD_INPUT = 1, 2
 # No index has this project, so `pip install --upgrade` with its name would fetch a stranger's.
 HOW_TO_UPGRADE = "Upgrade hwbench from a newer clone or wheel: pip install PATH"
 _LONGEST_QUOTE = 60

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import typer
+
 from hwbench.cli import run_command
 from hwbench.cli.pairs import (
     budget_of,
@@ -14,10 +16,12 @@ from hwbench.cli.pairs import (
 from hwbench.cli.run_command import Request
 from hwbench.cli.terminal import remark
 from hwbench.cli.tracking_commands import Judging, print_comparison
+from hwbench.errors import BAD_INPUT
 from hwbench.running.headers import Launch
 from hwbench.running.pairing.repository import Repository
+from hwbench.store.files import explained
 from hwbench.store.folders import shortfall_of
-from hwbench.store.runfile import create_run_file
+from hwbench.store.runfile import create_run_file, run_path
 from hwbench.store.schema import Run
 from hwbench.tracking.comparison import compare
 from hwbench.tracking.reports import Section
@@ -50,18 +54,32 @@ def run_against(request: Request, name: str, build: str | None, judging: Judging
         except KeyboardInterrupt:
             _store(runs, folder)
             raise
-    _store(runs, folder)
-    comparison = compare([base], [new], judging.threshold)
-    gaps = [gap for run in (new, base) if (gap := shortfall_of(run))]
-    why_not = None if comparison.regressed else why_nothing_was_compared(base, new)
-    modules = _own_code(base, new, arena.own_modules, versions[0].lent)
-    return print_comparison(comparison, gaps, judging, [modules], why_not)
-
-
-def _store(runs: Sequence[Run], folder: Path) -> None:
     for run in runs:
-        run.path = create_run_file(folder, run.header, run.in_plan_order())
-        remark(f"Run file: {run.path}")
+        # A report gets published, so it names no folder.
+        run.path = Path(run_path(folder, run.header).name)
+    # The verdict comes first, so that a full disk cannot cost it.
+    try:
+        comparison = compare([base], [new], judging.threshold)
+        gaps = [gap for run in (new, base) if (gap := shortfall_of(run))]
+        why_not = None if comparison.regressed else why_nothing_was_compared(base, new)
+        modules = _own_code(base, new, arena.own_modules, versions[0].lent)
+        fails = print_comparison(comparison, gaps, judging, [modules], why_not)
+    finally:
+        are_stored = _store(runs, folder)
+    if not (are_stored or fails):
+        raise typer.Exit(BAD_INPUT)
+    return fails
+
+
+def _store(runs: Sequence[Run], folder: Path) -> bool:
+    """Write the run files, or say why not. Returns whether they are there."""
+    try:
+        for run in runs:
+            remark(f"Run file: {create_run_file(folder, run.header, run.in_plan_order())}")
+    except OSError as error:
+        remark(f"error: the runs are not stored: {explained(error)}", "red")
+        return False
+    return True
 
 
 def _own_code(base: Run, new: Run, modules: set[str], lent: frozenset[str]) -> Section:

@@ -11,14 +11,12 @@ from hwbench.analysis.export import EXPORTERS
 from hwbench.analysis.frame import rows_at
 from hwbench.cli.streams import guard_streams
 from hwbench.cli.terminal import print_grid, remark, say
-from hwbench.errors import InputError, choose
+from hwbench.errors import BAD_INPUT, FAILED, InputError, choose
 from hwbench.running.worker import Worker, WorkerError
-from hwbench.store.files import write_whole
+from hwbench.store.files import explained, write_whole
 from hwbench.store.runfile import SUFFIX
 from hwbench.version import __version__
 from hwoptim.rules import ELEMENTWISE
-
-FAILED, BAD_INPUT = 1, 2
 
 app = typer.Typer(
     help="Measure which optimizer kernel and precision is fastest here, and how exact it is.",
@@ -456,11 +454,7 @@ def main() -> None:
     except InputError as error:
         _exit(str(error), BAD_INPUT)
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        _exit(
-            f"{where}{error.strerror or error}. Check the path, its permissions and space",
-            BAD_INPUT,
-        )
+        _exit(explained(error), BAD_INPUT)
     except WorkerError as error:
         _exit(str(error), FAILED)
 

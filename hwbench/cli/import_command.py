@@ -6,7 +6,8 @@ from pathlib import Path
 from hwbench.cli.terminal import remark, say
 from hwbench.errors import InputError
 from hwbench.running.importing import import_runs
-from hwbench.store.runfile import SUFFIX, create_run_file, read_run
+from hwbench.store.own_files import write_own
+from hwbench.store.runfile import create_run_file, read_run, run_path
 from hwbench.store.schema import Run
 
 _PAGE = "published.html"
@@ -32,7 +33,7 @@ def import_files(files: Sequence[Path], out: Path, *, published: bool) -> bool:
         if not _store(runs, out):
             remark(f"{file} has been imported before")
         for run in runs:
-            say(f"Run file: {_path_of(run, out)}")
+            say(f"Run file: {run_path(out, run.header)}")
     if published:
         _import_published(out)
     return whole
@@ -42,7 +43,7 @@ def _import_published(out: Path) -> None:
     """It ends as `hwbench run` does, with the folder's answer and its page."""
     from hwbench.analysis.latest import latest_by_device
     from hwbench.cli.answer import print_answer
-    from hwbench.cli.report import or_elsewhere, write_dashboard
+    from hwbench.cli.report import dashboard_of, or_elsewhere
     from hwbench.store.folders import StoredRuns, command_to_finish
     from hwbench.store.newest import newest_of
     from hwsuites.published import published_runs
@@ -55,20 +56,15 @@ def _import_published(out: Path) -> None:
     print_answer(devices, command_to_finish, [out], before=[files, page])
     say(files)
     with or_elsewhere("dashboard", out, _PAGE):
-        write_dashboard([out], out / _PAGE)
-        say(page)
+        say(f"Page: {write_own(out / _PAGE, dashboard_of([out])).resolve()}")
 
 
 def _store(runs: Sequence[Run], out: Path) -> bool:
     """Return whether any of them is new."""
-    new = [run for run in runs if not _is_whole(_path_of(run, out))]
+    new = [run for run in runs if not _is_whole(run_path(out, run.header))]
     for run in new:
         create_run_file(out, run.header, run.records.values())
     return bool(new)
-
-
-def _path_of(run: Run, out: Path) -> Path:
-    return out / f"{run.header.run_id}{SUFFIX}"
 
 
 def _is_whole(path: Path) -> bool:

@@ -20,6 +20,7 @@ from hwbench.results.result import DeviceResults
 from hwbench.store.files import write_whole
 from hwbench.store.folders import StoredRuns
 from hwbench.store.newest import newest_of
+from hwbench.store.own_files import sealed, write_own
 from hwbench.store.schema import Run
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
@@ -43,11 +44,15 @@ def _drawing(what: str) -> Iterator[None]:
 
 
 def write_dashboard(paths: Sequence[Path], page: Path) -> None:
+    """Write the page to a file that the user has named, in place of whatever is there."""
+    write_whole(page, sealed(dashboard_of(paths)))
+
+
+def dashboard_of(paths: Sequence[Path]) -> bytes:
     if not find_spec("ruptures"):
         warnings.warn("the page has no history, which needs: pip install ruptures", stacklevel=1)
         devices = _newest_results(paths)
-        _write_page(devices, figure_frames(devices), None, page)
-        return
+        return _page(devices, figure_frames(devices), None)
     # These are slow to import, and `hwbench run` has no use for them.
     from hwbench.analysis.page.timelines import timelines
     from hwbench.tracking.acknowledgements import read_acknowledgements
@@ -59,7 +64,7 @@ def write_dashboard(paths: Sequence[Path], page: Path) -> None:
     gathered, newest = read_history(paths)
     found = histories(gathered, acknowledged=acknowledged)
     devices = latest_by_device(newest, merging_hosts=True)
-    _write_page(devices, figure_frames(devices), timelines(found, devices), page)
+    return _page(devices, figure_frames(devices), timelines(found, devices))
 
 
 def write_plots(paths: Sequence[Path], folder: Path, format: str) -> list[Path]:
@@ -84,8 +89,7 @@ def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Pat
         plots = _write_plots(frames, run_file.parent, f"{run_file.stem}-", "png", _SCREEN_DPI)
         yield from (("Plot", path) for path in plots)
     with or_elsewhere("dashboard", run_file.parent, "page.html"):
-        _write_page(devices, frames, None, page)
-        yield "Page", page.resolve()
+        yield "Page", write_own(page, _page(devices, frames, None)).resolve()
 
 
 @contextmanager
@@ -101,15 +105,13 @@ def _newest_results(paths: Sequence[Path]) -> list[DeviceResults]:
     return latest_by_device(newest_of(StoredRuns(paths)), merging_hosts=True)
 
 
-def _write_page(
-    devices: list[DeviceResults], frames: Frames, history: Mapping[str, Any] | None, page: Path
-) -> None:
+def _page(devices: list[DeviceResults], frames: Frames, history: Mapping[str, Any] | None) -> bytes:
     with _drawing("the page"):
         from hwdash.page import render_page
 
     knowledge = Knowledge(code_of, repeating_command)
     content = page_content(devices, frames, list(map(asdict, cards())), history, knowledge)
-    write_whole(page, render_page(content).encode(errors="replace"))
+    return render_page(content).encode(errors="replace")
 
 
 def _write_plots(frames: Frames, folder: Path, prefix: str, format: str, dpi: int) -> list[Path]:
@@ -119,6 +121,5 @@ def _write_plots(frames: Frames, folder: Path, prefix: str, format: str, dpi: in
     written = []
     for name, content in draw_figures(frames, format, dpi).items():
         folder.mkdir(parents=True, exist_ok=True)
-        written.append(folder / f"{prefix}{name}.{format}")
-        write_whole(written[-1], content)
+        written.append(write_own(folder / f"{prefix}{name}.{format}", content))
     return written

@@ -31,6 +31,7 @@ from hwbench.running.headers import Launch, require_same_plan
 from hwbench.running.host import work_on
 from hwbench.running.jobs import Job
 from hwbench.running.worker import Worker
+from hwbench.store.files import write_whole
 from hwbench.store.folders import each_readable_run, run_files_in
 from hwbench.store.newest import newest_of
 from hwbench.store.runfile import SUFFIX, read_run
@@ -96,6 +97,10 @@ def execute(request: Request) -> bool:
         except KeyboardInterrupt as interruption:
             remark(f"Interrupted. {_how_to_go_on(files, request)}".strip())
             raise typer.Exit(status_after(interruption)) from None
+        except OSError:
+            if advice := _how_to_go_on(files, request):
+                remark(f"Finished cases are stored. {advice}")
+            raise
 
     runs = {files.paths[run_id]: files.runs[run_id] for run_id in sorted(files.begun)}
     if runs:
@@ -319,7 +324,7 @@ def command_of(request: Request) -> list[str]:
 def output_folder(out: Path | None) -> Path:
     if out is None and not DEFAULT_OUT.exists():
         DEFAULT_OUT.mkdir()
-        (DEFAULT_OUT / ".gitignore").write_text("*\n")
+        write_whole(DEFAULT_OUT / ".gitignore", b"*\n")
     return out or DEFAULT_OUT
 
 

@@ -12,6 +12,7 @@ from hwbench.cli.terminal import paragraph, say
 from hwbench.results.result import DeviceResults
 from hwbench.store.folders import StoredRuns, command_to_finish
 from hwbench.store.newest import newest_of
+from hwbench.store.own_files import own_name
 from hwbench.topics.training.advice import advise
 from hwbench.topics.training.questions import reasons_for
 
@@ -59,7 +60,7 @@ def _answer(
 def _page(devices: Sequence[DeviceResults], paths: Sequence[Path]) -> str:
     """The one that a run wrote if it holds all of this, and else how to make one."""
     files = [run.path for device in devices for run in device.runs]
-    if len(files) == 1 and files[0] and (page := files[0].with_suffix(".html")).is_file():
+    if len(files) == 1 and files[0] and (page := own_name(files[0].with_suffix(".html"))).is_file():
         return str(page.resolve())
     return "make it with " + shlex.join(
         ["hwbench", "dashboard", *map(str, paths), "--out", "page.html"]

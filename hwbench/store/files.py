@@ -1,5 +1,6 @@
 """Write a file whole or not at all, and recognise what git leaves in place of one."""
 
+import errno
 import os
 import re
 import secrets
@@ -47,6 +48,23 @@ def naming(path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def tells_of_a_full_disk(text: str) -> bool:
+    """Whether an error's text, ours or another program's, has the system's words for that."""
+    return any(os.strerror(number) in text for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+
+
+def explained(error: OSError) -> str:
+    """Name the path at fault, the cause and the fix. In a copy, a full disk is the target's."""
+    cause = error.strerror or str(error)
+    if not tells_of_a_full_disk(cause):
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{cause}. Check the path and its permissions"
+    if not (target := error.filename2 or error.filename):
+        return f"{cause}. Free some space in --out, or in the temporary folder (TMPDIR)"
+    full = f"The folder {Path(target).parent}" if Path(target).parent.name else "Its disk"
+    return f"{target}: {cause}. {full} is full: free some space there, or choose another"
 
 
 def refuse_lfs_pointer(content: bytes, name: object = "it") -> None:

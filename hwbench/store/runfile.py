@@ -15,6 +15,7 @@ from cattrs import BaseValidationError, transform_error
 from hwbench.errors import HOW_TO_UPGRADE, InputError
 from hwbench.store.codec import T, decode, encode
 from hwbench.store.files import append_durably, naming, refuse_git_leftovers, write_whole
+from hwbench.store.own_files import own_name
 from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
 
 SUFFIX = ".jsonl"
@@ -22,9 +23,25 @@ MAX_RUN_FILE_MIB = 256
 _START_WITHIN_BYTES = 1000
 
 
+def run_path(folder: Path, header: Header) -> Path:
+    """Where a run's file goes. It may replace a run, even a torn one, but nothing else."""
+
+    def is_a_run(path: Path) -> bool:
+        start = _start_of(path)
+        return b'"format_version"' in start or encode(header).encode().startswith(start)
+
+    return own_name(folder / f"{header.run_id}{SUFFIX}", is_a_run)
+
+
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(_START_WITHIN_BYTES)
+    return b""
+
+
 def create_run_file(folder: Path, header: Header, records: Iterable[Record] = ()) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{header.run_id}{SUFFIX}"
+    path = run_path(folder, header)
     write_whole(path, "".join([encode(header), *map(encode, records)]).encode())
     return path
 
@@ -128,9 +145,7 @@ def _decode(fields: dict[str, Any], kind: type[T], where: str) -> T:
 
 def may_be_a_run_since(path: Path, moment: datetime, *, if_undated: bool) -> bool:
     """For a file that cannot be read. Its first line or its name may still say when it began."""
-    start = b""
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(_START_WITHIN_BYTES)
+    start = _start_of(path)
     with suppress(ValueError, TypeError):
         if stated := re.search(rb'"started": ?"([^"]+)"', start):
             return datetime.fromisoformat(stated[1].decode()) >= moment

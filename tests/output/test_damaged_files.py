@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 from hwbench.cli import run_command
+from hwbench.store.own_files import sealed
 from hwbench.store.schema import Metric, Run
 from tests.synthetic import step_record, write_run
 from tests.tracking.made_up import bare, night, record, timed, write
@@ -122,12 +123,12 @@ def test_a_full_disk_keeps_the_old_file_and_is_named(cli, tmp_path, full_disk, c
     pytest.importorskip("plotly")
     write_run(tmp_path / "runs", [step_record(), step_record("torch-fused")])
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / name).write_text("the old one")
+    (tmp_path / "out" / name).write_bytes(old := sealed(b"the old one"))
     with full_disk():
         finished = cli(*command)
     assert finished.returncode == 2
-    assert f"out/{name}: No space left" in finished.stderr
-    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["the old one"]
+    assert f"out/{name}: No space left on device. The folder out is full" in finished.stderr
+    assert [path.read_bytes() for path in (tmp_path / "out").iterdir()] == [old]
 
 
 def test_writing_through_a_link_or_to_a_device_replaces_neither(cli, tmp_path):

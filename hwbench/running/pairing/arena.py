@@ -16,8 +16,10 @@ from hwbench.running.pairing.alternation import Alternation, Budget, Contender, 
 from hwbench.running.pairing.copies import BuildError
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.side import Loading, Side
+from hwbench.running.pairing.space import is_full, no_room_in
 from hwbench.running.pairing.workshop import Version
 from hwbench.running.worker import Worker
+from hwbench.store.files import tells_of_a_full_disk
 from hwbench.store.schema import Device, Plan, PlannedCase, Run
 from hwbench.tracking.paired import LOOKS
 from hwbench.wording import listed
@@ -92,6 +94,9 @@ class Arena:
             Alternation(base, new, self._loading, budget, report).measure(unsettled)
             if any(record.status == "ok" for record in new.run.records.values()):
                 self._require_own_modules(new)
+        reasons = (str(r.reason) for own in (base, new) for r in own.run.records.values())
+        if any(map(tells_of_a_full_disk, reasons)) and is_full(scratch := newer.tree.copy.parent):
+            raise no_room_in(scratch)
         _require_more_than_was_lent(base, versions[0].lent)
         self.own_modules = {name.partition(".")[0] for name in new.imported}
         return base.run, new.run

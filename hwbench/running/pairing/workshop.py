@@ -11,6 +11,7 @@ from hwbench.running import git
 from hwbench.running.pairing import copies, isolation, links
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.repository import Repository, Revision
+from hwbench.running.pairing.space import blaming_if_full
 from hwbench.store.schema import Commit
 
 
@@ -41,19 +42,21 @@ class Workshop:
         if self._working is None:
             top, copy = self._repository.top, self._new_folder()
             commit = git.commit_at(top)
-            copies.copy_working_tree(top, copy)
-            self._confine_links(copy)
-            self._working = Version(self._built("the working tree", copy), commit)
+            with blaming_if_full(self._scratch):
+                copies.copy_working_tree(top, copy)
+                self._confine_links(copy)
+                self._working = Version(self._built("the working tree", copy), commit)
         return self._working
 
     def revision(self, revision: Revision) -> Version:
         """Raises a BuildError if it does not build."""
         if revision.id not in self._revisions:
             copy = self._new_folder()
-            copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
-            self._confine_links(copy)
-            lent = self._lend_benchmarks(copy, revision.name)
-            tree = self._built(revision.name, copy)
+            with blaming_if_full(self._scratch):
+                copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
+                self._confine_links(copy)
+                lent = self._lend_benchmarks(copy, revision.name)
+                tree = self._built(revision.name, copy)
             commit = git.commit_named(self._repository.top, revision.id)
             self._revisions[revision.id] = Version(tree, commit, lent)
         return self._revisions[revision.id]
