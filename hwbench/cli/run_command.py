@@ -34,6 +34,7 @@ from hwbench.running.worker import Worker
 from hwbench.store.files import write_whole
 from hwbench.store.folders import each_readable_run, run_files_in
 from hwbench.store.newest import newest_of
+from hwbench.store.privacy import public_part
 from hwbench.store.runfile import SUFFIX, read_run
 from hwbench.store.schema import Plan, Run
 from hwsuites.convergence.arguments import files_of, require_workloads, with_workloads
@@ -311,7 +312,7 @@ def _without_folders(text: str) -> str:
 
 def command_of(request: Request) -> list[str]:
     """The arguments that decide what is measured, with no folder or address in them."""
-    suite, *options = _planning_arguments(request, _without_folders)
+    suite, *options = map(public_part, _planning_arguments(request, _without_folders))
     device = ["--device", request.device] if request.device else []
     command = ["hwbench", "run", suite, *device, *options]
     if request.budget:

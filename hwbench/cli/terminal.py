@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from hwbench.store.locations import without_secrets
+
 _WIDTH_IN_A_PIPE = 200
 _NO_MARKUP: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
 
@@ -44,7 +46,8 @@ def paragraph(text: str, style: str = "") -> None:
 
 
 def remark(text: str, style: str = "") -> None:
-    stderr.print(literal(text, style), soft_wrap=True)
+    """Print to stderr. That often ends in a public log, so a URL loses its login and query."""
+    stderr.print(literal(without_secrets(text), style), soft_wrap=True)
 
 
 def print_grid(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

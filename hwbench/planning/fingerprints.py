@@ -1,16 +1,11 @@
 """Names that end in a hash of what they stand for, so that two things never share one."""
 
-import hashlib
 import re
 from pathlib import Path
 
-# A selection may leave it out, with the hash.
-FINGERPRINT_MARK = "@"
+from hwbench.store.privacy import FINGERPRINT_MARK, fingerprinted
 
-
-def fingerprinted(name: str, content: str) -> str:
-    digest = hashlib.sha256(content.encode(errors="backslashreplace")).hexdigest()
-    return name + FINGERPRINT_MARK + digest[:6]
+__all__ = ["FINGERPRINT_MARK", "fingerprinted", "selectable_name"]
 
 
 def selectable_name(path: Path) -> str:

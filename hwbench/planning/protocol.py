@@ -4,9 +4,11 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any, TypeVar
 
 from hwbench.planning.declarations import completed, to_spec
+from hwbench.store.privacy import public_name
 from hwbench.store.schema import (
     LEADING_COLUMNS,
     Axes,
@@ -258,7 +260,7 @@ def benchmark(
             if REGISTRY[chosen].built_in is None or is_reserved(chosen):
                 raise ValueError(f"there already is a benchmark {chosen!r}: pass another name")
             _displace(chosen)
-        REGISTRY[chosen] = Benchmark(
+        declared = Benchmark(
             name=chosen,
             summary=(inspect.getdoc(set_up) or "").partition("\n")[0],
             set_up=set_up,
@@ -274,6 +276,34 @@ def benchmark(
             has_graph_axis=has_graph_axis,
             unstated={GRAPH_AXIS: GRAPH_OFF} if has_graph_axis else {},
         )
+        REGISTRY[chosen] = _with_public_values(declared)
         return set_up
 
     return register
+
+
+def _with_public_values(declared: Benchmark) -> Benchmark:
+    """Give a path or a URL on an axis its public name. Only the user's code gets it whole."""
+    texts = (value for own in declared.axes.values() for value in own if isinstance(value, str))
+    names: dict[Any, str] = {text: name for text in texts if (name := public_name(text)) != text}
+    if not names:
+        return declared
+    whole: dict[AxisValue, AxisValue] = {name: text for text, name in names.items()}
+
+    def given_whole(function: Callable[[Case], T]) -> Callable[[Case], T]:
+        return wraps(function)(
+            lambda case: function(
+                replace(case, axes={axis: whole.get(v, v) for axis, v in case.axes.items()})
+            )
+        )
+
+    return replace(
+        declared,
+        axes={axis: [names.get(v, v) for v in own] for axis, own in declared.axes.items()},
+        defaults={axis: names.get(value, value) for axis, value in declared.defaults.items()},
+        peers=[names.get(peer, peer) for peer in declared.peers],
+        parsers={a: names.get for a, own in declared.axes.items() if names.keys() & {*own}},
+        set_up=given_whole(declared.set_up),
+        memory=given_whole(declared.memory),
+        control=declared.control and given_whole(declared.control),
+    )

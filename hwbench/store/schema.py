@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from hwbench.store.privacy import public_name
+
 FORMAT_VERSION = 1
 
 AxisValue = str | int | float | bool
@@ -153,10 +155,14 @@ class Plan:
 
     def series_of(self, benchmark: str, axes: Axes) -> CaseKey:
         """A key that is equal for one case in every run, even after an axis has been added."""
-        former = self.former_names
+
+        def lasting(name: str) -> str:
+            # Older runs hold some paths and URLs whole.
+            return public_name(self.former_names.get(name, name))
+
         given = self.non_default_axes(benchmark, axes).items()
-        named = ((a, former.get(v, v) if isinstance(v, str) else v) for a, v in given)
-        return former.get(benchmark, benchmark), frozenset(named)
+        named = ((a, lasting(v) if isinstance(v, str) else v) for a, v in given)
+        return lasting(benchmark), frozenset(named)
 
     def non_default_axes(self, benchmark: str, axes: Axes) -> Axes:
         defaults = self.axis_defaults.get(benchmark, {})

@@ -116,7 +116,7 @@ def with_ids(document, ids):
 
 
 def test_ids_are_kept_as_pytest_wrote_them(imported, document, tmp_path):
-    ids = [*IDS, "\\u65e5\\u672c", "/home/feed", "a/tmp/b", "http://host/tmp/x"]
+    ids = [*IDS, "\\u65e5\\u672c", "/home/feed", "a/tmp/b", "http://host/tmp/x", "../a/b.py"]
     imported(with_ids(document, ids))
     frame = hwbench.load(tmp_path / "runs")
     assert list(frame["param"]) == list(frame["param_p"]) == ids

@@ -3,15 +3,13 @@
 import hashlib
 import json
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from hwbench.errors import InputError, quote
-from hwbench.planning.fingerprints import fingerprinted
-from hwbench.store.privacy import PERSONAL_FOLDERS, scrub
+from hwbench.store.privacy import fingerprinted, public_part, scrub
 from hwbench.store.schema import (
     Axes,
     AxisValue,
@@ -44,17 +42,16 @@ def in_utc(stated: str) -> datetime:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC)
 
 
-def private(name: str, folders: re.Pattern[str] = PERSONAL_FOLDERS) -> str:
-    """Without those folders. A hash keeps apart the names that differed only in them."""
-    if len(name) <= _LONGEST_NAME and not folders.search(name):
-        return name
-    return fingerprinted(folders.sub("", name)[:_LONGEST_NAME], name)
+def private(name: str, cut: Callable[[str], str] = public_part) -> str:
+    """What `cut` leaves of a name. A hash keeps apart the names that differed only in the rest."""
+    kept = cut(name)[:_LONGEST_NAME]
+    return name if kept == name else fingerprinted(kept, name)
 
 
 def plain(prefix: str, values: dict[str, Any]) -> Axes:
     """The prefix keeps someone's `device` or `status` out of our columns of that name."""
     return {
-        prefix + name: scrub(value, PERSONAL_FOLDERS) if isinstance(value, str) else value
+        prefix + name: scrub(value, is_a_name=True) if isinstance(value, str) else value
         for name, value in values.items()
         if isinstance(value, AxisValue)
         and not name.startswith("hwbench_")
@@ -112,7 +109,7 @@ def run_of(
         started=started.isoformat(timespec="milliseconds"),
         command=["hwbench", "import", path.name],
         commit=commit,
-        packages=packages,
+        packages={name: public_part(version) for name, version in packages.items()},
         device=device,
         plan=Plan(
             program, Settings(), cases, former_names=former_names or {}, declarations=declarations

@@ -1,8 +1,10 @@
 """pytest-benchmark's JSON."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,13 @@ from cattrs import Converter
 from hwbench.errors import InputError, quote
 from hwbench.running.importing import common
 from hwbench.running.importing.common import plain, private, thinned
-from hwbench.store.privacy import FOLDERS, anonymous_id
+from hwbench.store.privacy import anonymous_id, public_name, public_part, without_fingerprint
 from hwbench.store.schema import Axes, Commit, Device, Record, Run
 from hwbench.wording import counted
+
+_FOLDERS_OF_THE_FIRST_RELEASE = re.compile(
+    r"""(?<![\w.)\]])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\'":]+(?: [^\s/\\'":]+)?[/\\])+"""
+)
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,14 @@ def _names_in(entry: _Entry) -> list[str]:
 
 def _former_names(document: _Document) -> dict[str, str]:
     """Stored runs have these for ids that only look like paths, such as `/api/users`."""
-    names = (name for entry in document.benchmarks for name in _names_in(entry))
-    pairs = ((private(name), private(name, FOLDERS)) for name in names)
-    return {name: former for name, former in pairs if name != former}
+    found = {}
+    for name in (name for entry in document.benchmarks for name in _names_in(entry)):
+        former = public_name(private(name, partial(_FOLDERS_OF_THE_FIRST_RELEASE.sub, "")))
+        # It has to be today's name with parts left out, or it would tell what that hides.
+        letters = iter(public_part(name))
+        if former != private(name) and all(own in letters for own in without_fingerprint(former)):
+            found[private(name)] = former
+    return found
 
 
 def _commit(info: dict[str, Any]) -> Commit | None:

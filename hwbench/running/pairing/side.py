@@ -98,7 +98,7 @@ class Side(Worker):
 
     def _required(self, reply: Any) -> Any:
         if isinstance(reply, Failure):
-            raise BuildError(self.tree.name, reply.reason, "Make it load in plain Python")
+            raise BuildError(self.tree.name, scrub(reply.reason), "Make it load in plain Python")
         if isinstance(reply, InputError):
             raise reply
         return reply
