@@ -12,6 +12,8 @@ _LONGEST_REASON = 400
 # A selection may leave it out, with the hash.
 FINGERPRINT_MARK = "@"
 _FINGERPRINT = re.compile(rf"{FINGERPRINT_MARK}[0-9a-f]{{6}}$")
+# They cut a path only up to its first folder with several spaces.
+_LEFT_BY_OLDER_IMPORTS = re.compile(r"[^/\\ ]+ [^/\\ ]+ .*[/\\]")
 
 
 def scrub(text: str, *, is_a_name: bool = False) -> str:
@@ -36,6 +38,8 @@ def public_part(name: str) -> str:
 def public_name(name: str) -> str:
     """The name, or its public part with a hash that keeps it apart from those of other folders."""
     own = without_fingerprint(name)
+    if own != name and (left := _LEFT_BY_OLDER_IMPORTS.match(own)):
+        return name[left.end() :]
     return name if (part := public_part(own)) == own else fingerprinted(part, name)
 
 

@@ -117,6 +117,8 @@ def test_names_stay_apart_and_the_series_of_a_whole_one_goes_on():
     assert list(map(public_name, names)) == names
     series = Plan("", Settings(), []).series_of
     assert series("own", {"url": URLS[0]}) == series("own", {"url": public_name(URLS[0])})
+    half_cut = f"OneDrive - Acme Corp/data/{names[0]}"
+    assert series("own", {"file": half_cut}) == series("own", {"file": names[0]})
 
 
 def test_an_axis_and_a_selection_are_stored_without_them(monkeypatch, tmp_path):
