@@ -7,6 +7,7 @@ import typer
 import hwbench
 import hwoptim
 from hwbench.cli.app import app
+from hwoptim import dcp
 from hwoptim.rules import RULES
 from hwsuites import convergence
 from hwsuites.gemm import emulation
@@ -27,6 +28,7 @@ def test_names():
     assert set(hwoptim.__all__) == classes | {"rowwise_adagrad_"}
     assert classes >= {"AdamW", "Lion", "RowwiseAdagrad", "Adam", "SGD", "Muon"}
     assert emulation.__all__ == ["emulate", "tensor_core_mm"]
+    assert dcp.__all__ == ["LoadPlanner"]
     assert convergence.__all__ == ["Workload"]
 
 
@@ -55,11 +57,12 @@ def test_arguments():
         "*release_gradients"
     )
     assert (
-        arguments(hwoptim.RowwiseAdagrad) == "params lr eps weight_decay *prefetch *check_indices"
+        arguments(hwoptim.RowwiseAdagrad)
+        == "params lr eps weight_decay *prefetch *check_indices *weight_update *seed"
     )
     assert arguments(hwoptim.rowwise_adagrad_) == (
         "weight state indices grad *lr *eps *weight_decay *counter *counter_halflife *prefetch "
-        "*check_indices"
+        "*check_indices *weight_update *seed"
     )
     assert arguments(hwbench.benchmark) == (
         "*axes *name *defaults *metrics *peers *ceiling *memory *method_version *control"

@@ -156,6 +156,7 @@ class Benchmark:
     outlasts_budget: bool = False
     checked_once: bool = False
     host_clock: bool = False
+    any_threads: bool = False
     host_bound: bool = False
     control: Callable[[Case], Control] | None = None
     is_limited_by: Callable[[str, Axes], bool] = lambda ceiling, axes: True

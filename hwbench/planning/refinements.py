@@ -25,6 +25,7 @@ def refined(
     outlasts_budget: bool = False,
     checked_once: bool = False,
     host_clock: bool = False,
+    any_threads: bool = False,
     host_bound: bool = False,
     control: Callable[[Case], Control] | None = None,
     parsers: Mapping[str, Callable[[str], AxisValue | None]] | None = None,
@@ -59,6 +60,8 @@ def refined(
         outlasts_budget: it runs to its end whatever `--budget` says, and is printed at once.
         checked_once: its check is slow, repeats exactly, and is not needed by `run`. When two
             versions are measured in turn, only the first pass calls it.
+        any_threads: its calls run on any number of torch's threads, so that beside other work its
+            ratios can come from the cores that are free. With `host_clock`, so can its set-up.
         host_clock: time the call on the host even on a GPU, because the host has a part in it.
             A cold case then has both caches flushed.
         host_bound: its main figure depends on the host, so the workers of other GPUs wait while
@@ -101,6 +104,7 @@ def refined(
             outlasts_budget=outlasts_budget,
             checked_once=checked_once,
             host_clock=host_clock,
+            any_threads=any_threads,
             host_bound=host_bound,
             control=control,
             parsers=parsers or {},

@@ -132,13 +132,13 @@ class Bench:
 
     def _on_free_cores(self, cases: list[Checked], task: GroupTask) -> records.RatioRounds | None:
         """Rounds for the ratios of a group that stays disturbed, on the threads that get a core."""
-        usual = self._device.threads
-        are_alike = len(cases) > 1 and all(own.switches["threads"] == usual for own in cases)
-        if _is_pooled(task) or not (are_alike and self._accelerator.is_host):
+        benchmark = REGISTRY[cases[0].case.benchmark]
+        can_do_with_fewer = benchmark.any_threads and self._accelerator.is_host
+        if not can_do_with_fewer or len(cases) < 2 or _is_pooled(task):
             return None
-        threads = min(self._free_cores.count(), max(1, usual // 2))
-        # A user's case may work in other threads or processes.
-        is_alone = threads == 1 and REGISTRY[cases[0].case.benchmark].host_clock
+        threads = min(self._free_cores.count(), max(1, self._device.threads // 2))
+        # A peer's optimizer may have threads of its own, which a training step hardly waits for.
+        is_alone = threads == 1 and benchmark.host_clock
         fewer = [replace(own, switches=own.switches | {"threads": threads}) for own in cases]
         readings = self._sample(fewer, task.settings, ThreadClock() if is_alone else None)
         return records.RatioRounds(threads, list(map(metrics.samples_of, readings)))
@@ -198,8 +198,9 @@ class Bench:
     ) -> Checked:
         """Training takes only the cores that are free. In passes it keeps its threads and bits."""
         threads = usual = torch.get_num_threads()
-        is_training = REGISTRY[case.benchmark].host_clock and self._accelerator.is_host
-        if is_training and settings.passes == 1:
+        benchmark = REGISTRY[case.benchmark]
+        is_training = benchmark.any_threads and benchmark.host_clock
+        if is_training and self._accelerator.is_host and settings.passes == 1:
             threads = self._free_cores.count()
         with switched_to(current_switches() | {"threads": threads}):
             checked = check_case(

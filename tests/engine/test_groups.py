@@ -123,6 +123,7 @@ def beside_other_work(clock, monkeypatch):
         monkeypatch.setattr(module, "CpuWait", Wait)
     monkeypatch.setattr(contention, "_trial_wait_pct", wait_pct)
 
+    @refined(any_threads=True)
     @benchmark(axes={"impl": ["fast", "slow"]}, peers=["slow"])
     def pair(case):
         def run():

@@ -70,7 +70,7 @@ def test_the_state_is_what_the_optimizer_keeps(name):
     recipe = RECIPES[name]
     weight = torch.nn.Parameter(torch.ones(4096, dtype=DTYPES[recipe.weights]))
     weight.grad = torch.ones_like(weight)
-    options = {"state_dtype": torch.float32} if recipe.fp32_state else {}
+    options = {"state_dtype": torch.float32 if recipe.fp32_state else weight.dtype}
     options |= {"state_dtype": "int8"} if recipe.int8_state else {}
     optimizer = hwoptim.AdamW([weight], weight_update=recipe.weight_update, **options)
     optimizer.step()

@@ -99,6 +99,7 @@ def test_a_class_is_checked_by_its_weights(dtype):
         return users_step(case_of(dtype=dtype, impl=name, optimizer=optimizer)).check()
 
     check("torch.optim:AdamW", "adamw")
+    check("hwoptim:AdamW", "adamw")
     check(f"{OWN}:PlainLion", "lion")
     with pytest.raises(AssertionError, match="checked as adamw: weight after step 1"):
         check("torch.optim:Adam", "adamw")
@@ -174,6 +175,7 @@ def test_checkpoints_give_their_float_tensors_and_differ_in_name(tmp_path):
         ("--optimizer", "sgd=torch.optim:SGD,lr=1", "hwbench's lr and not its own"),
         ("--optimizer", "adamw=torch.optim:SGD", "unexpected keyword argument 'betas'"),
         ("--optimizer", "adamv=torch.optim:AdamW", "did you mean 'adam"),
+        ("--optimizer", "any=torch.optim:SGD,log='/home/ann/a.log'", "would be stored"),
         ("--model", "absent.safetensors", "no such file"),
         ("--model", "short.safetensors", "cut short"),
         ("--model", "pointer.safetensors", "git lfs pull"),

@@ -4,10 +4,12 @@ import pytest
 
 import hwoptim
 from hwbench import Case
+from hwbench.planning.protocol import USER_MODELS
 from hwoptim.muon import newton_schulz
 from hwsuites.muon import study
 from hwsuites.optimizer import shapes
 from hwsuites.optimizer.muon import muon_step
+from hwsuites.optimizer.shapes import matrices_of
 from hwsuites.sharding.step import sharded_step
 
 
@@ -122,3 +124,8 @@ def test_two_ranks_check_their_shards_and_end_with_their_group():
     assert len(psutil.Process().children()) == len(before) + 2
     del timed, shared
     assert psutil.Process().children() == before
+
+
+def test_a_users_experts_are_timed_each_alone(monkeypatch):
+    monkeypatch.setitem(USER_MODELS, "moe", [[3, 32, 16], [8, 8, 5], [8]])
+    assert matrices_of("moe") == [(32, 16)] * 3 + [(8, 8, 5)]

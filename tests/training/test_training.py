@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from hwbench import Case
 from hwsuites.convergence import outcome
 from hwsuites.convergence.bias_correction import CorrectedAdam, step_change
-from hwsuites.convergence.cases import training_run
+from hwsuites.convergence.cases import described, training_run
 from hwsuites.convergence.history import History, train
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.convergence.sizes import SIZES
-from hwsuites.convergence.snippet import torch_lines
+from hwsuites.convergence.snippet import Loop, torch_lines
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.trainer import Trainer, in_mode, lr_share
 from hwsuites.convergence.widening import Widened
@@ -22,7 +22,7 @@ from hwsuites.convergence.workloads.gru import Gru
 from hwsuites.convergence.workloads.transformer import LanguageModel
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.emulation import emulate
-from tests.training.toys import configuration, linear, mean_output, regression, task
+from tests.training.toys import Experts, configuration, linear, mean_output, regression, task
 
 
 def usual(name, size="small", **changes):
@@ -208,7 +208,8 @@ def test_the_printed_lines_train_as_the_run_did(chosen, any_device):
     own = Task(regression(), any_device, 0)
     with in_mode("strict", own.device):
         trainer = Trainer(own, chosen)
-        trainer.products = "native"
+        # A GPU's own dropout draws other masks than a judged run's.
+        trainer.products, trainer.pairs_dropout = "native", own.accelerator.is_host
         batches = own.batches(DTYPES[chosen.parts.weights])
         batches = [next(batches) for _ in range(3)]
         for batch in batches:
@@ -221,6 +222,21 @@ def test_the_printed_lines_train_as_the_run_did(chosen, any_device):
     )
     wanted = trainer.model.state_dict()
     torch.testing.assert_close(names["model"].state_dict(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_muon_tells_a_models_experts_from_its_convolutions_and_so_do_the_printed_lines():
+    own, chosen = (
+        Task(replace(regression(), model=Experts), "cpu", 0),
+        configuration(optimizer="muon"),
+    )
+    trainer = Trainer(own, chosen)
+    names = {"model": own.new_model(torch.float32), "lr": chosen.lr, "batches": []}
+    loop = Loop.of(described(own, chosen, ()))
+    exec("\n".join(torch_lines(chosen, own.accelerator.kind, loop)), names)
+    for optimizer in (trainer.optimizer, names["optimizer"]):
+        groups = [group for group in optimizer.param_groups if "stacked" in group]
+        found = {group["stacked"]: [p.shape for p in group["params"]] for group in groups}
+        assert found == {True: [(5, 6, 6)], False: [(4, 5, 6)]}
 
 
 def test_the_rate_rises_and_then_falls_to_a_tenth():

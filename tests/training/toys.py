@@ -50,6 +50,18 @@ def regression():
     )
 
 
+class Experts(nn.Module):
+    """A convolution and a stack of experts, whose shapes do not tell which is which."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.randn(5, 6, 6) / 6)
+        self.convolution, self.output = nn.Conv1d(5, 4, 6), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.output(self.convolution((x @ self.experts).transpose(0, 1))[..., 0])
+
+
 def with_a_vector_loss():
     return replace(regression(), loss=lambda model, x, y: model(x) - y)
 

@@ -139,6 +139,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     call_seconds=_step_seconds,
     least_seconds=_run_seconds,
     host_clock=True,
+    any_threads=True,
     parsers=PARSERS | {"gpu": parse_gpu},
     resolved=with_numeric_lr,
     derived=_from_timing,
@@ -175,6 +176,7 @@ def _try_screening(case: Case) -> None:
     run_seconds=lambda case: _tried_seconds(case, steps=0),
     outlasts_budget=True,
     host_clock=True,
+    any_threads=True,
     parsers=PARSERS,
     resolved=with_numeric_lr,
     derived=_peak_memory,
@@ -239,6 +241,7 @@ def _wide_seconds(case: Case) -> float:
     kept_memory=_wide_state,
     call_seconds=_wide_seconds,
     host_clock=True,
+    any_threads=True,
     derived=_peak_memory,
     # A step is far larger than any cache, and a warm sample would run it twice.
     cache=["cold"],

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,8 +35,10 @@ def _dropout(values: Tensor, p: float, train: bool) -> Tensor:
         usual: Tensor = torch.ops.aten.dropout.default._op_dk(_COMPOSITE, values, p, train)
         return usual
     kept = torch.empty(values.shape, dtype=torch.bool, device=values.device).bernoulli_(1 - p)
-    # With the scale in fp32, as torch has it.
-    return values * kept * float(1 / np.float32(1 - p))
+    # As torch does, a CPU rounds the scale to the values' dtype, and a GPU keeps it in fp32.
+    if values.is_cpu:
+        return values * kept.to(values.dtype).div_(1 - p)
+    return values * kept * (1 / (1 - p))
 
 
 def _attention_without_dropout(

@@ -115,6 +115,7 @@ def _call_seconds(case: Case) -> float:
     control=_control,
     checked_once=True,
     graphs=True,
+    any_threads=True,
     call_seconds=_call_seconds,
     ceilings=["peak_gemm"],
     is_limited_by=lambda ceiling, axes: ceiling.endswith("bandwidth") or _is_muon(axes),

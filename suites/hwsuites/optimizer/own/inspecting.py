@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hwbench.errors import InputError, describe
+from hwbench.store.privacy import public_part
 from hwbench.topics.common import UNKNOWN_RULE
 from hwsuites.importing import import_named
 from hwsuites.optimizer.own.naming import Named
@@ -24,6 +25,12 @@ class Ruling(NamedTuple):
 
 def rule_of(named: Named) -> Ruling:
     """The rule to check it against, which its name or else its arguments give away."""
+    for key, source in named.arguments.items():
+        if public_part(source) != source:
+            raise InputError(
+                f"{key} holds a folder, a login or a query, which would be stored in the run with "
+                "its arguments. Name a function that builds the optimizer"
+            )
     make = import_named(named.name)
     if not callable(make) or (inspect.isclass(make) and not hasattr(make, "step")):
         raise InputError("that is no optimizer. Name a class with step(), or a function giving one")
