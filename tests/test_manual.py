@@ -27,7 +27,7 @@ from tests.suites.test_bring_your_own import write_header
 from tests.synthetic import step_record, write_run
 from tests.test_docs import example
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
 PROGRAMS = "hwbench|pytest|scripts/|python"
 # What needs a cluster, a repository or an interrupted run, and the test that has one.
 RUN_ELSEWHERE = {
