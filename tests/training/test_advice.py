@@ -223,6 +223,20 @@ def test_a_busy_machine_names_what_is_safe_and_probably_faster(
     assert "Next hwbench run Times the training steps again" in text
 
 
+@pytest.mark.parametrize(
+    ("details", "advised"),
+    [({}, "fp32 + torch's fused AdamW, for now"), ({"ratio_threads": 1}, "fp32 + hwoptim's AdamW")],
+)
+def test_a_small_disturbed_gain_counts_only_from_free_cores(advice, details, advised):
+    text = advice(
+        *(
+            [*trained, with_metrics(replace(step, details=step.details | details), cpu_wait_pct=50)]
+            for *trained, step in (tried("fp32", 1), tried("fp32", 1.2, "hwoptim"))
+        )
+    )
+    assert use_line(text).startswith(advised)
+
+
 def test_an_emulated_run_has_no_speed_and_a_disturbed_one_only_a_probable_one(advice):
     emulated = runs("bf16", None, (0.1, 0.2, 0.1), mode="reduced", metrics={"speedup": 9})
     text = advice(FP32, emulated, runs("fp16-master", 8, metrics={"cpu_wait_pct": 30}))

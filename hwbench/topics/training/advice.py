@@ -11,7 +11,13 @@ from hwbench.store.schema import FAILURES
 from hwbench.topics import common
 from hwbench.topics.training import words
 from hwbench.topics.training.evidence import Verdict, is_scattered, verdict_on
-from hwbench.topics.training.speeds import LEVEL, Speed, speed_of, wins_every_round
+from hwbench.topics.training.speeds import (
+    LEVEL,
+    Speed,
+    is_probably_faster,
+    speed_of,
+    wins_every_round,
+)
 from hwbench.topics.training.trials import Runs, TaskRuns, configuration_name, tasks_of
 
 # From the simplest. Whatever is not listed comes last.
@@ -109,9 +115,8 @@ class Advice:
     def probable(self) -> Candidate | None:
         """The simplest of those that lead by their disturbed times, if none is clearly faster."""
         sound = (c for c in self.candidates if c.matches or c.is_promising)
-        gains = [
-            (c, own.median) for c in sound if (own := c.probable_speed) and own.is_probably_a_gain
-        ]
+        faster = (c for c in sound if is_probably_faster(c.timed, c.probable_speed))
+        gains = [(c, c.probable_speed.median) for c in faster if c.probable_speed]
         if self.gainers or not gains:
             return None
         least = max(gain for _, gain in gains) / _NOTABLE_WHEN_DISTURBED

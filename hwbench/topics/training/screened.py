@@ -12,7 +12,7 @@ from hwbench.topics import common
 from hwbench.topics.training import words
 from hwbench.topics.training.evidence import cause_in_brief
 from hwbench.topics.training.headroom import FP16_LIMIT, SAFE_HEADROOM, modules_of
-from hwbench.topics.training.speeds import LEVEL, speed_of
+from hwbench.topics.training.speeds import LEVEL, is_probably_faster, speed_of
 from hwbench.topics.training.trials import Runs
 from hwbench.wording import listed
 
@@ -80,12 +80,11 @@ def choice_so_far(screening: Screening) -> Statement:
         return Statement(Section.USE, f"{text} No recipe passed its screening.", rank=0)
     plain = [r for r in plausible if r.is_base and words.recipe_name(r) == "fp32"]
     faster = [r for r in plausible if (speed := speed_of(Runs([r]))) and speed.beats(LEVEL)]
-    rough = ((r, speed_of(Runs([r]), disturbed=True)) for r in plausible)
-    if (
-        plain
-        and not faster
-        and (likely := [r for r, own in rough if own and own.is_probably_a_gain])
-    ):
+    each = (Runs([result]) for result in plausible)
+    likely = [own.first for own in each if is_probably_faster(own, speed_of(own, disturbed=True))]
+    # Disturbed times do not give the order.
+    likely.sort(key=lambda result: -result.number("speedup"))
+    if plain and likely and not faster:
         text += f" {words.whole_name(likely[0])} passed its screening, and is probably faster: "
         text += f"{times(likely[0].number('speedup'))} as fast as fp32 while other work ran."
         return stated(Section.USE, text, likely[0], rank=0)

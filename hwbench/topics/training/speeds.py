@@ -8,7 +8,7 @@ from hwbench.topics.training.trials import Runs
 
 # Two equals give the same winner in this many rounds 3% of the time.
 _FEWEST_ROUNDS = 6
-# Other work has made equal steps look a fifth apart, and never this far.
+# Threads that wait for a core can make equal steps look a fifth apart, in every round.
 _PLAIN_GAIN = 1.5
 
 
@@ -25,11 +25,6 @@ class Speed(NamedTuple):
     def beats(self, other: "Speed") -> bool:
         """Whether it is clearly faster. Anything less is a tie."""
         return self.low > other.high and self.median >= NOTABLE_GAIN * other.median
-
-    @property
-    def is_probably_a_gain(self) -> bool:
-        """For a disturbed time, whose interval one stray round can stretch below 1."""
-        return self.beats(LEVEL) or self.median >= _PLAIN_GAIN
 
 
 LEVEL = Speed(1.0, 1.0, 1.0)
@@ -53,6 +48,14 @@ def speed_of(
     # One run has no range, so its own interval stands in.
     ends = ratios if len(ratios) > 1 else [timed.mean(f"{metric}_{e}") for e in ("low", "high")]
     return Speed(statistics.median(ratios), min(ends), max(ends))
+
+
+def is_probably_faster(runs: Runs, speed: Speed | None) -> bool:
+    """By a disturbed speed. A small gain counts only from rounds on the cores that were free."""
+    if speed is None:
+        return False
+    had_free_cores = all("ratio_threads" in result.values for result in runs.results)
+    return speed.median >= _PLAIN_GAIN or (had_free_cores and speed.beats(LEVEL))
 
 
 def wins_every_round(one: Runs, other: Runs) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hwoptim.noise import mix
+from hwoptim.release import take_over
 from hwoptim.rowwise.backends import prepare
 from hwoptim.rowwise.checks import accumulator_dtype, noise_key, non_negative, prefetch_distance
 from hwoptim.rowwise.update import DEFAULT_PREFETCH, Rounding, RowUpdate
@@ -72,6 +73,7 @@ class RowwiseAdagrad(SteppingOptimizer):
         if isinstance(param_group, dict):
             _checked_options(self.defaults | param_group)
         super().add_param_group(param_group)
+        take_over(self.param_groups[-1]["params"])
 
     def _step_groups(self) -> None:
         if getattr(self, "found_inf", None):
