@@ -19,13 +19,17 @@ _SECRETS = [
         (rf"""({_SCHEME}[^\s"<>?#]{{0,2000}}?)(?:[?#]|;\w+=){_QUERY}""", r"\1"),
         # HTTP clients and database drivers quote these without a scheme.
         (rf"(?<=[\w/])\?[\w.%\[\]-]+={_QUERY}", ""),
-        (rf"{_USER}:[^\s/]{{1,300}}@(?=localhost|[\w-]+(?:\.\w|:\d+\b))", ""),
+        (rf"(/[^\s/?]{{1,255}})\?(?=\w){_QUERY}", r"\1"),
+        # What is left of a query that has a space or a quote.
+        (rf"(?<=[^\s&])&[\w.%\[\]-]+={_QUERY}", ""),
+        (rf"{_USER}:[^\s/]{{1,300}}@(?=localhost|[\w-]+(?:\.\w|:\d+\b|/))", ""),
     )
 ]
 
 _EXTENSION = (
     r"\.(?:py[cix]?|so(?:\.\d+)*|dll|dylib|exe|o|c|cc|cpp|cuh?|h|hpp|bin|dat|pth?|ckpt|safetensors"
-    r"|onnx|np[yz]|h5|pkl|parquet|[ct]sv|jsonl?|toml|ya?ml|txt|log|db|zip|tar|gz)"
+    r"|onnx|np[yz]|h5|pkl|parquet|[ct]sv|jsonl?|toml|ya?ml|txt|log|db|zip|tar|gz"
+    r"|gguf|arrow|wav|flac|mp[34]|png|jpe?g)"
 )
 _START = re.compile(
     rf"""
@@ -43,8 +47,8 @@ _START = re.compile(
         )
       | (?P<relative>
           (?:~(?:[a-z_][\w.-]*)?|\.\.?|\$\{{?HOME\}}?)/+
-          # As an OSError quotes one, if a folder has a space.
-        | (?<=:\ ['"])(?=[^'"/]*(?:/[^'"/\s]*)*\ [^'"]*/[^'"/]*{_EXTENSION}['"])\w
+          # As an OSError quotes one.
+        | (?<=:\ ['"])(?=[^'"]*/[^'"/]*{_EXTENSION}['"])\w
         )
       | /+(?!\w+>)
       )
@@ -67,7 +71,8 @@ _FOLDERS = {
 }
 _QUOTED = re.compile(r"""(["'`])((?:(?![\s:=,(\[{]\1).)*)\1(?!\w)""")
 _FILE_SYSTEM = re.compile(
-    r"//|/(?:(?:home|Users)/[^/]+|root|tmp|var|usr|opt|srv|mnt|Volumes|scratch|gpfs|lustre|nfs)/"
+    r"//|/(?:(?:home|Users)/[^/]+|root|tmp|var|usr|opt|srv|mnt|Volumes|scratch|gpfs|lustre|nfs"
+    r"|data|work|workspace)/"
 )
 _ROUTE = re.compile(r"/(?:api|v\d+|graphql)/")
 _BEFORE_A_ROUTE = re.compile(

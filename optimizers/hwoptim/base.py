@@ -18,6 +18,7 @@ from hwoptim import (
     layout,
     noise,
     options,
+    rebuilding,
     release,
     shards,
 )
@@ -89,14 +90,14 @@ class FusedOptimizer(SteppingOptimizer):
         )
 
     def _asks_to_unscale(self) -> bool:
-        return bool(self.defaults.get("fused")) or any(
-            group.get("capturable")
-            or any(
-                self._option(group, name) not in (usual, "nearest")
-                for name, usual in options.DEFAULTS.items()
-            )
-            for group in self.param_groups
-        )
+        def asks(group: Group) -> bool:
+            given = {n for n, usual in options.DEFAULTS.items() if self._option(group, n) != usual}
+            if self._option(group, "weight_update") == "nearest":
+                # These ask for torch's bits, and so for its ways.
+                given -= {"weight_update", "state_dtype"}
+            return bool(given or group.get("capturable"))
+
+        return bool(self.defaults.get("fused")) or any(map(asks, self.param_groups))
 
     def _option(self, group: Group, name: str) -> Any:
         return group.get(name, self.defaults.get(name, self._own_defaults[name]))
@@ -232,6 +233,10 @@ class FusedOptimizer(SteppingOptimizer):
         self._check_params(group)
         self._watch_gradients(group)
         spec = self._spec(group)
+        seed = self._option(group, "seed")
+        is_new = not any(p in self.state or p in self._unsaved_counts for p in group["params"])
+        if is_new and seed is None and self._draws_by_default(group, group["params"]):
+            rebuilding.note_start(group)
         for param in group["params"] if spec.saves_count else ():
             if count := self._unsaved_counts.pop(param, None):
                 self.state[param].update(count)
@@ -240,7 +245,7 @@ class FusedOptimizer(SteppingOptimizer):
             spec,
             [*spec.keys, "step"],
             None if spec.saves_count else self._unsaved_counts,
-            noise.group_key(self._option(group, "seed") or 0, index),
+            noise.group_key(group.get(rebuilding.KEY, 0) if seed is None else seed, index),
             -1.0 if group.get("maximize") else 1.0,
             self._option(group, "max_grad_norm"),
             itemgetter(*spec.rule.settings),
@@ -268,7 +273,8 @@ class FusedOptimizer(SteppingOptimizer):
             for key in self._skipped_at_their_first_step(checkpoint["param_groups"]):
                 states.pop(key, None)
             checkpoint["state"] = checkpoints.marked(states, counts_steps=self._rule.counts_steps)
-            self._template = checkpoints.Template(checkpoint)
+            if not checkpoints.Template.is_being_loaded():
+                self._template = checkpoints.Template(checkpoint)
 
         with self.register_state_dict_post_hook(note_dtypes, prepend=True):
             return super().state_dict()

@@ -4,9 +4,9 @@ import sys
 from typing import Any
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from hwoptim import coded_state, codes, options
+from hwoptim import coded_state, codes, layout, options
 from hwoptim.callers import frames_in
 from hwoptim.formats import INT8
 from hwoptim.rules import Rule
@@ -33,11 +33,14 @@ def marked(states: dict[Any, Any], *, counts_steps: bool) -> dict[Any, Any]:
     Its Adam does miss them, except through torch.distributed. A new optimizer's zeros are left
     unmarked, as torch.distributed would ask the checkpoint that it loads into them for the marks.
     """
-    if counts_steps and not any(frames_in(f"{_DCP}.state_dict", f"{_DCP}.state_dict_saver")):
+    callers = list(frames_in(f"{_DCP}.state_dict", f"{_DCP}.state_dict_saver"))
+    if counts_steps and not callers:
         return states
     coded = {k: s for k, s in states.items() if isinstance(s, dict) and coded_state.coded_slots(s)}
     every = (s[codes.keys_of(k).codes] for s in coded.values() for k in coded_state.coded_slots(s))
-    if not any(map(Tensor.any, every)):
+    # A `Template` cannot follow copies.
+    is_copied = any(getattr(own.f_locals.get("info"), "cpu_offload", False) for own in callers)
+    if not (is_copied or any(map(Tensor.any, every))):
         return states
     return states | {key: coded_state.marked(state) for key, state in coded.items()}
 
@@ -46,21 +49,27 @@ class Template:
     """What `state_dict` last gave out, which `dcp.load` may then fill in place.
 
     With `allow_partial_load` that passes over moments which are saved in another form, and says
-    nothing. They then come back unwritten, in a group whose numbers have all been read anew.
+    nothing. They then come back unwritten, in a group whose values have all been read anew.
     """
 
     def __init__(self, checkpoint: dict[str, Any]) -> None:
-        self._numbers = list(map(_floats_in, checkpoint["param_groups"]))
-        self._versions = WeakIdKeyDictionary()
+        self._values = list(map(_values_read_anew, checkpoint["param_groups"]))
+        self._versions: dict[StorageWeakRef, int] = {}
         # Nothing else fills one, and most programs never import it.
         states = checkpoint["state"].values() if _DCP in sys.modules else ()
         for value in (v for own in states if isinstance(own, dict) for v in own.values()):
-            if isinstance(value, Tensor) and not value.is_inference():
-                self._versions[value] = _local(value)._version
+            if memory := _memory_of(value):
+                self._versions[memory] = _local(value)._version
+
+    @staticmethod
+    def is_being_loaded() -> bool:
+        """With `full_state_dict`, torch asks for `state_dict` again just before it loads one."""
+        callers = (own.f_code.co_name for own in frames_in(f"{_DCP}.state_dict"))
+        return "_load_optim_state_dict" in callers
 
     def require_filled(self, index: int, group: Group, states: list[Group], rule: Rule) -> None:
-        given = self._numbers[index] if index < len(self._numbers) else {}
-        if not given or any(group.get(name) is number for name, number in given.items()):
+        given = self._values[index] if index < len(self._values) else {}
+        if not given or any(group.get(name) is value for name, value in given.items()):
             return
         keys = [key for slot in rule.slots for key in (slot.key, codes.keys_of(slot.key).codes)]
         for state in states:
@@ -72,14 +81,23 @@ class Template:
                 raise ValueError(coded_state.OTHER_FORM)
 
     def _is_unwritten(self, value: Any) -> bool:
-        is_ours = isinstance(value, Tensor) and value in self._versions and _local(value).numel()
-        return bool(is_ours) and self._versions[value] == _local(value)._version
+        memory = _memory_of(value)
+        return memory in self._versions and self._versions[memory] == _local(value)._version
 
 
-def _floats_in(group: Group) -> Group:
-    """Of those that any checkpoint of its class has."""
-    names = "lr", "weight_decay", "momentum", "eps"
-    return {name: group[name] for name in names if isinstance(group.get(name), float)}
+def _values_read_anew(group: Group) -> Group:
+    """Those that any checkpoint of its class has, and that a load makes new objects of."""
+    names = "params", "lr", "weight_decay", "momentum", "eps"
+    return {name: group[name] for name in names if isinstance(group.get(name), float | list)}
+
+
+def _memory_of(value: Any) -> Any:
+    """What a tensor and its detached twins have in common, without keeping them alive."""
+    local = _local(value)
+    has_memory = isinstance(local, Tensor) and layout.is_stream(local) and local.numel()
+    return (
+        StorageWeakRef(local.untyped_storage()) if has_memory and not local.is_inference() else None
+    )
 
 
 def _local(tensor: Tensor) -> Tensor:

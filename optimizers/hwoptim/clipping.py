@@ -1,8 +1,8 @@
 """Clip by the norm of all gradients, without making the host wait for a GPU."""
 
-import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -53,29 +53,43 @@ def require_whole_gradients(groups: Iterable[dict[str, Any]]) -> None:
 class Agreement:
     """Finds out whether the ranks see one norm. Where each holds a part of the model, they do not.
 
-    It goes through the ranks' store, as a collective would hang if some rank did not clip.
+    It goes through the ranks' store, as a collective would hang if some rank did not clip. Each
+    optimizer leaves its first norm there, and looks at its second step: by then every rank that
+    takes part in its backward passes has left one too.
     """
 
-    _numbers = itertools.count()
-    _key: str | None = None
+    _first: float | None = None
     is_shown = False
 
     def check(self, norm: float) -> None:
-        # Ranks also agree on an overflow, and on the zeros with which state is made for a load.
-        if not 0 < norm < math.inf:
-            return
+        store: Any = torch.distributed.distributed_c10d._get_default_store()
         # The store outlives a restart.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        self._key = self._key or f"hwoptim/norm/{attempt}/{next(self._numbers)}"
-        store = torch.distributed.distributed_c10d._get_default_store()
-        first = float(store.compare_set(self._key, "", repr(norm)))
-        if not math.isclose(norm, first, rel_tol=_SAME_NORM):
-            raise RuntimeError(
-                f"max_grad_norm sees a norm of {norm:.6g} here and {first:.6g} on another rank, so "
-                "each has only its own gradients, as under DeepSpeed's ZeRO or in a pipeline: "
-                "leave it out, and use the stack's own clipping or clip_grad_norm_()"
-            )
+        key = f"hwoptim/norms/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        rank = torch.distributed.get_rank()
+        if self._first is None:
+            # Ranks also agree on an overflow, and on the zeros that make state for a load.
+            if 0 < norm < math.inf:
+                store.append(key, f"{rank}={norm!r} ")
+                self._first = norm
+            return
+        norms = defaultdict(list)
+        for owner, value in (entry.split("=") for entry in store.get(key).decode().split()):
+            norms[int(owner)].append(float(value))
+        own = norms.pop(rank)
+        for theirs in norms.values():
+            strange = [value for value in theirs if not _is_among(value, own)]
+            if strange and not _is_among(self._first, theirs):
+                raise RuntimeError(
+                    f"max_grad_norm saw a norm of {self._first:.6g} here and {strange[-1]:.6g} on "
+                    "another rank, so each has only its own gradients, as under DeepSpeed's ZeRO "
+                    "or in a pipeline: leave it out, and use the stack's own clipping or "
+                    "clip_grad_norm_()"
+                )
         self.is_shown = True
+
+
+def _is_among(norm: float, norms: list[float]) -> bool:
+    return any(math.isclose(norm, other, rel_tol=_SAME_NORM) for other in norms)
 
 
 def grad_squares(params: Iterable[Tensor], grad_scale: Scalar) -> Iterator[Tensor]:

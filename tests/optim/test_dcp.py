@@ -1,6 +1,7 @@
 """No load drops state in silence, whoever saved it and whoever loads it."""
 
 import copy
+import re
 from functools import partial
 
 import pytest
@@ -63,6 +64,17 @@ def test_8_bit_state_on_one_side_resumes_or_is_refused(save, name, saved, loadin
     assert_goes_on_alike(first, second)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+@pytest.mark.parametrize(("saved", "loading"), [(INT8, {}), ({}, INT8)])
+@pytest.mark.parametrize("how", ["full_state_dict", "cpu_offload"])
+def test_nor_do_torchs_options_hide_a_partial_load(save, name, saved, loading, how):
+    save(job(name, saved, steps=3))
+    names = job(name, loading) | {"how": dcp_state.StateDictOptions(**{how: True})}
+    lines = re.sub(r"(et_state_dict\(model.*)\)", r"\1, options=how)", PARTIALLY)
+    with pytest.raises((ValueError, dcp.CheckpointException), match=r"another form|metadata"):
+        exec(lines, names)
+
+
 @pytest.mark.parametrize("lines", [RESUME, PARTIALLY, RESUME.replace("LoadPlanner()", "None")])
 def test_8_bit_state_on_both_sides_resumes_with_any_planner(save, lines):
     save(first := job("AdamW", INT8, steps=3))
@@ -115,7 +127,8 @@ def test_torch_never_takes_8_bit_state_for_a_first_step(name, how):
 def test_a_checkpoint_that_is_edited_by_hand_is_no_partial_load(name):
     optimizer = job(name, {}, steps=1)["optimizer"]
     checkpoint = optimizer.state_dict()
-    checkpoint["param_groups"][0]["lr"] = 0.5
+    group = checkpoint["param_groups"][0]
+    group |= {key: 0.5 for key in ("lr", "momentum", "weight_decay", "eps") if key in group}
     checkpoint["state"][0].get("step", torch.ones(())).zero_()
     optimizer.load_state_dict(checkpoint)
     assert optimizer.param_groups[0]["lr"] == 0.5

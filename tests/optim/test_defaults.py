@@ -107,3 +107,26 @@ def test_a_differentiable_step_passes_through_the_rounding():
     hwoptim.SGD([param], lr=0.25, differentiable=True).step()
     (found,) = torch.autograd.grad(param.sum(), leaves)
     assert found.tolist() == [[1] * 50, [-0.25] * 50]
+
+
+def test_an_optimizer_that_is_built_anew_at_each_step_draws_other_numbers():
+    weight = torch.ones(4096, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    for _ in range(200):
+        (optimizer := hwoptim.SGD([weight], lr=5e-4)).step()
+    assert float(weight.float().mean()) == pytest.approx(0.9, abs=0.002)
+    assert float(weight.float().std()) < 0.025
+    resumed = hwoptim.SGD(copies := twins([weight]))
+    resumed.load_state_dict(through_a_file(optimizer))
+    take_steps(2, optimizer, resumed)
+    assert_same(copies, [weight])
+
+
+def test_the_same_start_gives_the_same_run():
+    weight, outcomes = parameter(4096, dtype=torch.bfloat16), []
+    start = weight.detach().clone()
+    for _ in range(2):
+        weight.data.copy_(start)
+        hwoptim.AdamW([weight]).step()
+        outcomes.append(weight.detach().clone())
+    assert_same(*outcomes)

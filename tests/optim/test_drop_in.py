@@ -79,7 +79,7 @@ def test_grad_scaler_unscales_once_and_skips_an_overflow(device, clipping, fused
         (torch.float32, {"max_grad_norm": 100.0}, True),
         (torch.float16, {}, True),
         (torch.bfloat16, {}, False),
-        (torch.bfloat16, {"weight_update": "nearest"}, False),
+        (torch.bfloat16, {"weight_update": "nearest", "state_dtype": torch.bfloat16}, False),
     ],
 )
 def test_unscaling_is_inside_the_step_only_if_asked_or_needed(

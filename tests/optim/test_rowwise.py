@@ -391,7 +391,7 @@ def test_by_default_16_bit_rows_keep_small_updates(device, dtype, form, accumula
         if form == "class":
             stepper.step()
         else:
-            rowwise_adagrad_(weight, state, indices, grad, **options)
+            rowwise_adagrad_(weight, state.data, indices, grad, **options)
     moved = (1.5 - weight.float()) / last_place
     # Independent draws make it binomial. The same draw each time would give a variance of 15.
     assert (float(moved.mean()), float(moved.var())) == pytest.approx((1, 15 / 16), abs=0.2)

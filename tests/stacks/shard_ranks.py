@@ -289,16 +289,22 @@ def unsharded_8_bit_state_moves_onto_shards_and_off_them():
 
 
 def ranks_that_hold_different_parts_are_not_clipped_alone():
-    weight = torch.ones(2)
-    weight.grad = torch.full((2,), 1.0 + RANK)
-    optimizer = hwoptim.AdamW([weight], max_grad_norm=1)
-    if RANK == 0:
+    def two_steps(size, wait=dist.barrier):
+        weight = torch.ones(2)
+        weight.grad = torch.full((2,), size)
+        optimizer = hwoptim.AdamW([weight], max_grad_norm=1)
         optimizer.step()
+        wait()
+        optimizer.step()
+
+    # A job of one rank's own, between jobs of all, is no such case.
+    if RANK == 0:
+        two_steps(7.0, wait=list)
     dist.barrier()
-    if RANK > 0:
-        with pytest.raises(RuntimeError, match="each has only its own gradients"):
-            optimizer.step()
-        assert weight.tolist() == [1, 1]
+    two_steps(5.0)
+    dist.barrier()
+    with pytest.raises(RuntimeError, match="each has only its own gradients"):
+        two_steps(1.0 + RANK)
 
 
 def a_sharded_table_is_rounded_as_a_whole_one_is():

@@ -1,12 +1,17 @@
 """Row-wise Adagrad on bare tensors."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 from torch import Tensor
 
 from hwoptim.noise import mix
 from hwoptim.rowwise.backends import prepare
-from hwoptim.rowwise.checks import noise_key, non_negative, prefetch_distance
+from hwoptim.rowwise.checks import in_memory, noise_key, non_negative, prefetch_distance
 from hwoptim.rowwise.update import DEFAULT_PREFETCH, Rounding, RowUpdate
+
+# By the accumulators' storage, how often they were updated.
+_CALLS: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
 
 @torch.compiler.disable
@@ -78,8 +83,16 @@ def rowwise_adagrad_(
         counter_halflife=non_negative("counter_halflife", counter_halflife or 0.0),
         check_indices=bool(check_indices),
         noise_key=noise_key(weight_update, seed),
-        # Each call counts as a write to the accumulators.
-        turn=mix(state._version) if isinstance(state, Tensor) and not state.is_inference() else 0,
+        turn=_next_turn(state),
     )
     with torch.no_grad():
         prepare(update).apply()
+
+
+def _next_turn(state: object) -> int:
+    if not (isinstance(state, Tensor) and in_memory(state)):
+        return 0
+    memory = state.untyped_storage()
+    calls = _CALLS[memory] = _CALLS.get(memory, 0) + 1
+    turn: int = mix(calls)
+    return turn
