@@ -161,10 +161,10 @@ function speedAgainstMemory(rows) {
   const tick = (value) => withPrefix(value).replace(/\.0+/, "");
   return panel(
     "Speed against memory",
-    "Up and to the left is better. The mark is the verdict on training runs with the same kernel and dtypes. Choose a point for its case.",
+    "Up and to the left is better. Bytes are the weight, gradient and state. The mark is the verdict on training runs with the same kernel and dtypes. Choose a point for its case.",
     chart({
       title: `Speed against bytes per parameter, ${rows[0].optimizer} on ${rows[0].shapes}`,
-      x: { title: "Bytes per parameter: weight, gradient and state", better: "lower" },
+      x: { title: "Bytes per parameter, in all", better: "lower" },
       y: { title: "Parameters per second", better: "higher", log: true, write: withPrefix, tick },
       series,
       annotations,
