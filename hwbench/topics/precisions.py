@@ -39,6 +39,8 @@ _INPUTS = ("distribution", "m", "n", "k", "layout")
 # Rates as ratios to fp32. fp64 runs at a half on hardware that is built for it, and else at 1/32.
 _TRAP_BELOW = {"fp64": 1 / 8}
 _NARROW_TRAP_BELOW = 2 / 3
+# A wait for a core can double one product's time, and spare the next.
+_DISTURBED_TRAP_BELOW = 1 / 3
 _WORTHWHILE_FROM = 1.2
 
 
@@ -51,7 +53,8 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
 
 def _answer(device: DeviceResults) -> Iterator[Statement]:
     for result in device.passed("peak_gemm"):
-        if _is_a_trap(result) and not common.has_no_effect(result):
+        may_be_noise = result.disturbed and result.number("speedup") > _DISTURBED_TRAP_BELOW
+        if _is_a_trap(result) and not (may_be_noise or common.has_no_effect(result)):
             name, slower = result.case.variant, 1 / result.number("speedup")
             autocast = ", under autocast too" * (name in ("fp16", "bf16"))
             text = f"{name} matmuls{autocast}: {slower:.1f}x slower than fp32's here."

@@ -9,7 +9,7 @@ import pytest
 from hwbench.analysis.device_names import names_of, plain_name
 from hwbench.cli import terminal
 from hwbench.store.schema import Device
-from tests.page.fleet import everything, hardware, timed, write_night
+from tests.page.fleet import everything, hardware, timed, with_metrics, write_night
 from tests.processes import CHECKOUT
 from tests.synthetic import step_record, write_run
 from tests.training.made_up import tried
@@ -120,6 +120,14 @@ def test_a_slow_precision_is_to_be_avoided(cli, tmp_path):
     assert re.search(
         r"Avoid +fp16 matmuls, under autocast too: 8.0x slower", cli("show", tmp_path).stdout
     )
+
+
+@pytest.mark.parametrize(("speedup", "is_avoided"), [(0.5, False), (0.125, True)])
+def test_a_disturbed_peak_must_be_far_slower_to_be_avoided(cli, tmp_path, speedup, is_avoided):
+    peaks = [r for r in hardware(1) if r.benchmark == "peak_gemm"]
+    peaks[1] = with_metrics(peaks[1], speedup=speedup, cpu_wait_pct=50)
+    write_night(tmp_path, "A", peaks)
+    assert ("fp16 matmuls" in cli("show", tmp_path).stdout) == is_avoided
 
 
 def test_a_users_optimizer_that_fails_one_case_is_not_said_to_pass(cli, tmp_path):

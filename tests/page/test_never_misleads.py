@@ -104,6 +104,12 @@ def test_a_narrower_run_keeps_the_earlier_peers_and_dates_them(visit, tmp_path):
     ]
 
 
+def test_disturbed_times_name_no_winner(visit, tmp_path):
+    both = step_record(ms=40.0), step_record("torch-fused", ms=1000.0)
+    write_night(tmp_path, "A", [with_metrics(own, cpu_wait_pct=50) for own in both])
+    assert visit(tmp_path).text(".headline").startswith("These times cannot tell")
+
+
 def test_a_device_enters_a_kernel_of_its_newest_run(visit, tmp_path):
     write_night(tmp_path, "A", [step_record(ms=10.0), step_record("deepspeed", ms=20.0)], day=1)
     write_night(tmp_path, "A", [step_record(ms=40.0)], day=2)

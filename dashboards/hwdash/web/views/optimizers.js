@@ -164,7 +164,7 @@ function speedAgainstMemory(rows) {
     "Up and to the left is better. Bytes are the weight, gradient and state. The mark is the verdict on training runs with the same kernel and dtypes. Choose a point for its case.",
     chart({
       title: `Speed against bytes per parameter, ${rows[0].optimizer} on ${rows[0].shapes}`,
-      x: { title: "Bytes per parameter, in all", better: "lower" },
+      x: { title: "Bytes per parameter", better: "lower" },
       y: { title: "Parameters per second", better: "higher", log: true, write: withPrefix, tick },
       series,
       annotations,

@@ -129,8 +129,12 @@ function fastest(picked) {
 
 function verdict([first, second], nameOf) {
   if (!second) return `Only ${nameOf(first)} has run this job.`;
+  const ids = [first.result, second.result];
+  if (ids.some((id) => results.get(id).doubt === "disturbed by other work")) {
+    return figure("These times cannot tell: other work disturbed them.", ids);
+  }
   const text = beats(first, second)
     ? `${nameOf(first)} is ${times(first.rate / second.rate)} as fast as ${nameOf(second)}.`
     : `${nameOf(first)} ties with ${nameOf(second)}.`;
-  return figure(text, [first.result, second.result]);
+  return figure(text, ids);
 }
