@@ -61,6 +61,15 @@ def test_on_a_cpu_they_are_torchs_own_in_fp32_and_under_checkpointing():
     torch.testing.assert_close(found, gradients(), rtol=0, atol=0)
 
 
+def test_a_gpus_dropout_keeps_the_scale_in_fp32(monkeypatch):
+    monkeypatch.setattr(type(accelerator_of("cpu")), "is_host", False)
+    values = torch.randn(1000).bfloat16()
+    with paired_dropout(values.device):
+        found = functional.dropout(values, 0.1)
+    assert 50 < (found == 0).sum() < 150
+    assert torch.equal(found, torch.where(found == 0, 0, (values.float() * (1 / 0.9)).bfloat16()))
+
+
 def test_a_gpus_attention_goes_without(any_device, monkeypatch):
     monkeypatch.setattr(type(accelerator_of(any_device)), "is_host", False)
     heads = torch.randn(3, 2, 2, 16, 8, device=any_device, requires_grad=True)

@@ -8,6 +8,7 @@ a backward pass computes again.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,20 +24,21 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 def paired_dropout(device: torch.device) -> Iterator[None]:
     """A GPU's fused attention takes no mask from outside, and so goes without dropout."""
     key = f"Autograd{torch._C._dispatch_key_for_device(device.type)}"
+    is_host = accelerator_of(device).is_host
     with torch.library._scoped_library("aten", "IMPL") as kernels:
-        kernels.impl("dropout", _dropout, key)
-        if not accelerator_of(device).is_host:
+        kernels.impl("dropout", partial(_dropout, is_host), key)
+        if not is_host:
             kernels.impl(_ATTENTION, _attention_without_dropout, key)
         yield
 
 
-def _dropout(values: Tensor, p: float, train: bool) -> Tensor:
+def _dropout(is_host: bool, values: Tensor, p: float, train: bool) -> Tensor:
     if not (train and 0 < p < 1) or values.is_nested:
         usual: Tensor = torch.ops.aten.dropout.default._op_dk(_COMPOSITE, values, p, train)
         return usual
     kept = torch.empty(values.shape, dtype=torch.bool, device=values.device).bernoulli_(1 - p)
     # As torch does, a CPU rounds the scale to the values' dtype, and a GPU keeps it in fp32.
-    if values.is_cpu:
+    if is_host:
         return values * kept.to(values.dtype).div_(1 - p)
     return values * kept * (1 / (1 - p))
 
