@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from hwbench.errors import InputError, choose, quote
 from hwbench.grouping import grouped
-from hwbench.planning.fingerprints import FINGERPRINT_MARK
 from hwbench.planning.protocol import REGISTRY, Benchmark
 from hwbench.planning.suite_file import Grid, Suite
+from hwbench.store.privacy import FINGERPRINT_MARK
 from hwbench.store.schema import Axes, AxisValue, Plan, PlannedCase
 
 MAX_CASES = 10_000

@@ -3,10 +3,6 @@
 import re
 from pathlib import Path
 
-from hwbench.store.privacy import FINGERPRINT_MARK, fingerprinted
-
-__all__ = ["FINGERPRINT_MARK", "fingerprinted", "selectable_name"]
-
 
 def selectable_name(path: Path) -> str:
     """Without what `--select` or a shell would split it at."""

@@ -23,10 +23,19 @@ from hwbench.running.checking import Checked, WrongResultError, check_case
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
-from hwbench.store.schema import NOT_YET_TIMED, Axes, Device, PlannedCase, Record, Settings, Status
+from hwbench.store.schema import (
+    NOT_YET_TIMED,
+    Axes,
+    Device,
+    PlannedCase,
+    Record,
+    Settings,
+    Status,
+    is_disturbing,
+)
 from hwbench.timing.cache import CacheFlusher
 from hwbench.timing.clocks import Clock, HostClock, ThreadClock
-from hwbench.timing.contention import CpuWait, FreeCores, is_disturbing
+from hwbench.timing.contention import CpuWait, FreeCores
 from hwbench.timing.graphs import CaptureError
 from hwbench.timing.sampling import Reading, sample_interleaved
 

@@ -30,6 +30,10 @@ MOST_CPU_WAIT_PCT = 5
 _ORIGIN = ("source", "software", "method")
 
 
+def is_disturbing(cpu_wait_pct: float | None) -> bool:
+    return (cpu_wait_pct or 0) > MOST_CPU_WAIT_PCT
+
+
 def origin_in(details: Mapping[str, object]) -> list[str]:
     return [str(details[name]) for name in _ORIGIN if details.get(name)]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from hwbench.store.schema import MOST_CPU_WAIT_PCT
+from hwbench.store.schema import is_disturbing
 
 _THREADS = Path("/proc/self/task")
 # Several of the scheduler's time slices.
@@ -57,10 +57,6 @@ class FreeCores:
                 self._free //= 2
         self._since = CpuWait()
         return self._free
-
-
-def is_disturbing(wait_pct: float | None) -> bool:
-    return (wait_pct or 0) > MOST_CPU_WAIT_PCT
 
 
 def _trial_wait_pct(threads: int) -> float | None:

@@ -10,6 +10,7 @@ from hwoptim import coded_state, codes, layout, options
 from hwoptim.callers import frames_in
 from hwoptim.formats import INT8
 from hwoptim.rules import Rule
+from hwoptim.shards import local_of
 
 Group = dict[str, Any]
 
@@ -59,7 +60,7 @@ class Template:
         states = checkpoint["state"].values() if _DCP in sys.modules else ()
         for value in (v for own in states if isinstance(own, dict) for v in own.values()):
             if memory := _memory_of(value):
-                self._versions[memory] = _local(value)._version
+                self._versions[memory] = local_of(value)._version
 
     @staticmethod
     def is_being_loaded() -> bool:
@@ -82,7 +83,7 @@ class Template:
 
     def _is_unwritten(self, value: Any) -> bool:
         memory = _memory_of(value)
-        return memory in self._versions and self._versions[memory] == _local(value)._version
+        return memory in self._versions and self._versions[memory] == local_of(value)._version
 
 
 def _values_read_anew(group: Group) -> Group:
@@ -93,15 +94,11 @@ def _values_read_anew(group: Group) -> Group:
 
 def _memory_of(value: Any) -> Any:
     """What a tensor and its detached twins have in common, without keeping them alive."""
-    local = _local(value)
+    local = local_of(value)
     has_memory = isinstance(local, Tensor) and layout.is_stream(local) and local.numel()
     return (
         StorageWeakRef(local.untyped_storage()) if has_memory and not local.is_inference() else None
     )
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def widened(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hwoptim import layout
+from hwoptim import layout, shards
 from hwoptim.callers import frames_in
 
 # In such an optimizer's groups, and so in its checkpoints.
@@ -21,7 +21,7 @@ _FIRST_SUMS = WeakIdKeyDictionary()
 def note_start(group: dict[str, Any]) -> None:
     """Before a group's first step. The seed follows from the weights, so replicas get the same."""
     param = max(group["params"], key=torch.numel, default=None)
-    own = getattr(param, "_local_tensor", param)
+    own = shards.local_of(param)
     # torch.distributed takes a step only to make the state exist, and then asks for every key.
     if own is None or any(frames_in("torch.distributed.checkpoint.state_dict")):
         return

@@ -85,8 +85,9 @@ class Hooks:
                 "the gradients, and the ranks would drift apart: use fully_shard, or turn it off"
             )
         shards.await_gradient(param)
-        optimizer._step_one(*where)
-        self._stepped[where], (index, _) = param, where
+        index, place = where
+        optimizer._step_one(index, place)
+        self._stepped[where] = param
         if index not in self._settings:
             self._settings[index] = list(map(_Setting, optimizer._numbers_of(index)))
         param.grad = released.FreedGradient.of(param.grad)

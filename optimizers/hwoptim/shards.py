@@ -32,6 +32,11 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, _dtensor())
 
 
+def local_of(value: Any) -> Any:
+    """This rank's shard of a DTensor. Anything else stands for itself."""
+    return getattr(value, "_local_tensor", value)
+
+
 def spread_like(whole: Any, local: Tensor) -> Tensor:
     """The DTensor of such shards. Unlike `from_local`, it leaves them on their device."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -81,7 +86,7 @@ def saved(state: Any) -> Any:
     ]
     if not wholes:
         return state
-    local = coded_state.widened({k: getattr(v, "_local_tensor", v) for k, v in state.items()})
+    local = coded_state.widened({k: local_of(v) for k, v in state.items()})
     return {
         key: state.get(key) if key in state else spread_like(wholes[0], value)
         for key, value in local.items()
@@ -285,5 +290,5 @@ def _publish(local: dict[str, Any], state: dict[str, Any], whole: Tensor, spec: 
     for key in state.keys() - local.keys():
         del state[key]
     for key, value in local.items():
-        if getattr(old := state.get(key), "_local_tensor", old) is not value:
+        if local_of(state.get(key)) is not value:
             state[key] = spread_like(whole, value) if key in keys else value

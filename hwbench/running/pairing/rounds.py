@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeVar
 
-from hwbench.store.schema import MOST_CPU_WAIT_PCT, CaseKey, Settings
+from hwbench.store.schema import CaseKey, Settings, is_disturbing
 from hwbench.timing.sampling import Reading
 
 # For each side, case and pass. Past this, another pass tells more than a longer one.
@@ -59,7 +59,7 @@ def rounds_of(
         every.append(taken := next(endless))
         seconds = time.monotonic() - began
         every_s += seconds
-        if all((sample.cpu_wait_pct or 0) <= MOST_CPU_WAIT_PCT for sample in taken.values()):
+        if not any(is_disturbing(sample.cpu_wait_pct) for sample in taken.values()):
             calm.append(taken)
             calm_s += seconds
     return calm if len(calm) >= _FEWEST_CALM_ROUNDS else every

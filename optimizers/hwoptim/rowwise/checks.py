@@ -9,7 +9,6 @@ from torch import Tensor
 from hwoptim import layout, noise, options
 from hwoptim.rowwise.update import RowUpdate
 
-_FLOATS = options.DTYPES
 _INTEGERS = (torch.int32, torch.int64)
 _COUNTERS = (torch.float64, torch.float32, *_INTEGERS)
 
@@ -41,14 +40,14 @@ def accumulator_dtype(weight: Tensor) -> torch.dtype:
 
 def check_tensors(update: RowUpdate) -> None:
     weight = update.weight
-    _require("weight", weight, weight, _FLOATS, ("rows", "width"))
+    _require("weight", weight, weight, options.DTYPES, ("rows", "width"))
     rows, width = weight.shape
     _require("state", update.state, weight, (accumulator_dtype(weight),), (rows,))
     count = rows
     if update.indices is not None:
         _require("indices", update.indices, weight, _INTEGERS, ("count",))
         count = len(update.indices)
-    _require("grad", update.grad, weight, _FLOATS, (count, width))
+    _require("grad", update.grad, weight, options.DTYPES, (count, width))
     if update.counter is not None:
         _require("counter", update.counter, weight, _COUNTERS, (rows,))
 

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from hwbench.errors import InputError, UnavailableError, blaming, describe
-from hwbench.planning.fingerprints import FINGERPRINT_MARK
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import Grid, Suite
+from hwbench.store.privacy import FINGERPRINT_MARK
 from hwbench.store.schema import AxisValue, Plan, Settings
 from hwsuites.convergence.axes import LR_SHARES, rate
 from hwsuites.convergence.costs import Extent

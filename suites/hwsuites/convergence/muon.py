@@ -41,16 +41,16 @@ def muon_for(model: nn.Module, groups: list[Group], options: Group, *, stock: bo
         [own | {"params": [p for p in own["params"] if (p in hidden) == wanted]} for own in groups]
         for wanted in (True, False)
     )
-    if stock and any(param.ndim > 2 for param in hidden):
-        raise NotImplementedError("torch's Muon takes no convolutions or stacks of experts")
-    if has_3d_weights(model) and not stock:
+    if stock:
+        if any(param.ndim > 2 for param in hidden):
+            raise NotImplementedError("torch's Muon takes no convolutions or stacks of experts")
+        shared = {name: options[name] for name in ("lr", "weight_decay")}
+        return Together(torch.optim.Muon(matrices, **options), torch.optim.AdamW(rest, **shared))
+    if has_3d_weights(model):
         kernels = {module.weight for module in model.modules() if isinstance(module, _ConvNd)}
         matrices = [
             own | {"params": [p for p in own["params"] if (p in kernels) != flag], "stacked": flag}
             for own in matrices
             for flag in (True, False)
         ]
-    if not stock:
-        return hwoptim.Muon([*matrices, *(own | {"use_muon": False} for own in rest)], **options)
-    shared = {name: options[name] for name in ("lr", "weight_decay")}
-    return Together(torch.optim.Muon(matrices, **options), torch.optim.AdamW(rest, **shared))
+    return hwoptim.Muon([*matrices, *(own | {"use_muon": False} for own in rest)], **options)
