@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from functools import lru_cache
+from pathlib import Path
 
 from hwbench.store.locations import without_folders, without_secrets
 
@@ -41,6 +42,11 @@ def public_name(name: str) -> str:
     if own != name and (left := _LEFT_BY_OLDER_IMPORTS.match(own)):
         return name[left.end() :]
     return name if (part := public_part(own)) == own else fingerprinted(part, name)
+
+
+def selectable_name(path: Path) -> str:
+    """A file's name, without what `--select` or a shell would split it at."""
+    return re.sub(r"[^\w.+-]", "_", path.name)
 
 
 def fingerprinted(name: str, content: str) -> str:

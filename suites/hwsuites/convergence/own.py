@@ -4,9 +4,8 @@ import os
 from pathlib import Path
 
 from hwbench.errors import InputError, UnavailableError, describe
-from hwbench.planning.fingerprints import selectable_name
 from hwbench.store.files import refuse_lfs_pointer
-from hwbench.store.privacy import FINGERPRINT_MARK, fingerprinted
+from hwbench.store.privacy import FINGERPRINT_MARK, fingerprinted, selectable_name
 from hwsuites.convergence.workload import Workload
 from hwsuites.importing import import_named
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from hwbench.errors import InputError, UnavailableError, blaming
-from hwbench.planning.fingerprints import selectable_name
-from hwbench.store.privacy import fingerprinted
+from hwbench.store.privacy import fingerprinted, selectable_name
 from hwsuites.convergence.own import FINE_TUNING_PREFIX
 from hwsuites.convergence.workload import FineTuning
 from hwsuites.convergence.workloads.text import python_text

@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from hwbench.errors import InputError, blaming, choose
-from hwbench.planning.fingerprints import selectable_name
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import Grid, Suite
-from hwbench.store.privacy import fingerprinted
+from hwbench.store.privacy import fingerprinted, selectable_name
 from hwbench.store.schema import Plan
 from hwbench.topics.common import UNKNOWN_RULE
 from hwsuites.importing import Elsewhere, is_import_name
