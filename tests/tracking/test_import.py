@@ -182,7 +182,7 @@ def test_a_saved_run_has_no_rounds_and_so_no_interval(imported, document, tmp_pa
         (lambda text: text.replace('"median": ', '"median": -'), "negative"),
         (lambda text: text.replace('"datetime": "', '"datetime": "at '), "isoformat"),
         (lambda text: text.replace('"benchmarks":', '"benchmarks": [], "x":'), "no benchmark"),
-        (lambda text: text.replace("sorted-1000", "sorted-10"), "two results"),
+        (lambda text: "", "is empty"),
     ],
 )
 def test_a_bad_file_is_named_and_the_others_still_load(cli, document, tmp_path, spoil, message):

@@ -1,6 +1,7 @@
 """nvbench's and Google Benchmark's JSON. The figures are made up, in their printers' layouts."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -39,7 +40,7 @@ def state(device, elements, seconds=None, skip=None, more=None):
     }
 
 
-def nvbench(*states):
+def nvbench(*states, devices=(0, 1, 2)):
     card = {"global_memory_size": 16 << 30, "number_of_sms": 40}
     return {
         "meta": {
@@ -47,7 +48,7 @@ def nvbench(*states):
             "version": {"json": {"major": 1}, "nvbench": {"string": "0.1.0"}},
         },
         "devices": [{"id": index, "name": f"Card {index}", **card} for index in range(3)],
-        "benchmarks": [{"name": "copy", "axes": None, "states": list(states)}],
+        "benchmarks": [{"name": "copy", "devices": devices, "axes": None, "states": list(states)}],
     }
 
 
@@ -115,10 +116,87 @@ def test_programs_that_all_say_base_stay_apart(imported):
     assert set(hwbench.load("runs").benchmark) == {"reduce", "scan"}
 
 
-def test_nvbench_on_the_cpu_alone(imported):
+def on_the_host(device):
     summaries = [{"tag": "nv/cpu_only/time/cpu/mean", "data": [named("value", 0.25)]}]
-    imported(nvbench({"device": None, "axis_values": None, "summaries": summaries}))
-    assert list(hwbench.load("runs").median_ms) == [250]
+    timed = {"device": device, "axis_values": None, "summaries": summaries}
+    return nvbench(timed, state(device, 8, skip="Too large."), devices=None)
+
+
+@pytest.mark.parametrize("has_cards", [True, False])
+@pytest.mark.parametrize("arbitrary", [0, 32767, -1431655766])
+def test_a_cpu_only_benchmark_is_the_hosts(imported, arbitrary, has_cards):
+    imported(on_the_host(arbitrary) | ({} if has_cards else {"devices": None}))
+    rows = hwbench.load("runs")
+    assert (rows.median_ms[0], list(rows.status)) == (250, ["ok", "skipped"])
+    assert set(rows.device) == {"nvbench's host"}
+    assert "cache" not in rows
+
+
+def test_one_file_has_the_hosts_benchmarks_and_a_cards(imported):
+    document = nvbench(state(0, 1, 4e-3))
+    document["benchmarks"].append(on_the_host(0)["benchmarks"][0] | {"name": "sort"})
+    imported(document)
+    rows = hwbench.load("runs")
+    assert set(zip(rows.benchmark, rows.device.str[:7], strict=True)) == {
+        ("copy", "Card 0,"),
+        ("sort", "nvbench"),
+    }
+
+
+@pytest.mark.parametrize("spelt", [str, lambda number: number], ids=["text", "numbers"])
+def test_nvbench_from_before_its_files_had_a_version(imported, spelt):
+    def value(number):
+        return {"type": named("", number)["type"], "value": spelt(number)}
+
+    summaries = {
+        "Number of Samples (Cold)": value(500),
+        "Average CPU Time (Cold)": value(9e-3),
+        "Average GPU Time (Cold)": value(4e-3),
+        "GPU Relative Standard Deviation (Cold)": value(0.02),
+        "CPU Relative Standard Deviation (Cold)": {"type": "float64", "value": None},
+        "Element Throughput": value(2e9),
+        "Average Global Memory Throughput": value(8e11),
+        "Average GPU Time (Batch)": value(2e-3),
+        "Number of Samples (Batch)": value(900),
+    }
+    hint = {"type": "string", "value": "duration"}
+    timed = {
+        "device": 0,
+        "axis_values": {"T": {"type": "string", "value": "F32"}, "Elements": value(1024)},
+        "summaries": {name: {"hint": hint, "value": own} for name, own in summaries.items()},
+    }
+    skipped = {"device": 0, "axis_values": None, "summaries": None, "is_skipped": True}
+    document = nvbench()
+    del document["meta"]
+    document["benchmarks"][0]["states"] = {"Device=0 Elements=2^10": timed, "Device=0": skipped}
+    assert imported(document).returncode == 0
+    rows = hwbench.load("runs")
+    assert list(rows.status) == ["ok", "ok", "skipped"]
+    assert (list(rows.median_ms[:2]), list(rows.rounds[:2])) == ([4, 2], [500, 900])
+    cold = rows.iloc[0]
+    assert (cold.gb_per_s, cold.elements_per_s, cold.noise_pct) == pytest.approx((800, 2e9, 2))
+    assert cold.param == "T=F32 Elements=1024"
+
+
+def test_a_state_with_too_few_samples_costs_no_other(imported):
+    noisy = state(0, 1, 4e-3, more={"nv/cold/time/gpu/stdev/relative": math.inf})
+    imported(nvbench(noisy, state(0, 2, math.nan)))
+    rows = hwbench.load("runs")
+    assert list(rows.status) == ["ok", "ok", "skipped"]
+    assert "noise_pct" not in rows
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        nvbench(state(0, 1, 1e-3), state(0, 1, 5e-3)),
+        google(row("BM/1", 1, "ms"), row("BM/1", 5, "ms", per_family_instance_index=1)),
+    ],
+)
+def test_results_of_one_name_stay_apart(imported, document):
+    imported(document)
+    times = hwbench.load("runs").fillna({"occurrence": 1}).groupby("occurrence").median_ms.max()
+    assert times.to_dict() == {1: 1, 2: 5}
 
 
 def test_a_mean_is_not_judged_against_a_median(imported, cli):
@@ -155,6 +233,67 @@ def test_google_benchmark_counts_repetitions_and_not_their_statistics(imported, 
     assert "secret" not in file.read_text()
 
 
+BEFORE_1_5 = r"""{
+  "context": {
+    "date": "DATE",
+    "executable": "C:\Users\someone\sort.exe",
+    "num_cpus": 4
+  },
+  "benchmarks": [
+ROWS
+    {
+      "name": "BM_sort_BigO",
+      "real_coefficient": 3,
+      "big_o": "N"
+    },
+    {
+      "name": "BM_sort_RMS",
+      "rms": 12%
+    }
+  ]
+}
+"""
+ROW_BEFORE_1_5 = """    {{
+      "name": "{}",
+      "real_time": {},
+      "time_unit": "ms",
+      "a": -nan,
+      "b": -nan(ind),
+      "c": -inf,
+      "label": "a "quoted" word, inf"
+    }},
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "date", ["2018-03-04 05:06:07", "03/04/18 05:06:07", "2018/03/04-05:06:07"]
+)
+def test_google_benchmark_before_1_5(cli, date, newline):
+    times = [("BM_sort/8", 1), ("BM_sort/8", 2), ("BM_sort/8", 9), ("BM_sort/8_mean", 4)]
+    times += [("BM_sort/8_stddev", 4.4), ("BM_only_mean", 7), ("BM_only_stddev", 1)]
+    rows = "".join(ROW_BEFORE_1_5.format(*each) for each in [*times, ("BM_running_mean", 3)])
+    text = BEFORE_1_5.replace("DATE", date).replace("ROWS", rows)
+    Path("old.json").write_text(text, newline=newline)
+    assert cli("import", "old.json", "--out", "runs").returncode == 0
+    rows = hwbench.load("runs").set_index("benchmark")
+    assert rows.median_ms.to_dict() == {"BM_sort": 2, "BM_only": 7, "BM_running_mean": 3}
+    assert [method.split()[0] for method in rows.method] == ["median", "mean", "median"]
+    first = rows.iloc[0]
+    assert (first.counter_c, first.extra_label) == (-math.inf, 'a "quoted" word, inf')
+    assert first.run_id.startswith("20180304-050607")
+    assert "someone" not in next(Path("runs").iterdir()).read_text()
+
+
+def test_labels_and_counters_are_whatever_the_program_gave(cli):
+    counters = {"skipped": 4.0, "iterations": math.nan, "threads": math.inf}
+    text = json.dumps(google(row("BM", 2, "ms", label="LABEL", **counters)), indent=2)
+    Path("b.json").write_bytes(text.encode().replace(b"LABEL", b"caf\xe9 \x1b[0m"))
+    assert cli("import", "b.json", "--out", "runs").returncode == 0
+    (only,) = hwbench.load("runs").itertuples()
+    assert (only.status, only.median_ms, only.counter_skipped) == ("ok", 2, 4)
+
+
 @pytest.mark.history
 @pytest.mark.parametrize("program", ["nvbench", "Google Benchmark"])
 def test_they_get_compare_track_and_the_page(imported, cli, program):
@@ -180,15 +319,14 @@ def test_they_get_compare_track_and_the_page(imported, cli, program):
         (nvbench(), "no benchmark"),
         (nvbench(state(7, 1, 1.0)), "not listed"),
         (nvbench(state(0, 1, -1.0)), "negative"),
-        (nvbench(state(0, 1, 1.0), state(0, 1, 1.0)), "two results"),
         (nvbench() | {"meta": {"version": {"json": {"major": 2}}}}, "version 2"),
         (nvbench() | {"devices": [{"id": 0}]}, "name"),
-        ({"devices": [], "benchmarks": []}, "newer one"),
+        ({"devices": [], "benchmarks": []}, "no benchmark"),
+        ({"devices": [], "benchmarks": [{"name": "a", "states": {"b": 3}}]}, "states"),
         (google(), "no benchmark"),
         (google(row("BM", 1, "hours")), "time_unit"),
         (google(row("BM", float("nan"))), "not finite"),
-        (google(row("BM", 1, statistic="mean")), "no real_time"),
-        (google(row("BM", 1), row("BM", 1, family_index=1)), "two results"),
+        (google(row("BM", 1, statistic="stddev")), "no real_time"),
         (google(row("BM", 1), date="today"), "isoformat"),
         (google(3), "Google Benchmark's"),
     ],

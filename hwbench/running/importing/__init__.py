@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,8 +58,16 @@ def _json_in(path: Path) -> Any:
             f"{path}: over the limit of {MAX_RUN_FILE_MIB} MiB. Write fewer benchmarks to a file. "
             "`pytest --benchmark-save NAME` leaves the rounds out"
         )
+    content = path.read_bytes()
+    if not content.strip():
+        raise InputError(f"{path}: is empty. Check that its program ran a benchmark, and finished")
+    # Google Benchmark passes on a label's bytes and control characters as they are.
+    text = content.decode(json.detect_encoding(content), "replace")
     try:
-        return json.loads(content := path.read_bytes())
+        with suppress(ValueError):
+            return json.loads(text, strict=False)
+        is_googles = '"context": {' in text[:20]
+        return json.loads(google_benchmark.mended(text) if is_googles else text, strict=False)
     except (ValueError, RecursionError) as error:
         refuse_git_leftovers(content, path)
         raise InputError(f"{path}: cut short, or not JSON ({error}). {_HOW}") from None

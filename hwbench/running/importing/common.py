@@ -3,16 +3,19 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from hwbench.errors import InputError, quote
+from hwbench.errors import quote
 from hwbench.store.privacy import fingerprinted, public_part, scrub
 from hwbench.store.schema import (
     Axes,
     AxisValue,
+    CaseKey,
     Commit,
     Declaration,
     Device,
@@ -46,6 +49,11 @@ def private(name: str, cut: Callable[[str], str] = public_part) -> str:
     """What `cut` leaves of a name. A hash keeps apart the names that differed only in the rest."""
     kept = cut(name)[:_LONGEST_NAME]
     return name if kept == name else fingerprinted(kept, name)
+
+
+def program_name(executable: str) -> str:
+    """The file's name, as it is on any system."""
+    return private(PureWindowsPath(executable).name.removesuffix(".exe"))
 
 
 def plain(prefix: str, values: dict[str, Any]) -> Axes:
@@ -89,6 +97,15 @@ def untimed(name: str, axes: Axes, status: Status, reason: str, details: Axes) -
     return record_of(name, axes, status, reason=reason, metrics=rounds, details=details)
 
 
+def _numbered(records: Sequence[Record]) -> Iterator[Record]:
+    """Keep apart the results that share a name, as these programs let them."""
+    seen = Counter[CaseKey]()
+    for record in records:
+        seen[record.key] += 1
+        axes = record.axes | ({"occurrence": seen[record.key]} if seen[record.key] > 1 else {})
+        yield replace(record, axes=axes, group=record_of(record.benchmark, axes).group)
+
+
 def run_of(
     records: Sequence[Record],
     *,
@@ -102,6 +119,7 @@ def run_of(
     former_names: dict[str, str] | None = None,
     declaration: Declaration | None = None,
 ) -> Run:
+    records = list(_numbered(records))
     cases = [PlannedCase(record.benchmark, 1, record.axes, compared=()) for record in records]
     declarations = {record.benchmark: declaration for record in records if declaration}
     header = Header(
@@ -115,9 +133,4 @@ def run_of(
             program, Settings(), cases, former_names=former_names or {}, declarations=declarations
         ),
     )
-    run = Run(header)
-    for record in records:
-        if record.key in run.records:
-            raise InputError(f"has two results for {quote(record.group)}. Keep one")
-        run.add(record)
-    return run
+    return Run(header, {record.key: record for record in records})

@@ -1,7 +1,10 @@
 """Google Benchmark's JSON."""
 
-from dataclasses import dataclass, field
-from dataclasses import fields as fields_of
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal
@@ -19,6 +22,19 @@ from hwbench.wording import counted
 
 _PROGRAM = "Google Benchmark"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
+# Of releases before 1.5.1 on Windows, and of the first ones everywhere.
+_OLDER_DATES = ("%m/%d/%y %H:%M:%S", "%Y/%m/%d-%H:%M:%S")
+_FIELD = re.compile(r'^( +"[^"\n]*": )(.*[^,\s])', re.MULTILINE)
+_NOT_COUNTERS = {
+    "family_index",
+    "per_family_instance_index",
+    "repetitions",
+    "repetition_index",
+    "threads",
+    "iterations",
+    "real_time",
+    "cpu_time",
+}
 _DECLARATION = Declaration(
     {"cpu_ms": unjudged("ms", "lower", "CPU ms", "Processor time of one call.", "significant")}
 )
@@ -35,17 +51,13 @@ class _Row:
     family_index: int = 0
     per_family_instance_index: int = 0
     repetitions: int = 1
-    repetition_index: int = 0
-    threads: int = 1
-    iterations: int = 0
     real_time: float | None = None
     cpu_time: float | None = None
     time_unit: Literal["ns", "us", "ms", "s"] = "ns"
     label: str = ""
-    error_occurred: bool = False
-    error_message: str = ""
-    skipped: bool = False
-    skip_message: str = ""
+    # The flags beside these are no guide: a counter may be called `skipped` too.
+    error_message: str | None = None
+    skip_message: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,7 @@ class _Cache:
 class _Context:
     date: str
     host_name: str = ""
+    executable: str = ""
     num_cpus: int = 0
     caches: list[_Cache] = field(default_factory=list)
     library_version: str = "unknown"
@@ -75,18 +88,29 @@ class _Document:
     benchmarks: list[_Row]
 
 
-_ROW_KEYS = {each.name for each in fields_of(_Row)}
 _Entry = tuple[_Row, dict[str, Any]]
+
+
+def mended(text: str) -> str:
+    """Make JSON of what releases before 1.5 wrote: `nan`, `inf`, `12%` and text with no escapes."""
+
+    def spelt(value: str) -> str:
+        if re.fullmatch(r"-?nan(\(\w+\))?", value):
+            return "NaN"
+        if re.fullmatch(r"-?inf|-?\d+%", value):
+            return value.replace("inf", "Infinity").removesuffix("%")
+        return json.dumps(value[1:-1]) if re.fullmatch(r'".*"', value) else value
+
+    return _FIELD.sub(lambda found: found[1] + spelt(found[2]), text)
 
 
 def runs_in(fields: dict[str, Any], path: Path) -> list[Run]:
     document = Converter().structure(fields, _Document)
-    context, started = document.context, common.in_utc(document.context.date)
+    context, started = document.context, _moment(document.context.date)
     version = context.library_version.removeprefix("v")
     source = _PROGRAM if version == "unknown" else f"{_PROGRAM} {version}"
-    # A fit of the complexity describes a family of cases, and is no time of any.
-    entries = zip(document.benchmarks, fields["benchmarks"], strict=True)
-    timed = (entry for entry in entries if entry[0].aggregate_name not in ("BigO", "RMS"))
+    entries = zip(_with_statistics_marked(document.benchmarks), fields["benchmarks"], strict=True)
+    timed = (entry for entry in entries if not _is_a_fit(entry[0]))
     cases = grouped(timed, lambda entry: _identity(entry[0]))
     if not cases:
         raise InputError("holds no benchmark. Check its --benchmark_filter")
@@ -104,6 +128,31 @@ def runs_in(fields: dict[str, Any], path: Path) -> list[Run]:
     return [run]
 
 
+def _moment(date: str) -> datetime:
+    for layout in _OLDER_DATES:
+        with suppress(ValueError):
+            return datetime.strptime(date, layout).replace(tzinfo=UTC)
+    return common.in_utc(date)
+
+
+def _with_statistics_marked(rows: list[_Row]) -> list[_Row]:
+    """Mark the statistics of a release before 1.5, which shows them only by their names' ends."""
+    names = {row.name for row in rows}
+
+    def marked(row: _Row) -> _Row:
+        name, _, statistic = row.name.rpartition("_")
+        if row.run_name or not {f"{name}_mean", f"{name}_stddev"} <= names:
+            return row
+        return replace(row, run_name=name, run_type="aggregate", aggregate_name=statistic)
+
+    return list(map(marked, rows))
+
+
+def _is_a_fit(row: _Row) -> bool:
+    """Whether it is a fit of the complexity, which describes a family and is no time of a case."""
+    return row.real_time is None and row.name.endswith(("_BigO", "_RMS"))
+
+
 def _identity(row: _Row) -> tuple[str, int, int]:
     """Two benchmarks can have one name, and must not pass for repetitions of each other."""
     return row.run_name or row.name, row.family_index, row.per_family_instance_index
@@ -114,24 +163,26 @@ def _record(full_name: str, entries: list[_Entry], source: str) -> Record:
     name = common.private(family)
     axes: Axes = {"param": common.private(param)} if param else {}
     details: Axes = {"source": source}
-    if failed := next((row for row, _ in entries if row.error_occurred), None):
-        return common.untimed(name, axes, "crashed", failed.error_message, details)
-    if skipped := next((row for row, _ in entries if row.skipped), None):
-        return common.untimed(name, axes, "skipped", skipped.skip_message, details)
+    if errors := [row.error_message for row, _ in entries if row.error_message is not None]:
+        return common.untimed(name, axes, "crashed", errors[0], details)
+    if skips := [row.skip_message for row, _ in entries if row.skip_message is not None]:
+        return common.untimed(name, axes, "skipped", skips[0], details)
 
-    # With `--benchmark_report_aggregates_only`, the median stands in for the repetitions.
+    # With `--benchmark_report_aggregates_only`, a statistic stands in for the repetitions.
     repetitions = [entry for entry in entries if entry[0].run_type != "aggregate"]
-    used = repetitions or [entry for entry in entries if entry[0].aggregate_name == "median"]
+    statistics = grouped(entries, lambda entry: entry[0].aggregate_name)
+    statistic = "median" if repetitions or "median" in statistics else "mean"
+    used = repetitions or statistics.get(statistic, [])
     rows = [row for row, _ in used]
     times = [r.real_time * _SECONDS[r.time_unit] for r in rows if r.real_time is not None]
     if not times or len(times) < len(rows):
-        raise ValueError(f"{quote(full_name)} has no real_time of a repetition or a median")
+        raise ValueError(f"{quote(full_name)} has no real_time of a repetition, a median or a mean")
     samples, rounds = (times, len(times)) if repetitions else ([], rows[0].repetitions)
     metrics = common.time_metrics(full_name, median(times), rounds, samples)
     if cpu := [r.cpu_time * _SECONDS[r.time_unit] for r in rows if r.cpu_time is not None]:
         metrics["cpu_ms"] = Metric(1e3 * median(cpu), "ms", "lower", "imported")
     clock = "manual" if "manual_time" in param.split("/") else "wall"
-    details["method"] = f"median over the repetitions of the mean {clock} time of a loop"
+    details["method"] = f"{statistic} over the repetitions of the mean {clock} time of a loop"
     if rows[0].label:
         details |= common.plain("extra_", {"label": rows[0].label})
     return common.record_of(
@@ -149,7 +200,7 @@ def _counters(rows: list[dict[str, Any]]) -> dict[str, Metric]:
     return {
         f"counter_{name}": Metric(median(value for _, value in own), "", "neither", "imported")
         for name, own in grouped(numbers, lambda pair: pair[0]).items()
-        if name not in _ROW_KEYS
+        if name not in _NOT_COUNTERS
     }
 
 
@@ -168,5 +219,6 @@ def _device(context: _Context) -> Device:
         details={
             "library_build_type": context.library_build_type,
             "cpu_scaling_enabled": context.cpu_scaling_enabled,
+            **({"program": common.program_name(context.executable)} if context.executable else {}),
         },
     )

@@ -1,9 +1,11 @@
-"""nvbench's JSON, in the layout of its version 1."""
+"""nvbench's JSON, in the layout of its version 1 and in the one from before it had versions."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import Path, PureWindowsPath
+from itertools import starmap
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cattrs import Converter
@@ -24,6 +26,16 @@ _RATES = {
     "bw/global/bytes_per_second": ("gb_per_s", "GB/s", 1e-9),
     "bw/item_rate": ("elements_per_s", "1/s", 1.0),
 }
+# What summaries were called before they had tags.
+_TAGS = {
+    "Number of Samples (Cold)": "nv/cold/sample_size",
+    "Average GPU Time (Cold)": "nv/cold/time/gpu/mean",
+    "GPU Relative Standard Deviation (Cold)": "nv/cold/time/gpu/stdev/relative",
+    "Element Throughput": "nv/cold/bw/item_rate",
+    "Average Global Memory Throughput": "nv/cold/bw/global/bytes_per_second",
+    "Number of Samples (Batch)": "nv/batch/sample_size",
+    "Average GPU Time (Batch)": "nv/batch/time/gpu/mean",
+}
 
 
 class _Measurement(NamedTuple):
@@ -43,14 +55,16 @@ _MEASUREMENTS = (
 
 @dataclass(frozen=True)
 class _Value:
-    """Numbers are written as text, to keep all their bits."""
+    """Numbers are written as text, to keep all their bits. Early files have null for a NaN."""
 
     name: str
     type: str
-    value: str
+    value: str | None
 
     @property
     def typed(self) -> AxisValue:
+        if self.value is None:
+            return math.nan
         if self.type == "int64":
             return int(self.value)
         return float(self.value) if self.type == "float64" else self.value
@@ -74,6 +88,8 @@ class _State:
 @dataclass(frozen=True)
 class _Benchmark:
     name: str
+    # Null for a CPU-only benchmark, whose states have an arbitrary number for their device.
+    devices: list[int] | None = field(default_factory=list)
     states: list[_State] | None = None
 
 
@@ -94,31 +110,47 @@ class _Meta:
 
 @dataclass(frozen=True)
 class _Document:
-    meta: _Meta
     devices: list[_Card] | None
     benchmarks: list[_Benchmark] | None
+    meta: _Meta = field(default_factory=_Meta)
+
+
+def _converter() -> Converter:
+    """Read as lists the objects, keyed by name, that files without a version have for them."""
+    converter = Converter()
+
+    def also_by_name(kind: Any, entry: Callable[[str, Any], object]) -> None:
+        def structure(given: Any, _: object) -> Any:
+            entries = starmap(entry, given.items()) if isinstance(given, dict) else given
+            return converter.structure(list(entries or ()), list[kind])
+
+        converter.register_structure_hook_func(lambda own: own == list[kind] | None, structure)
+
+    also_by_name(_Value, lambda name, value: {"name": name, **value})
+    also_by_name(_Summary, lambda name, data: {"tag": _TAGS.get(name, name), "data": data})
+    also_by_name(_State, lambda _, state: state)
+    return converter
 
 
 def runs_in(fields: dict[str, Any], path: Path) -> list[Run]:
-    if "meta" not in fields:
-        raise InputError("is from an nvbench that wrote no `meta`. Build with a newer one")
-    document = Converter().structure(fields, _Document)
+    document = _converter().structure(fields, _Document)
     versions = document.meta.version
     if (layout := versions.get("json", {}).get("major", 1)) != 1:
         raise InputError(f"has version {quote(layout)} of nvbench's JSON, and hwbench reads 1")
     version = str(versions.get(_PROGRAM, {}).get("string", "unknown"))
     cards = {card.id: card for card in document.devices or ()}
     by_card: dict[int | None, list[Record]] = {}
-    program = PureWindowsPath([*document.meta.argv, ""][0]).name.removesuffix(".exe")
+    program = common.program_name([*document.meta.argv, ""][0])
     for benchmark in document.benchmarks or ():
         # All of CUB's programs call their benchmark "base". Other names must stay as they are, so
         # that two builds of one program can be compared whatever they are called.
-        name = common.private(program if benchmark.name == "base" and program else benchmark.name)
+        name = program if benchmark.name == "base" and program else common.private(benchmark.name)
         for state in benchmark.states or ():
-            if state.device is not None and state.device not in cards:
+            index = None if benchmark.devices is None else state.device
+            if index is not None and index not in cards:
                 raise ValueError(f"{quote(benchmark.name)} ran on a device that is not listed")
-            records = _records(name, state, f"{_PROGRAM} {version}")
-            by_card.setdefault(state.device, []).extend(records)
+            records = _records(name, state, f"{_PROGRAM} {version}", on_host=index is None)
+            by_card.setdefault(index, []).extend(records)
     if not by_card:
         raise InputError("holds no benchmark. Run it without --list")
     digest = common.digest_of(fields)
@@ -130,7 +162,7 @@ def runs_in(fields: dict[str, Any], path: Path) -> list[Run]:
             # The file holds no date, and a copy has another, so the id goes without one.
             run_id=f"{_PROGRAM}-{digest[:12]}-{'cpu' if index is None else index}",
             started=datetime.fromtimestamp(path.stat().st_mtime, UTC),
-            device=_device(None if index is None else cards[index]),
+            device=_device(None if index is None else cards[index], program),
             packages={_PROGRAM: version},
             declaration=_DECLARATION,
         )
@@ -138,16 +170,16 @@ def runs_in(fields: dict[str, Any], path: Path) -> list[Run]:
     ]
 
 
-def _records(name: str, state: _State, source: str) -> Iterator[Record]:
+def _records(name: str, state: _State, source: str, *, on_host: bool) -> Iterator[Record]:
     values = {each.name: each.typed for each in state.axis_values or ()}
     param = common.private(" ".join(f"{axis}={value}" for axis, value in values.items()))
     axes: Axes = {"param": param} if param else {}
     details = common.plain("param_", values) | {"source": source}
     numbers = {
-        summary.tag: float(each.value)
+        summary.tag: float(each.typed)
         for summary in state.summaries or ()
         for each in summary.data or ()
-        if each.name == "value" and each.type != "string"
+        if each.name == "value" and each.type != "string" and math.isfinite(float(each.typed))
     }
     timed = [m for m in _MEASUREMENTS if f"{m.tag}/time/{m.clock}/mean" in numbers]
     if state.is_skipped or not timed:
@@ -156,7 +188,7 @@ def _records(name: str, state: _State, source: str) -> Iterator[Record]:
             "crashed" if state.skip_reason.startswith("Unexpected error") else "skipped"
         )
         reason = state.skip_reason if state.is_skipped else "nvbench gave it no time"
-        usual = {} if state.device is None else _MEASUREMENTS[0].axes
+        usual = {} if on_host else _MEASUREMENTS[0].axes
         yield common.untimed(name, axes | usual, status, reason, details)
         return
     for measurement in timed:
@@ -175,9 +207,10 @@ def _records(name: str, state: _State, source: str) -> Iterator[Record]:
         )
 
 
-def _device(card: _Card | None) -> Device:
+def _device(card: _Card | None, program: str) -> Device:
+    details: dict[str, AxisValue | None] = {"program": program} if program else {}
     if card is None:
-        return Device("nvbench's host", anonymous_id(_PROGRAM), "cpu", 0, None, 0)
+        return Device("nvbench's host", anonymous_id(_PROGRAM), "cpu", 0, None, 0, details)
     memory = f"{card.global_memory_size / 2**30:.0f} GiB"
     return Device(
         device_class=f"{card.name}, {memory}, {card.number_of_sms} SMs",
@@ -186,4 +219,5 @@ def _device(card: _Card | None) -> Device:
         memory_bytes=card.global_memory_size,
         cache_bytes=card.l2_cache_size,
         threads=0,
+        details=details,
     )
