@@ -98,7 +98,7 @@ def test_commands_and_flags():
         "dashboard": "paths --out",
         "compare": "base new --threshold --format --fail-inconclusive",
         "track": "path --threshold --format --acknowledge --reason",
-        "import": "files --out --published",
+        "import": "files --out --date --commit --published",
     }
 
 

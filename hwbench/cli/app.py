@@ -427,6 +427,18 @@ def import_(
     ] = None,
     *,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run files go.")],
+    date: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHEN",
+            help="When the files were measured, as 2026-01-31T14:05Z; or mtime, to trust the "
+            "modification times of nvbench's files.",
+        ),
+    ] = None,
+    commit: Annotated[
+        str | None,
+        typer.Option(metavar="REV", help="The commit that the files measured, such as HEAD."),
+    ] = None,
     published: Annotated[
         bool,
         typer.Option("--published", help="Import NVIDIA's GEMM times of ten GPUs, with a page."),
@@ -435,7 +447,7 @@ def import_(
     """Turn other programs' results, or published ones, into runs to show, compare and track."""
     from hwbench.cli.import_command import import_files
 
-    if not import_files(files or [], out, published=published):
+    if not import_files(files or [], out, date=date, commit=commit, published=published):
         raise typer.Exit(BAD_INPUT)
 
 

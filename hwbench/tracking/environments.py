@@ -1,14 +1,19 @@
 """Where and when a run was made, and what differs between two."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from hwbench.errors import InputError, quote
+from hwbench.grouping import grouped
 from hwbench.store.schema import Commit, Header, origin_in
+from hwbench.wording import first_few
 
 # The cards of a fleet start within this time.
 _TOGETHER = timedelta(minutes=10)
+# An nvbench file gives a run for each device, and their ids differ only after this.
+_NVBENCH_FILE = re.compile(r"nvbench-[0-9a-f]+(?=-)")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,12 @@ class Environment:
     imported_from: str | None = None
     # Shared with the run whose samples were taken in turn with this one's.
     pair: str | None = None
+    # False if its start is only a file's modification time.
+    is_ordered: bool = True
+    # Its start came from `import --date` or from its commit, so another run may have the same.
+    start_was_given: bool = False
+    # The name of the file that it was imported from.
+    file: str | None = None
 
     @property
     def commit_name(self) -> str:
@@ -70,7 +81,66 @@ def environment_of(header: Header) -> Environment:
     started = started if started.tzinfo else started.replace(tzinfo=UTC)
     code = {name: source.digest for name, source in header.code.items()}
     named = header.run_id, started, header.commit, header.packages, code
-    return Environment(*named, device.id, facts, _origin(header), header.pair)
+    is_clockless = came_without_a_date(header)
+    has_a_date = header.is_imported and "--date" in dict(header.flags)
+    has_a_dated_commit = header.commit is not None and header.commit.time is not None
+    start_was_given = has_a_date or (is_clockless and has_a_dated_commit)
+    return Environment(
+        *named,
+        device.id,
+        facts,
+        _origin(header),
+        header.pair,
+        is_ordered=start_was_given or not is_clockless,
+        start_was_given=start_was_given,
+        file="".join(header.command[2:3]) if header.is_imported else None,
+    )
+
+
+def came_without_a_date(header: Header) -> bool:
+    """Whether it was imported from a file that does not say when it was written."""
+    return header.is_imported and header.plan.suite == "nvbench"
+
+
+def require_an_order(runs: Sequence[Environment]) -> None:
+    """Raise an InputError if nothing says which of these runs came first.
+
+    The runs of one commit, and the cards of one file, need no order among themselves.
+    """
+    if _are_of_one_build(runs):
+        return
+    if unordered := [run for run in runs if not run.is_ordered]:
+        raise InputError(
+            f"the order of the runs is unknown: nvbench wrote no date in {_files_of(unordered)}. "
+            "Import each file, or its run file, again with `--commit REV` from within a clone that "
+            "has the commit, or with `--date WHEN`. If they were imported where they were written: "
+            "hwbench import DIR/nvbench-*.jsonl --date mtime --out DIR"
+        )
+    for alike in grouped((run for run in runs if run.start_was_given), _place_of).values():
+        if not _are_of_one_build(alike):
+            raise InputError(
+                f"the order of the runs is unknown: {_files_of(alike)} are all dated "
+                f"{alike[0].started:%Y-%m-%d %H:%M:%S}. Import each again with its own "
+                "`--date WHEN`, time of day included, or with its `--commit REV`"
+            )
+
+
+def _are_of_one_build(runs: Sequence[Environment]) -> bool:
+    def build(run: Environment) -> str:
+        if run.commit and not run.commit.dirty:
+            return run.commit.id
+        return file[0] if (file := _NVBENCH_FILE.match(run.run_id)) else run.run_id
+
+    return len(set(map(build, runs))) < 2
+
+
+def _place_of(run: Environment) -> tuple[object, ...]:
+    commit = run.commit or Commit("", dirty=False)
+    return run.started, commit.time, commit.depth
+
+
+def _files_of(runs: Sequence[Environment]) -> str:
+    return first_few(sorted({f"{run.file} (run {run.run_id})" for run in runs}), 3)
 
 
 def in_commit_order(runs: Sequence[Environment]) -> list[int]:
