@@ -15,7 +15,7 @@ import hwbench
 from hwbench.cli import report, run_command
 from hwbench.planning.cases import make_plan
 from hwbench.planning.estimates import seconds_needed
-from hwbench.planning.protocol import USER_MODELS
+from hwbench.planning.protocol import REGISTRY, USER_MODELS
 from hwbench.running.environment import describe_machine
 from hwbench.running.worker import Worker
 from hwbench.store.schema import Device, Settings
@@ -91,6 +91,8 @@ def readers_folder(tmp_path, monkeypatch, request):
     (tmp_path / "my_pkg/optim.py").write_text("from torch.optim import AdamW as MyAdamW")
     (tmp_path / "my_pkg/models.py").write_text("import torch\nmake = lambda: torch.nn.Linear(3, 2)")
     (tmp_path / "my_tasks.py").write_text(example("convergence.md", "python"))
+    (tmp_path / "my_bench.py").write_text(example("running.md", "python"))
+    (tmp_path / "suite.toml").write_text('version = 1\n[[benchmark]]\nname = "softplus"')
     (tmp_path / "notes.txt").write_text(python_text(large=False), encoding="utf-8")
     if "hf://" in request.node.callspec.params["command"]:
         pytest.importorskip("transformers")
@@ -104,8 +106,9 @@ def readers_folder(tmp_path, monkeypatch, request):
     (tmp_path / "out.json").write_text(
         json.dumps({"machine_info": {}, "datetime": "2026-01-01T00:00", "benchmarks": benchmarks})
     )
-    with patch.dict(os.environ):
+    with patch.dict(os.environ), patch.dict(REGISTRY):
         yield
+    sys.modules.pop("my_bench", None)
 
 
 def is_a_run(command):

@@ -8,7 +8,7 @@ from pathlib import Path
 import hwsuites
 from hwbench.analysis.page.details import Command
 from hwbench.planning.cases import make_plan
-from hwbench.planning.suite_file import list_presets, read_suite
+from hwbench.planning.suite_file import ALL_NAMED, list_presets, read_suite
 from hwbench.store.schema import CaseKey, Header, PlannedCase
 from hwsuites.importing import is_import_name
 from hwsuites.pretrained.locating import HUB_PREFIX
@@ -41,7 +41,8 @@ def repeating_command(header: Header, case: PlannedCase) -> Command:
     if is_preset:
         still_has_it = bool(users) or series in _cases_of(suite.casefold())
     else:
-        still_has_it = Path(suite).is_file()
+        has_no_file = suite.casefold() in (ALL_NAMED, case.benchmark.casefold())
+        still_has_it = has_no_file or Path(suite).is_file()
     if not still_has_it:
         if other := next((name for name in _presets() if series in _cases_of(name)), None):
             suite, users, files, selected = other, [], [], set()

@@ -22,7 +22,7 @@ from hwbench.cli.terminal import remark, say
 from hwbench.errors import InputError
 from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks, load_named, named_module, search_from_here
-from hwbench.planning.suite_file import Suite, find_suite, list_presets, read_suite
+from hwbench.planning.suite_file import ALL_NAMED, Suite, find_suite, list_presets
 from hwbench.running.cluster.address import parse_address
 from hwbench.running.cluster.connection import require_ray
 from hwbench.running.devices import parse_device
@@ -71,6 +71,10 @@ class Request:
     details: bool = False
     job: JobFlags = field(default_factory=JobFlags)
     benchmarks: Sequence[str] = ()
+
+    @property
+    def suite_name(self) -> str:
+        return self.suite or (ALL_NAMED if self.benchmarks else DEFAULT_SUITE)
 
 
 def execute(request: Request) -> bool:
@@ -154,6 +158,7 @@ def _reopen(request: Request, path: Path, files: RunFiles, *, every: bool) -> li
     run = read_run(path)
     if request.out and request.out.resolve() != path.parent.resolve():
         raise InputError("--resume adds to its file where it lies: leave out --out")
+    request = replace(request, benchmarks=request.benchmarks or _given_to(run, "--benchmark"))
     replans = request.suite or request.select or request.optimizers or request.models
     # A fine-tuning job is sized for its device, and a resumed run keeps its own.
     request = replace(request, device=next(iter(_given_to(run, "--device")), request.device))
@@ -258,7 +263,7 @@ def _planning_arguments(request: Request, path: Callable[[str], str] = str) -> l
     }
     given = (word for flag, values in options.items() for value in values for word in (flag, value))
     job = (word for pair in request.job.pairs() for word in pair)
-    return [path(request.suite or DEFAULT_SUITE), *given, *job]
+    return [path(request.suite_name), *given, *job]
 
 
 def _plan(request: Request) -> Plan:
@@ -268,7 +273,7 @@ def _plan(request: Request) -> Plan:
 
 
 def plan_of(request: Request, inspector: Worker) -> Plan:
-    name = request.suite or DEFAULT_SUITE
+    name = request.suite_name
     try:
         return _plan_of_suite(name, request, inspector.call)
     except InputError as error:
@@ -284,8 +289,8 @@ def plan_of(request: Request, inspector: Worker) -> Plan:
 
 
 def _plan_of_suite(name: str, request: Request, elsewhere: Elsewhere) -> Plan:
-    path = find_suite(name, list_presets(hwsuites.PRESETS))
-    suite = read_suite(path, preset=path.parent == hwsuites.PRESETS)
+    modules = list(dict.fromkeys(map(named_module, request.benchmarks)))
+    suite = find_suite(name, list_presets(hwsuites.PRESETS), modules)
     suite = _with_models_and_data(suite, request, elsewhere)
     suite = with_optimizers(suite, request.optimizers, elsewhere, remark)
     return make_plan(suite, request.select)

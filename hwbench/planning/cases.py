@@ -16,9 +16,17 @@ _MOST_COMBINATIONS_SIFTED = 100_000
 
 def make_plan(suite: Suite, selections: Sequence[str] = ()) -> Plan:
     grids = suite.grids
+    known = [grid.benchmark for grid in grids] if suite.is_open else list(REGISTRY.values())
+    selected = _parse_selections(selections, grids, known)
+    if suite.is_open:
+        grids = [
+            grid.changed(**{a: own for a, own in grid.benchmark.axes.items() if a in selected})
+            for grid in grids
+        ]
+    fix = "Select fewer" if suite.is_open else "Use the `full` preset or a suite file"
     # Twice, because one selection can remove the last case with a value that another names.
-    for axis, wanted in [*_parse_selections(selections, grids).items()] * 2:
-        grids = _narrow([*grids, *_resolving_to(wanted, axis, grids)], axis, wanted)
+    for axis, wanted in [*selected.items()] * 2:
+        grids = _narrow([*grids, *_resolving_to(wanted, axis, grids)], axis, wanted, fix)
     count = sum(grid.size for grid in grids)
     if MAX_CASES < count <= _MOST_COMBINATIONS_SIFTED:
         count = sum(1 for grid in grids for _ in grid.points())
@@ -73,9 +81,11 @@ def group_cases(cases: Iterable[PlannedCase]) -> list[list[PlannedCase]]:
     return list(grouped(cases, lambda case: case.group).values())
 
 
-def _parse_selections(selections: Iterable[str], grids: list[Grid]) -> dict[str, list[AxisValue]]:
-    valid: dict[str, list[AxisValue]] = {"benchmark": list(REGISTRY)}
-    for axes in [*(b.axes for b in REGISTRY.values()), *(grid.values for grid in grids)]:
+def _parse_selections(
+    selections: Iterable[str], grids: list[Grid], known: list[Benchmark]
+) -> dict[str, list[AxisValue]]:
+    valid: dict[str, list[AxisValue]] = {"benchmark": [b.name for b in known]}
+    for axes in [*(b.axes for b in known), *(grid.values for grid in grids)]:
         for axis, values in axes.items():
             valid.setdefault(axis, []).extend(values)
 
@@ -116,7 +126,7 @@ def _resolving_to(wanted: list[AxisValue], axis: str, grids: list[Grid]) -> Iter
                     yield Grid(grid.benchmark, {name: [value] for name, value in axes.items()})
 
 
-def _narrow(grids: list[Grid], axis: str, wanted: list[AxisValue]) -> list[Grid]:
+def _narrow(grids: list[Grid], axis: str, wanted: list[AxisValue], fix: str) -> list[Grid]:
     def values_of(grid: Grid) -> Sequence[AxisValue]:
         return [grid.benchmark.name] if axis == "benchmark" else grid.values.get(axis, [])
 
@@ -125,8 +135,7 @@ def _narrow(grids: list[Grid], axis: str, wanted: list[AxisValue]) -> list[Grid]
         if value not in present:
             raise InputError(
                 f"--select only narrows a suite, and none of its selected cases has {axis}={value} "
-                f"(they have: {', '.join(map(str, present)) or 'no such axis'}). "
-                "Use the `full` preset or a suite file"
+                f"(they have: {', '.join(map(str, present)) or 'no such axis'}). {fix}"
             )
     narrowed = []
     for grid in grids:

@@ -1,15 +1,20 @@
 """Find benchmarks: built-in modules, those that packages announce, and those of `--benchmark`."""
 
+import pkgutil
 import sys
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import FunctionType, ModuleType
 
 from hwbench.errors import InputError, describe, missing_part
+from hwbench.planning.protocol import REGISTRY, Benchmark
 
 ENTRY_POINT_GROUP = "hwbench.benchmarks"
+# By module, the names that were registered while it was imported.
+_REGISTERED_BY: dict[str, set[str]] = {}
 
 
 class NotImportedError(InputError):
@@ -30,7 +35,7 @@ def load_benchmarks(built_in: Iterable[str]) -> list[str]:
         import_module(module)
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
-            import_module(entry.module)
+            _load(entry.module)
         except Exception as error:
             warnings.warn(f"left out the benchmarks in {entry.module}: {error!r}", stacklevel=2)
         else:
@@ -63,10 +68,52 @@ def search_from_here() -> None:
 def load_named(modules: Iterable[str], fix: str = "Run this from the folder that holds it") -> None:
     for module in modules:
         try:
-            import_module(module)
+            _load(module)
         except (Exception, SystemExit) as error:
             if missing := missing_part(module, error):
                 raise InputError(
                     f"--benchmark {module}: there is no module {missing!r}. {fix}"
                 ) from None
             raise NotImportedError(module, error) from None
+
+
+def _load(module: str) -> None:
+    before = dict(REGISTRY)
+    import_module(module)
+    added = (name for name, entry in REGISTRY.items() if entry is not before.get(name))
+    _REGISTERED_BY.setdefault(module, set()).update(added)
+
+
+def users_benchmarks() -> list[Benchmark]:
+    """List the loaded benchmarks that are not hwbench's own."""
+    return [entry for entry in REGISTRY.values() if not entry.built_in]
+
+
+def benchmarks_of(module: str) -> list[Benchmark]:
+    """List what a loaded module registers: itself, in its submodules, or by its imports."""
+    # What it imports may have been loaded earlier, as an announced module is.
+    homes = {module}
+    for value in vars(sys.modules[module]).values():
+        if type(value) is ModuleType:
+            homes.add(value.__name__)
+        elif type(value) is FunctionType:
+            homes.add(value.__module__)
+    names = {name for home in homes for name in _REGISTERED_BY.get(home, ())}
+    return [
+        entry
+        for entry in users_benchmarks()
+        if entry.name in names or f"{entry.set_up.__module__}.".startswith(f"{module}.")
+    ]
+
+
+def required_benchmarks_of(module: str) -> list[Benchmark]:
+    """List a loaded module's benchmarks, and refuse a module that has none."""
+    if found := benchmarks_of(module):
+        return found
+    fix = "Put @hwbench.benchmark(axes=...) above a function at its top level"
+    if inner := next(pkgutil.iter_modules(getattr(sys.modules[module], "__path__", [])), None):
+        fix = (
+            "Import the modules that do in its __init__.py, or name each, as in --benchmark "
+            f"{module}.{inner.name}"
+        )
+    raise InputError(f"--benchmark {module}: importing it registers no benchmark. {fix}")

@@ -1,4 +1,4 @@
-"""Read a suite file, refusing any mistake before anything runs."""
+"""Find the suite that a name stands for, refusing any mistake in it before anything runs."""
 
 import math
 import tomllib
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hwbench.errors import HOW_TO_UPGRADE, InputError, choose, quote
+from hwbench.planning.discovery import benchmarks_of, required_benchmarks_of, users_benchmarks
 from hwbench.planning.protocol import REGISTRY, Benchmark, registered
 from hwbench.planning.thresholds import to_thresholds
 from hwbench.store.files import refuse_git_leftovers
@@ -16,6 +17,8 @@ from hwbench.store.schema import Axes, AxisValue, Settings, Thresholds
 
 SUITE_VERSION = 1
 MAX_SUITE_FILE_KIB = 256
+# Stands for every benchmark of `--benchmark`, as a stored command always names a suite.
+ALL_NAMED = "all"
 # A larger table is left to the limit on cases, which refuses it at once.
 _MOST_COMBINATIONS_CHECKED = 20_000
 
@@ -62,20 +65,54 @@ class Suite:
     thresholds: Thresholds = field(default_factory=dict)
     workloads: dict[str, dict[str, float]] = field(default_factory=dict)
     is_preset: bool = False
+    # No file chose its values, so a selection may reach all that its benchmarks have.
+    is_open: bool = False
 
 
 def list_presets(folder: Path) -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def find_suite(name: str, presets: dict[str, Path]) -> Path:
-    """A preset's name wins over a file of the same name, which `./name` still reaches."""
-    path = Path(name).expanduser()
-    if name.casefold() not in presets and path.is_file():
-        return path
+def find_suite(name: str, presets: dict[str, Path], modules: Sequence[str] = ()) -> Suite:
+    """Find the suite of this name, given the loaded `modules` of `--benchmark`.
+
+    The first match wins: a benchmark of those modules, a preset, an installed benchmark, a file.
+    `./name` always reaches a file.
+    """
+    folded, path = name.strip().casefold(), Path(name).expanduser()
+    if modules and folded == ALL_NAMED:
+        every = [entry for module in modules for entry in required_benchmarks_of(module)]
+        return _suite_of(", ".join(modules), every)
+    named = [entry for module in modules for entry in benchmarks_of(module)]
+    for entry in named if folded in presets else [*named, *users_benchmarks()]:
+        if entry.name.casefold() == folded:
+            return _suite_of(entry.name, [entry])
+    if folded in presets:
+        return read_suite(presets[folded], preset=True)
+    if path.suffix == ".py":
+        raise InputError(f"{name} is no suite file. To run its benchmarks: --benchmark {name}")
+    if path.is_file():
+        return read_suite(path, preset=path in presets.values())
     if path.suffix or path.name != name:
         raise InputError(f"{name}: no such suite file. The presets are {', '.join(presets)}")
-    return presets[choose(name, presets, "preset")]
+    for module in modules:
+        required_benchmarks_of(module)
+    own = [entry.name for entry in users_benchmarks()]
+    what = "preset or benchmark" if own else "preset"
+    return read_suite(presets[_choose_loaded(name, [*own, *presets], what)], preset=True)
+
+
+def _suite_of(name: str, benchmarks: Iterable[Benchmark]) -> Suite:
+    grids = {benchmark.name: grid_of(benchmark, {}) for benchmark in benchmarks}
+    return Suite(name, Settings(), list(grids.values()), is_open=True)
+
+
+def _choose_loaded(name: object, choices: Iterable[str], what: str) -> str:
+    try:
+        return choose(name, choices, what)
+    except InputError as error:
+        hint = "To load one of your own, add --benchmark MODULE."
+        raise InputError(str(error).replace("Valid:", f"{hint} Valid:")) from None
 
 
 def read_suite(path: Path, *, preset: bool = False) -> Suite:
@@ -140,12 +177,7 @@ def _to_grid(table: dict[str, Any], preset: bool) -> Grid:
     if name is None:
         _known_keys(table, ["name", *(a for b in REGISTRY.values() for a in b.axes)], "key")
         raise InputError(f"add a name, one of: {', '.join(REGISTRY)}")
-    try:
-        name = choose(name, REGISTRY, "benchmark")
-    except InputError as error:
-        hint = "To load one of your own, add --benchmark MODULE."
-        raise InputError(str(error).replace("Valid:", f"{hint} Valid:")) from None
-    benchmark = registered(name, prefer_ours=preset)
+    benchmark = registered(_choose_loaded(name, REGISTRY, "benchmark"), prefer_ours=preset)
     given = _known_keys(table, ["name", *benchmark.axes], "key")
     grid = grid_of(benchmark, given)
     if grid.size <= _MOST_COMBINATIONS_CHECKED:
