@@ -31,6 +31,7 @@ COLOURS = {
     "lion-pytorch": "#E69F00",
 }
 OTHER_COLOUR = "#999933"
+REGRESSION_COLOUR = "#D55E00"
 # From Paul Tol's muted palette, which is as safe. Devices and precisions never share a legend.
 DEVICE_COLOURS = (
     *("#332288", "#CC6677", "#44AA99", "#999933", "#882255"),

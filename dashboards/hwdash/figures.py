@@ -11,6 +11,7 @@ from hwdash import gemm_figure, hardware_figures
 from hwdash.device_figure import devices_side_by_side
 from hwdash.optimizer_figures import optimizer_figures
 from hwdash.style import STYLE
+from hwdash.time_figures import time_figures
 from hwdash.training_figures import training_figures
 
 # So that the same runs give the same files.
@@ -26,18 +27,20 @@ _SINGLE_FIGURES = (
 )
 
 
-def draw_figures(frames: Mapping[str, pd.DataFrame], format: str, dpi: int) -> dict[str, bytes]:
-    """The content of each figure's file, by its name."""
+def draw_figures(
+    frames: Mapping[str, pd.DataFrame], format: str, dpi: int, *, briefly: bool = False
+) -> dict[str, bytes]:
+    """The content of each figure's file, by its name. `briefly` gives a benchmark one page."""
     files = {}
     with matplotlib.rc_context(STYLE):
-        for name, figure in _figures(frames):
+        for name, figure in _figures(frames, briefly):
             file = io.BytesIO()
             figure.savefig(file, format=format, dpi=dpi, metadata=_UNDATED.get(format))
             files[name] = file.getvalue()
     return files
 
 
-def _figures(frames: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Figure]]:
+def _figures(frames: Mapping[str, pd.DataFrame], briefly: bool) -> Iterator[tuple[str, Figure]]:
     if "ceilings" in frames and frames["ceilings"]["device"].nunique() > 1:
         yield "devices", devices_side_by_side(frames["ceilings"])
     if "steps" in frames:
@@ -47,3 +50,6 @@ def _figures(frames: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, Figure]]
             yield name, draw(frames[frame])
     if "training" in frames:
         yield from training_figures(frames["training"])
+    for kind in ("time", "change"):
+        if kind in frames:
+            yield from time_figures(kind, frames[kind], briefly=briefly)

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hwbench.analysis.figure_data import Frames, figure_frames
 from hwbench.analysis.latest import latest_by_device
 from hwbench.analysis.page.content import Knowledge, page_content
+from hwbench.analysis.times import time_frames
 from hwbench.cli.code import code_of
 from hwbench.cli.repeating import repeating_command
 from hwbench.errors import InputError, choose
@@ -19,9 +20,12 @@ from hwbench.hardware.catalogue import cards
 from hwbench.results.result import DeviceResults
 from hwbench.store.files import write_whole
 from hwbench.store.folders import StoredRuns
-from hwbench.store.newest import newest_of
+from hwbench.store.newest import NewestRuns, newest_of
 from hwbench.store.own_files import sealed, write_own
 from hwbench.store.schema import Run
+
+if TYPE_CHECKING:
+    from hwbench.tracking.comparison import Comparison
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 _SCREEN_DPI, _PRINT_DPI = 150, 300
@@ -67,18 +71,42 @@ def dashboard_of(paths: Sequence[Path]) -> bytes:
     return _page(devices, figure_frames(devices), timelines(found, devices))
 
 
-def write_plots(paths: Sequence[Path], folder: Path, format: str) -> list[Path]:
+def write_plots(
+    paths: Sequence[Path], folder: Path, format: str, threshold: float | None = None
+) -> list[Path]:
+    """Write each figure that has data. `threshold` is that of `compare`."""
+    from hwbench.analysis.before_and_after import change_frames, comparisons_in
+
     format = choose(format, _PLOT_FORMATS, "format")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file: name a folder")
-    if written := _write_plots(
-        figure_frames(_newest_results(paths)), folder, "", format, _PRINT_DPI
-    ):
+    newest = NewestRuns()
+    paired = [run for run in newest.watching(StoredRuns(paths)) if run.header.pair]
+    devices = latest_by_device(newest.runs, merging_hosts=True)
+    compared = comparisons_in(paths, paired, threshold)
+    drawn = {run.header.run_id for own in compared for run in (*own.base, *own.new)}
+    frames = figure_frames(devices) | time_frames(devices, drawn) | change_frames(compared)
+    if written := _write_plots(frames, folder, "", format, _PRINT_DPI):
         return written
     raise InputError(
-        "these runs have nothing to plot: that needs a finished case of hwbench's optimizer, "
-        "hardware, GEMM or convergence suite. `hwbench dashboard` shows any result"
+        "these runs have nothing to plot: that needs a timed case of your own, or a finished one "
+        "of hwbench's optimizer, hardware, GEMM or convergence suite. `hwbench dashboard` shows "
+        "any result"
     )
+
+
+def write_comparison_plots(
+    base: Run, new: Run, comparison: "Comparison", beside: Path
+) -> list[Path]:
+    """Write a PNG of before and after for each timed benchmark, beside a run file."""
+    from hwbench.analysis.before_and_after import Compared, change_frames
+
+    frames = change_frames([Compared([base], [new], comparison.changes)])
+    with or_elsewhere("plot", beside.parent, "plots"):
+        return _write_plots(
+            frames, beside.parent, f"{beside.stem}-", "png", _SCREEN_DPI, briefly=True
+        )
+    return []
 
 
 def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Path]]:
@@ -86,7 +114,8 @@ def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Pat
     devices, page = latest_by_device(runs, merging_hosts=True), run_file.with_suffix(".html")
     frames = figure_frames(devices)
     with or_elsewhere("plot", run_file.parent, "plots"):
-        plots = _write_plots(frames, run_file.parent, f"{run_file.stem}-", "png", _SCREEN_DPI)
+        every, prefix = frames | time_frames(devices), f"{run_file.stem}-"
+        plots = _write_plots(every, run_file.parent, prefix, "png", _SCREEN_DPI, briefly=True)
         yield from (("Plot", path) for path in plots)
     with or_elsewhere("dashboard", run_file.parent, "page.html"):
         yield "Page", write_own(page, _page(devices, frames, None)).resolve()
@@ -114,12 +143,14 @@ def _page(devices: list[DeviceResults], frames: Frames, history: Mapping[str, An
     return render_page(content).encode(errors="replace")
 
 
-def _write_plots(frames: Frames, folder: Path, prefix: str, format: str, dpi: int) -> list[Path]:
+def _write_plots(
+    frames: Frames, folder: Path, prefix: str, format: str, dpi: int, *, briefly: bool = False
+) -> list[Path]:
     with _drawing("the plots"):
         from hwdash.figures import draw_figures
 
     written = []
-    for name, content in draw_figures(frames, format, dpi).items():
+    for name, content in draw_figures(frames, format, dpi, briefly=briefly).items():
         folder.mkdir(parents=True, exist_ok=True)
         written.append(write_own(folder / f"{prefix}{name}.{format}", content))
     return written
