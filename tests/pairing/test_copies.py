@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+import shlex
+import shutil
 import sys
 
 import pytest
@@ -74,11 +76,48 @@ def test_a_stale_binary_stays_older_than_its_source(project, tmp_path):
     assert (tmp_path / "new/kernel.so").stat().st_mtime == 1
 
 
-def test_a_sparse_checkout_gives_whole_revisions(project, tmp_path):
-    old = project.commit({"one/a": "1", "other/b": "2"})
-    project.git("sparse-checkout", "set", "one")
+@pytest.mark.parametrize("index", ["--sparse-index", "--no-sparse-index"])
+def test_a_sparse_checkout_gives_both_sides_every_file(project, tmp_path, index):
+    files = {"one/a": "1", "one/gone": "2", "other/b": "3", "other/c": "4"}
+    old = project.commit(files)
+    project.git("sparse-checkout", "set", "--cone", index, "one")
+    project.write({"one/a": "5", "other/c": "6"})
+    (project.folder / "one/gone").unlink()
+    before = project.state()
     copies.copy_revision(project.folder, old, tmp_path / "old", "old")
-    assert files_in(tmp_path / "old") == {"one/a": "1", "other/b": "2"}
+    copies.copy_working_tree(project.folder, tmp_path / "new")
+    # To read a sparse index, git renews the dates of the trees that it names.
+    changed = {path: now for path, now in project.state().items() if now != before.get(path)}
+    assert all("objects" in path.parts and path in before for path in changed)
+    assert files_in(tmp_path / "old") == files
+    assert files_in(tmp_path / "new") == {"one/a": "5", "other/b": "3", "other/c": "6"}
+
+
+# For a git before 2.45. It plays the one trait of a reftable that matters: packed-refs is ignored.
+LIKE_A_REFTABLE = r"""#!/bin/sh
+{git} "$@" || exit
+case "$3 $* $GIT_DEFAULT_REF_FORMAT" in
+    *[\ =]files | *=files\ *) ;;
+    init*) ln -s /dev/null "$2/.git/packed-refs" ;;
+esac
+"""
+
+
+def test_the_copies_have_the_tags_where_new_repositories_get_a_reftable(tmp_path, monkeypatch):
+    tools = Project(tmp_path / "tools")
+    tools.write({"config": "[init]\ndefaultRefFormat = reftable\n"})
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tools.folder / "config"))
+    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")
+    project = Project(tmp_path / "project")
+    old = project.commit({"kept": "1"})
+    project.git("tag", "-a", "v1", "-m", "One")
+    if not (project.folder / ".git/reftable").exists():
+        tools.write({"git": LIKE_A_REFTABLE.format(git=shlex.quote(shutil.which("git")))})
+        (tools.folder / "git").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tools.folder), prepend=os.pathsep)
+    copies.copy_revision(project.folder, old, tmp_path / "old", "old")
+    copies.copy_working_tree(project.folder, tmp_path / "new")
+    assert [Project(tmp_path / name).git("describe") for name in ("old", "new")] == ["v1", "v1"]
 
 
 def test_a_submodule_is_at_the_commit_that_each_side_records(project, tmp_path):

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from hwbench.errors import InputError
@@ -62,7 +63,7 @@ def copy_revision(top: Path, commit: str, copy: Path, what: str) -> None:
 
 
 def copy_working_tree(top: Path, copy: Path) -> None:
-    """Every file that git tracks or would offer to add, as it is on the disk now."""
+    """Copy every file that git tracks or would offer to add, as it is on the disk now."""
     untracked = list(_untracked_files(top))
     sizes = {name: (top / name).lstat().st_size for name in untracked}
     if sum(sizes.values()) > MAX_UNTRACKED_MIB << 20:
@@ -85,6 +86,17 @@ def copy_working_tree(top: Path, copy: Path) -> None:
             shutil.copy2(source, target, follow_symlinks=False)
         elif (source / ".git").exists():
             copy_working_tree(source, target)
+    _fill_in_a_sparse_checkout(top, copy)
+
+
+def _fill_in_a_sparse_checkout(top: Path, copy: Path) -> None:
+    """Add the files that git keeps off the disk, as the copy of a revision has them too."""
+    entries = (entry[2:] for entry in _listed(top, "--stage", "-t") if entry.startswith("S "))
+    if absent := [own for own in entries if not os.path.lexists(top / own.partition("\t")[2])]:
+        variables = {"GIT_INDEX_FILE": str(copy / ".git/absent"), "GIT_WORK_TREE": str(copy)}
+        plain_git = partial(git, top, *_PLAIN_CHECKOUT, variables=variables)
+        plain_git("update-index", "-z", "--index-info", given="\0".join([*absent, ""]))
+        plain_git("checkout-index", "--all", "--force")
 
 
 def _listed(top: Path, *which: str) -> list[str]:
@@ -107,7 +119,9 @@ def _begin_repository(top: Path, commit: str, copy: Path) -> Path:
     copy.mkdir(parents=True, exist_ok=True)
     own = copy / ".git"
     object_format = git(top, "rev-parse", "--show-object-format")
-    git(copy, "init", "--quiet", "--template=", f"--object-format={object_format}")
+    # A reftable would ignore packed-refs. An older git has no option for this, and needs none.
+    as_files = {"GIT_DEFAULT_REF_FORMAT": "files"}
+    git(copy, "init", "-q", "--template=", f"--object-format={object_format}", variables=as_files)
     objects, shallow = (
         top / git(top, "rev-parse", "--git-path", n) for n in ("objects", "shallow")
     )

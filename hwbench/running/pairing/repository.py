@@ -29,11 +29,11 @@ def environment_without_git() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in LOCATING_VARIABLES}
 
 
-def git(folder: Path, *arguments: str, variables: Mapping[str, str] = {}) -> str:
+def git(folder: Path, *arguments: str, variables: Mapping[str, str] = {}, given: str = "") -> str:
     environment = environment_without_git() | {"GIT_OPTIONAL_LOCKS": "0", **variables}
     command = ["git", "-C", str(folder), *arguments]
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, check=False
+        command, input=os.fsencode(given), capture_output=True, env=environment, check=False
     )
     if done.returncode:
         raise GitError(f"git says: {' '.join(os.fsdecode(done.stderr).split())}")
