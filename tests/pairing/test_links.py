@@ -130,6 +130,15 @@ def test_a_benchmark_is_not_lent_through_a_link(project, name, destination, lent
     assert (old / lent).read_text() == "lent"
 
 
+def test_a_package_is_lent_without_the_links_that_have_no_end(project):
+    project.write({"benches/__init__.py": "lent"})
+    ends = {"dangling": "absent", "loop": "loop", "up": "..", "data": "{elsewhere}"}
+    link(project, **{f"benches/{name}": end for name, end in ends.items()})
+    old, _ = both_copies(project, lent=["benches/__init__.py"])
+    assert sorted(names_in(old / "benches")) == ["__init__.py", "data"]
+    assert (old / "benches/data/file").read_text() == "mine"
+
+
 def test_what_would_run_the_originals_code_is_not_brought_along(project):
     project.write({"ignored/fast.so": "", "../elsewhere/CMakeCache.txt": "", "../further/.git": ""})
     link(project, made="{folder}/ignored", build="{elsewhere}", clone="../further")

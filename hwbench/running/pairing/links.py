@@ -33,6 +33,15 @@ def confine_links(top: Path, copy: Path) -> set[Path]:
     return links.copy_destinations()
 
 
+def endless(folder: str, names: list[str]) -> list[str]:
+    """Pick the links that `copytree` cannot follow to an end: they dangle, or lead back up."""
+    above = {_real(own) for own in (Path(folder), *Path(folder).parents)}
+    ends = {name: _real(Path(folder, name)) for name in names}
+    return [
+        name for name, end in ends.items() if end in above or not (end.is_file() or end.is_dir())
+    ]
+
+
 class _Links:
     """The redirected links of one copy."""
 

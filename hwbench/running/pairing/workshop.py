@@ -88,7 +88,7 @@ class Workshop:
             # It may be a link to a folder that is not there yet.
             (folder := (copy / file.parent).resolve()).mkdir(parents=True, exist_ok=True)
             if file.name == "__init__.py":
-                shutil.copytree(own / file.parent, folder, dirs_exist_ok=True)
+                shutil.copytree(own / file.parent, folder, ignore=links.endless, dirs_exist_ok=True)
             else:
                 shutil.copy(own / file, copy / file)
             if not self._said_lent:
