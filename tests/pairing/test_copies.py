@@ -165,7 +165,8 @@ def test_a_side_with_the_same_code_has_every_planned_case(preset):
 IMPORTING = """
 import sys
 from pathlib import Path
-from hwbench.running.pairing.isolation import Tree, importing_from, require_own_code, surveyed
+from hwbench.running.pairing.evidence import require_own_code
+from hwbench.running.pairing.isolation import Tree, importing_from, surveyed
 
 original, copy = map(Path, sys.argv[1:3])
 exec(sys.argv[3])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hwbench.running.pairing import isolation, links
+from hwbench.running.pairing import installs, links
 from hwbench.running.pairing.repository import Repository
 from hwbench.running.pairing.workshop import Workshop
 from tests.pairing.projects import Project
@@ -23,7 +23,7 @@ def project(tmp_path, monkeypatch):
     own.elsewhere, own.said = own.folder.parent / "elsewhere", []
     monkeypatch.chdir(own.folder)
     # This looks through every installed package.
-    monkeypatch.setattr(isolation, "_installed_from", lambda _: frozenset())
+    monkeypatch.setattr(installs, "_built_from", lambda _: [])
     return own
 
 
@@ -140,11 +140,14 @@ def test_a_package_is_lent_without_the_links_that_have_no_end(project):
 
 
 def test_what_would_run_the_originals_code_is_not_brought_along(project):
-    project.write({"ignored/fast.so": "", "../elsewhere/CMakeCache.txt": "", "../further/.git": ""})
+    project.write(
+        {"ignored/fast.so": "built", "../elsewhere/CMakeCache.txt": "", "../further/.git": ""}
+    )
     link(project, made="{folder}/ignored", build="{elsewhere}", clone="../further")
     _, new = both_copies(project)
     found = [names_in(new / name) for name in ("made", "build", "clone")]
-    assert found == [["file"], [], ["file"]]
+    assert [sorted(names) for names in found] == [["fast.so", "file"], [], ["file"]]
+    assert (new / "made/fast.so").read_text() == "", "only a stand-in"
 
 
 def test_too_much_data_is_left_out_and_named_unless_it_is_read_only(project, monkeypatch):

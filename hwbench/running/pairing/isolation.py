@@ -4,26 +4,22 @@ An editable install points at the user's working tree, and a plain one at site-p
 would put the same code on both sides of a comparison, which would then pass whatever had changed.
 """
 
-import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
-from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, all_suffixes
 from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-from hwbench.errors import InputError
+from hwbench.running.pairing.installs import Install, install_of
 from hwbench.running.sources import OURS
 
 # The clock and the sampler must be the same on both sides, so these never come from a copy.
-_SHARED = ("hwbench", "__main__", "__mp_main__")
+SHARED = ("hwbench", "__main__", "__mp_main__")
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -39,6 +35,25 @@ class Tree:
     installed: frozenset[str] = frozenset()
     # Where each top-level module lies in the copy.
     modules: Mapping[str, Path] = field(default_factory=dict)
+    install: Install = field(default_factory=Install)
+    # The --build command.
+    build: str | None = None
+    # By its place in the copy, the user's file that each stand-in is for.
+    stand_ins: Mapping[Path, Path] = field(default_factory=dict)
+    # The files and folders in the copy that are the working tree's.
+    lent: frozenset[Path] = frozenset()
+    # The console scripts, as `module:function`, and the names of all the copy's programs.
+    scripts: Mapping[str, str] = field(default_factory=dict)
+    programs: frozenset[str] = frozenset()
+
+    @property
+    def aside(self) -> Path:
+        """The folder for hwbench's own files, which no build looks at."""
+        return self.copy / ".git" / "hwbench"
+
+    @property
+    def log(self) -> Path:
+        return self.aside / "log"
 
     def is_users(self, path: Path) -> bool:
         """Whether it is in the working tree itself. An environment kept there does not count."""
@@ -60,23 +75,9 @@ def surveyed(tree: Tree) -> Tree:
     """With the modules that its copy holds now."""
     modules = _top_level_modules(tree.copy)
     installed = {name for name, place in modules.items() if _is_installed(name, place, tree)}
-    installed |= tree.installed | _installed_from(tree.original)
-    return replace(tree, installed=frozenset(installed), modules=modules)
-
-
-@cache
-def _installed_from(repository: Path) -> frozenset[str]:
-    """What `pip install .` put in site-packages. A compiled module has no like file to go by."""
-    names = set[str]()
-    for distribution in metadata.distributions():
-        with suppress(ValueError, OSError):
-            origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-            folder = Path(url2pathname(urlsplit(origin.get("url", "")).path)).resolve()
-            is_plain = "dir_info" in origin and not origin["dir_info"].get("editable")
-            if is_plain and folder.is_relative_to(repository):
-                modules = (f for f in distribution.files or [] if f.suffix in all_suffixes())
-                names |= {file.parts[0].partition(".")[0] for file in modules}
-    return frozenset(filter(str.isidentifier, names)) - {"__pycache__"}
+    install = install_of(tree.original, installed | tree.installed)
+    installed |= tree.installed | install.modules
+    return replace(tree, installed=frozenset(installed), modules=modules, install=install)
 
 
 def _top_level_modules(copy: Path) -> dict[str, Path]:
@@ -129,7 +130,7 @@ class _Redirection:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] in _SHARED:
+        if name.partition(".")[0] in SHARED:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         usual = next(filter(None, (own.find_spec(name, path, target) for own in others)), None)
@@ -179,12 +180,22 @@ def importing_from(tree: Tree) -> Iterator[None]:
 
 def variables_for(tree: Tree) -> dict[str, str]:
     """For what a build or a benchmark starts. Caches that go by name alone are kept apart."""
+
+    def mapped(folder: str) -> list[str]:
+        return [*tree.search_path([folder]), folder] if Path(folder).is_absolute() else [folder]
+
     modules = tree.modules
     roots = [own for own in tree.search_path(sys.path) if Path(own).is_relative_to(tree.copy)]
     roots += [str(modules[name].parent) for name in sorted(tree.installed & modules.keys())]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     roots += tree.search_path(list(filter(None, inherited)))
-    return {
+    searched = {
+        # The user's folders stay behind the copy's, as a build may need an ignored tool.
+        name: os.pathsep.join(dict.fromkeys(own for f in folders for own in mapped(f)))
+        for name in _SEARCH_PATHS
+        if (folders := os.environ.get(name, "").split(os.pathsep)) != [""]
+    }
+    return searched | {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(roots)),
         "PWD": str(tree.here),
         "TORCH_EXTENSIONS_DIR": str(tree.copy / ".git" / "torch-extensions"),
@@ -195,33 +206,3 @@ def forget(packages: Sequence[str]) -> None:
     """So that the next import of them goes through the redirection."""
     for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]
-
-
-def require_own_code(tree: Tree) -> set[str]:
-    """Code can be loaded by its path, past every finder, so look at what the process holds.
-
-    Returns the names of the modules that came from the copy.
-    """
-    folder, copy, own = str(tree.original), f"{tree.copy}{os.sep}", set()
-    for name, module in list(sys.modules.items()):
-        # Some modules answer for any attribute, and import something to do so.
-        file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
-        if not isinstance(file, str) or top in _SHARED:
-            continue
-        if file.startswith(copy):
-            own.add(name)
-        elif name in tree.installed or (file.startswith(folder) and tree.is_users(Path(file))):
-            _refuse(tree, file)
-    with suppress(OSError):
-        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-            _, permissions, *_, file = line.split(maxsplit=5)
-            if "x" in permissions and file.startswith(folder) and tree.is_users(Path(file)):
-                _refuse(tree, file)
-    return own
-
-
-def _refuse(tree: Tree, file: str) -> None:
-    raise InputError(
-        f"the benchmark of {tree.name} loaded {file}, which is outside its own copy, so both sides "
-        "would measure the same code. Import it by name, or find it from `__file__`"
-    )

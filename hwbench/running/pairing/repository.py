@@ -98,6 +98,13 @@ class Repository:
     def parents(self, commit: str) -> list[str]:
         return git(self.top, "rev-parse", f"{commit}^@").split()
 
+    def mentions(self, commit: str, word: str) -> bool:
+        try:
+            git(self.top, "grep", "--quiet", "-I", "--fixed-strings", "-e", word, commit, "--")
+        except GitError:
+            return False
+        return True
+
     def fork_point(self, one: str, other: str) -> str | None:
         try:
             return git(self.top, "merge-base", one, other)

@@ -15,16 +15,14 @@ import psutil
 
 from hwbench.errors import InputError, describe
 from hwbench.planning.protocol import REGISTRY
+from hwbench.running.pairing import programs
 from hwbench.running.pairing.copies import BUILD_WHAT_IS_IGNORED, BuildError
+from hwbench.running.pairing.evidence import require_own_code
 from hwbench.running.pairing.forking import scatter_memory
-from hwbench.running.pairing.isolation import (
-    Tree,
-    forget,
-    importing_from,
-    require_own_code,
-    variables_for,
-)
+from hwbench.running.pairing.isolation import Tree, forget, importing_from
+from hwbench.running.pairing.recipes import not_built
 from hwbench.running.pairing.repository import LOCATING_VARIABLES, environment_without_git
+from hwbench.running.pairing.wrapping import watch_this_process
 from hwbench.running.sources import OURS, ImportedCode
 from hwbench.running.tasks import Activity, Failure
 from hwbench.running.worker import Answer, Send, Worker
@@ -54,7 +52,8 @@ class Side(Worker):
         """Without a device it can only `call`."""
         super().__init__([], start_method="forkserver" if forks else "spawn")
         self.tree = tree
-        self._begin = partial(_begin, tree, environment_without_git() | variables_for(tree), device)
+        variables = environment_without_git() | programs.variables_for(tree)
+        self._begin = partial(_begin, tree, variables, device)
 
     def start_loading(self, loading: Loading) -> None:
         """In a new process. Two sides can load at once, as nothing is timed meanwhile."""
@@ -128,6 +127,7 @@ class _Inside:
         forget([name for name in OURS if name != "hwbench"])
         self._for_good.enter_context(importing_from(tree))
         os.chdir(tree.here)
+        watch_this_process(tree)
 
     @cached_property
     def _bench(self) -> "SideBench":
@@ -176,6 +176,9 @@ class _Inside:
 
 
 def why_not_imported(module: str, tree: Tree, error: BaseException) -> BuildError:
+    for place in tree.stand_ins:
+        if str(place) in str(error):
+            return not_built(tree, place)
     fix = "Make it import there"
     if module.partition(".")[0] in OURS:
         fix = "Both sides share this hwbench's engine, so choose a revision nearer to it"

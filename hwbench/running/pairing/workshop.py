@@ -2,13 +2,14 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 
 from hwbench.running import git
-from hwbench.running.pairing import copies, isolation, links
+from hwbench.running.pairing import copies, ignored, isolation, links, programs
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.repository import Repository, Revision
 from hwbench.running.pairing.space import blaming_if_full
@@ -37,6 +38,7 @@ class Workshop:
         self._lendable: dict[str, Path] = {}
         self._said_lent = False
         self._too_large: set[Path] = set()
+        self._lacking: ignored.Files = {}
 
     def working_tree(self) -> Version:
         if self._working is None:
@@ -56,7 +58,7 @@ class Workshop:
                 copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
                 self._confine_links(copy)
                 lent = self._lend_benchmarks(copy, revision.name)
-                tree = self._built(revision.name, copy)
+                tree = self._built(revision.name, copy, revision, lent)
             commit = git.commit_named(self._repository.top, revision.id)
             self._revisions[revision.id] = Version(tree, commit, lent)
         return self._revisions[revision.id]
@@ -100,14 +102,35 @@ class Workshop:
     def _new_folder(self) -> Path:
         return self._scratch / f"{next(self._numbers):04d}"
 
-    def _built(self, name: str, copy: Path) -> Tree:
+    def _built(
+        self, name: str, copy: Path, revision: Revision | None = None, lent: Collection[str] = ()
+    ) -> Tree:
         top = self._repository.top
         here = copy / Path.cwd().resolve().relative_to(top)
         here.resolve().mkdir(parents=True, exist_ok=True)
         known = self._working.tree.installed if self._working else frozenset[str]()
-        tree = isolation.surveyed(Tree(name, top, copy, here, known))
-        if self._build is None:
-            return tree
-        self._say(f"Building {name}")
-        copies.build(self._build, here, name, isolation.variables_for(tree))
-        return isolation.surveyed(tree)
+        files = (copy / self._lendable[module] for module in lent)
+        places = frozenset(own.parent if own.name == "__init__.py" else own for own in files)
+        tree = Tree(name, top, copy, here, known, build=self._build, lent=places)
+        tree = isolation.surveyed(tree)
+        if revision is None:
+            self._lacking = ignored.lacking_from(tree)
+        ignored.bring_version_files(tree, self._lacking)
+        if self._build is not None:
+            self._say(f"Building {name}")
+            copies.build(self._build, here, name, isolation.variables_for(tree))
+            tree = isolation.surveyed(tree)
+        stand_ins = ignored.put_stand_ins(tree, self._lacking, partial(self._knows, revision))
+        return programs.equipped(isolation.surveyed(replace(tree, stand_ins=stand_ins)))
+
+    def _knows(self, revision: Revision | None, place: Path) -> bool:
+        """Tell whether a version may be meant to have a built file. An old one may predate it."""
+        if revision is None or place.name in self._unbuilt_today:
+            return True
+        stem = ignored.stem_of(place)
+        is_still_python = place.with_name(f"{stem}.py").exists()
+        return not is_still_python and self._repository.mentions(revision.id, stem)
+
+    @cached_property
+    def _unbuilt_today(self) -> set[str]:
+        return {place.name for place in self.working_tree().tree.stand_ins}
