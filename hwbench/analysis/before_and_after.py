@@ -15,7 +15,8 @@ from hwbench.store.folders import StoredRuns, once_each
 from hwbench.store.schema import CaseKey, Record, Run
 from hwbench.tracking.changes import Change
 from hwbench.tracking.comparison import compare
-from hwbench.tracking.observations import STATUS, TIME, observe
+from hwbench.tracking.observations import STATUS, observe
+from hwbench.tracking.samples import TIME
 
 
 class Compared(NamedTuple):

@@ -3,38 +3,37 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import typer
-
 from hwbench.cli import run_command
 from hwbench.cli.pairs import (
     budget_of,
     prepared_for,
     refuse_other_places,
+    require_a_result,
     unsettled_by,
-    why_nothing_was_compared,
 )
 from hwbench.cli.run_command import Request
 from hwbench.cli.terminal import remark
 from hwbench.cli.tracking_commands import Judging, print_comparison
 from hwbench.errors import BAD_INPUT
 from hwbench.running.headers import Launch
+from hwbench.running.pairing import reuse
 from hwbench.running.pairing.repository import Repository
 from hwbench.store.files import explained
 from hwbench.store.folders import shortfall_of
 from hwbench.store.runfile import create_run_file, run_path
 from hwbench.store.schema import Run
-from hwbench.tracking.comparison import compare
+from hwbench.tracking.comparison import Comparison, compare
 from hwbench.tracking.reports import Section
 from hwbench.wording import counted, listed
 
 
-def run_against(request: Request, name: str, build: str | None, judging: Judging) -> bool:
-    """Return whether the gate fails."""
+def run_against(request: Request, name: str, build: str | None, judging: Judging) -> int:
+    """Return the exit status."""
     refuse_other_places(request)
     repository = Repository.around(Path.cwd())
     revision = repository.revision(name)
     if request.dry_run:
-        return run_command.execute(request)
+        return int(run_command.execute(request))
     with prepared_for(request, repository, build) as prepared:
         workshop, arena = prepared.workshop, prepared.arena
         versions = workshop.revision(revision), workshop.working_tree()
@@ -46,10 +45,12 @@ def run_against(request: Request, name: str, build: str | None, judging: Judging
         )
         command = [*run_command.command_of(request), "--against", revision.id]
         launch, runs = Launch(prepared.plan, command), list[Run]()
-        unsettled = unsettled_by(judging.threshold)
+        rule = budget_of(request), unsettled_by(judging.threshold)
+        lent = versions[0].lent
+        first = lent if lent and reuse.only_adds(versions[0].tree, versions[1].tree) else ()
         try:
             base, new = arena.measure(
-                versions, launch, budget_of(request), unsettled, lambda *both: runs.extend(both)
+                versions, launch, *rule, lambda *both: runs.extend(both), first=first
             )
         except KeyboardInterrupt:
             _store(runs, folder)
@@ -61,14 +62,25 @@ def run_against(request: Request, name: str, build: str | None, judging: Judging
     try:
         comparison = compare([base], [new], judging.threshold)
         gaps = [gap for run in (new, base) if (gap := shortfall_of(run))]
-        why_not = None if comparison.regressed else why_nothing_was_compared(base, new)
-        modules = _own_code(base, new, arena.own_modules, versions[0].lent)
-        fails = print_comparison(comparison, gaps, judging, [modules], why_not)
+        if not comparison.regressed:
+            require_a_result(base, new)
+        modules = _own_code(base, new, arena.own_modules, lent)
+        status = print_comparison(comparison, gaps, judging, [modules])
     finally:
         are_stored = _store(runs, folder)
-    if not (are_stored or fails):
-        raise typer.Exit(BAD_INPUT)
-    return fails
+    if are_stored:
+        _plot(base, new, comparison, run_path(folder, new.header))
+    return status or (0 if are_stored else BAD_INPUT)
+
+
+def _plot(base: Run, new: Run, comparison: Comparison, beside: Path) -> None:
+    from hwbench.cli.report import write_comparison_plots
+
+    try:
+        for path in write_comparison_plots(base, new, comparison, beside):
+            remark(f"Plot: {path}")
+    except OSError as error:
+        remark(f"warning: the plots are not stored: {explained(error)}", "yellow")
 
 
 def _store(runs: Sequence[Run], folder: Path) -> bool:
@@ -96,7 +108,7 @@ def _own_code(base: Run, new: Run, modules: set[str], lent: frozenset[str]) -> S
         )
         rows.append([module, old, now, "differs" if old != now else "same" if now else "", note])
     headers = ("module", "base", "new", "sources", "note")
-    return Section("Imported from each side's own copy", "", headers, rows, minor=not lent)
+    return Section("Taken from each side's own copy", "", headers, rows, minor=not lent)
 
 
 def _within(package: str, modules: frozenset[str]) -> list[str]:

@@ -76,6 +76,7 @@ Workloads = Annotated[
         "CSV. Can be repeated.",
     ),
 ]
+_SUITE_HELP = "A preset, a TOML file, or the name of your benchmark."
 _BUILD_HELP = "A shell command that builds each copy of the repository in place."
 _INCONCLUSIVE_HELP = "Exit with status 1 also if a result is inconclusive, or a run is incomplete."
 
@@ -106,7 +107,7 @@ def _options(
 @app.command()
 def run(
     suite: Annotated[
-        str | None, typer.Argument(help="A preset or a TOML file.", show_default="quick")
+        str | None, typer.Argument(help=_SUITE_HELP, show_default="quick, or all of --benchmark")
     ] = None,
     device: Annotated[
         str | None,
@@ -155,8 +156,8 @@ def run(
         str | None,
         _for_a_comparison(
             metavar="REV",
-            help="Measure the working tree and this git revision in turn, and exit with status 1 "
-            "on a regression.",
+            help="Measure the working tree and this git revision in turn. Exits 0 for a pass, 1 "
+            "for a regression, and 2 if it could not judge.",
         ),
     ] = None,
     build: Annotated[str | None, _for_a_comparison(metavar="CMD", help=_BUILD_HELP)] = None,
@@ -189,15 +190,13 @@ def run(
         from hwbench.cli.tracking_commands import Judging
 
         judging = Judging.of(threshold, format or "table", fail_inconclusive)
-        failed = run_against(request, against, build, judging)
-    elif fail_inconclusive or any(given is not None for given in (build, threshold, format)):
+        raise typer.Exit(run_against(request, against, build, judging))
+    if fail_inconclusive or any(given is not None for given in (build, threshold, format)):
         raise InputError(
             "--build, --threshold, --format and --fail-inconclusive are for a comparison: add "
             "--against REV"
         )
-    else:
-        failed = execute(request)
-    if failed:
+    if execute(request):
         raise typer.Exit(FAILED)
 
 
@@ -331,11 +330,12 @@ def plot(
     paths: Annotated[list[Path], typer.Argument(help="Run files, or folders of them.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the plots go.")],
     format: Annotated[str, typer.Option(metavar="png|svg|pdf", help="The file format.")] = "png",
+    threshold: Threshold = None,
 ) -> None:
     """Draw the main figures of each device's newest results, for a paper."""
     from hwbench.cli.report import write_plots
 
-    for path in write_plots(paths, out, format):
+    for path in write_plots(paths, out, format, threshold):
         say(f"Plot: {path}")
 
 
@@ -361,18 +361,19 @@ def compare(
         bool, typer.Option("--fail-inconclusive", help=_INCONCLUSIVE_HELP)
     ] = False,
 ) -> None:
-    """Judge new results against a base, and exit with status 1 if one has regressed."""
+    """Judge new results against a base. Exits 0 for a pass, 1 for a regression, 2 if unsure."""
     from hwbench.cli.tracking_commands import Judging, compare_runs
 
-    if compare_runs(base, new, Judging.of(threshold, format, fail_inconclusive)):
-        raise typer.Exit(FAILED)
+    raise typer.Exit(compare_runs(base, new, Judging.of(threshold, format, fail_inconclusive)))
 
 
 @app.command()
 def bisect(
     good: Annotated[str, typer.Argument(help="A git revision from before the regression.")],
     bad: Annotated[str, typer.Argument(help="A later one that has it.")],
-    suite: Annotated[str, typer.Argument(help="A preset or a TOML file.")],
+    suite: Annotated[
+        str | None, typer.Argument(help=_SUITE_HELP, show_default="all of --benchmark")
+    ] = None,
     select: Selection = None,
     benchmark: Benchmarks = None,
     build: Annotated[str | None, typer.Option(metavar="CMD", help=_BUILD_HELP)] = None,
@@ -393,6 +394,8 @@ def bisect(
     from hwbench.cli.run_command import Request
     from hwbench.cli.tracking_commands import Judging
 
+    if not (suite or benchmark):
+        raise InputError("name what to measure: a preset, a suite file, or --benchmark MODULE")
     own = optimizer or [], model or [], workload or []
     request = Request(
         suite, device, select or [], None, budget, None, False, *own, benchmarks=benchmark or []
@@ -412,11 +415,10 @@ def track(
     ] = None,
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why it is accepted.")] = None,
 ) -> None:
-    """Find the changes in a history, and exit with status 1 if there is a new regression."""
+    """Find the changes in a history. Exits 0 for a pass, 1 for a regression, 2 if unsure."""
     from hwbench.cli.tracking_commands import track_history
 
-    if track_history(path, threshold, format, acknowledge or [], reason):
-        raise typer.Exit(FAILED)
+    raise typer.Exit(track_history(path, threshold, format, acknowledge or [], reason))
 
 
 @app.command(name="import")

@@ -8,8 +8,8 @@ from hwbench.cli.pairs import (
     keys_by_label,
     prepared_for,
     refuse_other_places,
+    require_a_result,
     unsettled_by,
-    why_nothing_was_compared,
 )
 from hwbench.cli.run_command import Request
 from hwbench.cli.terminal import remark
@@ -68,8 +68,11 @@ def bisect(request: Request, ends: tuple[str, str], build: str | None, judging: 
         )
         first, last = compared(good, bad, plan, None)
         keys, whole = keys_by_label(last), compare([first], [last], judging.threshold)
-        if not whole.regressed and (why_not := why_nothing_was_compared(first, last)):
-            raise InputError(f"no case can be compared, as {why_not}. Give a later commit as GOOD")
+        if not whole.regressed:
+            require_a_result(first, last)
+        if not (whole.regressed or whole.judged):
+            why_not = next((change.note for change in whole.own if change.note), "")
+            raise InputError(f"no case can be compared ({why_not}). Give a later commit as GOOD")
         search = Bisection(repository, measure)
         explanations = search.explain(good, bad, whole)
 

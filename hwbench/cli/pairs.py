@@ -36,7 +36,7 @@ from hwbench.tracking.comparison import compare
 from hwbench.tracking.observations import observe
 
 # With the start and the last group, a comparison then stays under five minutes.
-_USUAL_BUDGET_S = 275
+_USUAL_BUDGET_S = 270
 _IF_MISSING = "Run this from the folder that holds it, and see that git does not ignore it"
 
 
@@ -119,12 +119,13 @@ def budget_of(request: Request) -> Budget:
 
 
 def unsettled_by(threshold: float | None, wanted: Wanted | None = None) -> Unsettled:
-    def cases(base: Run, new: Run) -> set[CaseKey]:
+    def cases(base: Run, new: Run) -> dict[CaseKey, bool]:
         comparison, keys = compare([base], [new], threshold), keys_by_label(new)
         if wanted is None:
-            return {keys[label] for label, _ in comparison.unsettled}
+            ranked = sorted(comparison.unsettled.items(), key=lambda pair: pair[1])
+            return {keys[label]: is_suspect for (label, _), is_suspect in ranked}
         shifts = ((own, comparison.shifts[own]) for own in wanted if own in comparison.paired)
-        return {keys[result[0]] for result, shift in shifts if not wanted[result](shift)}
+        return {keys[result[0]]: True for result, shift in shifts if not wanted[result](shift)}
 
     return cases
 
@@ -133,22 +134,15 @@ def keys_by_label(run: Run) -> dict[str, CaseKey]:
     return {observed.label: observed.planned.key for _, observed in observe(run)}
 
 
-def why_nothing_was_compared(base: Run, new: Run) -> str | None:
-    """Cases that are all new, or all mended, are a result. Raises where there is none at all."""
+def require_a_result(base: Run, new: Run) -> None:
+    """Raise an InputError if the budget reached no case, or the newer version runs none."""
     if any(len(run.pending) == len(run.header.plan.cases) for run in (base, new)):
         raise InputError("--budget ran out before any case was measured. Raise it")
     every = new.in_plan_order()
     ours = [record for record in every if not record.peer] or every
-    pairs = [(base.records[record.key], record) for record in ours if record.status == "ok"]
-    if not pairs:
+    if not any(record.status == "ok" for record in ours):
         fix = BUILD_WHAT_IS_IGNORED if ours[0].status == "crashed" else "Choose other cases"
         raise InputError(
             f"no case runs on either side, so none can be compared. The first is {ours[0].status}: "
             f"{ours[0].reason}. {fix}"
         )
-    if any((old.status, old.method_version) == ("ok", now.method_version) for old, now in pairs):
-        return None
-    old = pairs[0][0]
-    if old.status == "ok":
-        return "the older commit has another method_version"
-    return f"at the older commit the first case is {old.status}: {old.reason}"

@@ -24,9 +24,11 @@ from hwbench.tracking.acknowledgements import (
     write_acknowledgements,
 )
 from hwbench.tracking.comparison import Comparison, compare
-from hwbench.tracking.environments import environment_of
-from hwbench.tracking.history import History, histories, with_acknowledged
+from hwbench.tracking.environments import environment_of, require_an_order
+from hwbench.tracking.history import OPEN, History, histories, with_acknowledged
 from hwbench.tracking.markdown import to_markdown
+from hwbench.tracking.observations import STATUS
+from hwbench.tracking.outcome import outcome_of, outcome_of_history
 from hwbench.tracking.reports import Report, Section, comparison_report, history_report
 from hwbench.tracking.series import gather
 
@@ -48,8 +50,8 @@ class Judging:
         return cls(threshold, _checked(format, threshold), fails_inconclusive)
 
 
-def compare_runs(base: Path, new: Path, judging: Judging) -> bool:
-    """Return whether the gate fails."""
+def compare_runs(base: Path, new: Path, judging: Judging) -> int:
+    """Return the exit status."""
     olds, news = StoredRuns([base], warns=False), StoredRuns([new], warns=False)
     # A run file is of one device, so it cannot be said to lack the others.
     comparison = compare(olds, news, judging.threshold, every_device=new.is_dir())
@@ -61,29 +63,21 @@ def compare_runs(base: Path, new: Path, judging: Judging) -> bool:
 
 
 def print_comparison(
-    comparison: Comparison,
-    gaps: list[str],
-    judging: Judging,
-    more: Sequence[Section] = (),
-    why_none_compared: str | None = None,
-) -> bool:
-    """Return whether the gate fails."""
-    report = comparison_report(comparison)
+    comparison: Comparison, gaps: list[str], judging: Judging, more: Sequence[Section] = ()
+) -> int:
+    """Return the exit status."""
+    outcome = outcome_of(comparison, strict=judging.fails_inconclusive, has_gaps=bool(gaps))
+    report = comparison_report(comparison, outcome)
     report = replace(report, sections=[*report.sections, *(own for own in more if own.rows)])
-    if why_none_compared:
-        gaps = [*gaps, why_none_compared]
-        report = replace(report, headline="No case could be compared")
-    is_unsure = judging.fails_inconclusive and bool(comparison.inconclusive or gaps)
-    if is_unsure and not comparison.regressed:
-        report = replace(report, headline=f"{report.headline}. That fails --fail-inconclusive")
-    print_report(judging.format, report, gaps, partial(as_json.comparison_json, comparison))
-    return comparison.regressed or is_unsure
+    as_text = partial(as_json.comparison_json, comparison, outcome)
+    print_report(judging.format, report, gaps, as_text)
+    return outcome.status
 
 
 def track_history(
     path: Path, threshold: float | None, format: str, ids: Sequence[str], reason: str | None
-) -> bool:
-    """Return whether there is a new regression."""
+) -> int:
+    """Return the exit status."""
     format = _checked(format, threshold)
     if reason is not None and not ids:
         raise InputError("--reason explains an acknowledgement: add --acknowledge ID")
@@ -92,7 +86,12 @@ def track_history(
     stored = StoredRuns([path], warns=False)
     found = histories(gather(_with_a_start(stored)), threshold, acknowledged)
     if not found:
-        raise InputError(f"{path}: none of its runs has a case and a start time. Add one that has")
+        raise InputError(
+            f"{path}: none of its runs has a case and a start time, and those of `run --against` "
+            "are no history. Add one of a plain `run`"
+        )
+    for history in (own for own in found if own.metric == STATUS):
+        require_an_order(history.runs)
     # A history is kept for years, and a stray file in it must not stop every night's job.
     _require_the_newest(stored, max(h.latest.started for h in found), if_undated=False)
     if ids:
@@ -101,8 +100,10 @@ def track_history(
         remark(f"Acknowledged {len(added)} series in {folder / FILE_NAME}")
         found = [with_acknowledged(history, added) for history in found]
     gaps = _gaps(stored, stored.shortfalls)
-    print_report(format, history_report(found), gaps, partial(as_json.history_json, found))
-    return any(point.standing == "new" for history in found for point in history.points)
+    outcome = outcome_of_history(found)
+    as_text = partial(as_json.history_json, found, outcome)
+    print_report(format, history_report(found, outcome), gaps, as_text)
+    return outcome.status
 
 
 def _checked(format: str, threshold: float | None) -> str:
@@ -139,7 +140,7 @@ def _acknowledgements_of(
     def having(*standings: str) -> dict[str, History]:
         return {h.id: h for h in found if any(point.standing in standings for point in h.points)}
 
-    new, known = having("new"), having("new", "old", "acknowledged")
+    new, known = having(*OPEN), having(*OPEN, "old", "acknowledged")
     chosen: dict[str, History] = {}
     for given in (part.strip().casefold() for listed in ids for part in listed.split(",")):
         if given == "all":
@@ -165,7 +166,7 @@ def print_report(
     *,
     leads: bool = False,
 ) -> None:
-    """After long tables the headline is the last line, where it stays in sight. A short report
+    """After long tables the answer is the last line, where it stays in sight. A short report
     `leads` with it.
     """
     listed = gaps[-_MOST_GAPS_LISTED:]
@@ -181,7 +182,7 @@ def print_report(
         return
     closing = [(sentence, "") for sentence in report.remarks]
     closing += [(f"Incomplete: {gap}", "yellow") for gap in listed]
-    headline = report.headline, "bold"
+    headline = report.last_line or report.headline, "bold"
     for line in [headline, *closing] if leads else []:
         say(*line)
     for section in report.sections:

@@ -1,9 +1,13 @@
 """Set a case up and check it alone, before anything is timed."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+import torch
 
 from hwbench.accelerators.base import Accelerator
 from hwbench.planning.protocol import (
@@ -17,7 +21,7 @@ from hwbench.planning.protocol import (
 )
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import Switches, current_switches, seed_generators, switched_to
-from hwbench.store.schema import AxisValue, Metric, PlannedCase, Provenance
+from hwbench.store.schema import RESULT_ULP, AxisValue, Metric, PlannedCase, Provenance
 
 
 class WrongResultError(Exception):
@@ -67,7 +71,10 @@ def check_case(
             values = _values_of(work)
             enter(culprit)
             work.before()
-            peak = accelerator.peak_extra_bytes(work.run)
+            results, run = list[object](), work.run
+            peak = accelerator.peak_extra_bytes(lambda: results.append(run()))
+            if values and not benchmark.built_in and (ulp := _last_place(results.pop())):
+                details[RESULT_ULP] = ulp
             metrics = {"peak_extra_bytes": Metric(peak, "B", "lower")}
             if graphed:
                 enter(culprit)
@@ -106,6 +113,20 @@ def set_up_again(
                 work = _as_a_graph(work, accelerator)
         accelerator.synchronize()
     return Checked(culprit, planned, work, switches, _declared(values, benchmark, "measured"), {})
+
+
+def _last_place(result: object) -> float | None:
+    """One unit in the last place of the largest value of a float tensor or array."""
+    if isinstance(result, tuple | list) and result:
+        result = result[0]
+    # Such as an empty or a sparse one, or one of integers.
+    with suppress(RuntimeError, TypeError, ValueError):
+        if isinstance(result, np.ndarray | torch.Tensor):
+            values = torch.tensor(result) if isinstance(result, np.ndarray) else result.detach()
+            eps, ends = torch.finfo(values.dtype).eps, (values.min(), values.max())
+            if 0 < (largest := max(abs(float(end)) for end in ends)) < math.inf:
+                return math.ldexp(eps, math.frexp(largest)[1] - 1)
+    return None
 
 
 def _declared(

@@ -19,13 +19,16 @@ from hwbench.planning.estimates import memory_shortfall, time_excess
 from hwbench.planning.protocol import REGISTRY, STORED, USER_MODELS, USER_WORKLOADS, Case, Timed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import metrics, passes, records
+from hwbench.running.calls import functions_run_by
 from hwbench.running.checking import Checked, WrongResultError, check_case
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
 from hwbench.store.schema import (
     NOT_YET_TIMED,
+    SHARES_CODE,
     Axes,
+    CaseKey,
     Device,
     PlannedCase,
     Record,
@@ -45,6 +48,8 @@ _CHOOSING_A_PROBE = Settings(sample_s=0)
 # A case that is checked sooner is not worth a second record in the file.
 _WORTH_KEEPING_S = 2
 _MOST_TRIES = 2
+# The fewest rounds of a pass on half of the threads.
+_ON_HALF = 6
 
 
 class Bench:
@@ -60,7 +65,7 @@ class Bench:
         accelerator.make_current()
         self._clock, self._sensors = accelerator.clock(), Sensors(accelerator.card)
         self._flush = CacheFlusher(device.spec, accelerator.cache_bytes())
-        self._free_cores = FreeCores(device.threads)
+        self._free_cores, self._half = FreeCores(device.threads), max(1, device.threads // 2)
         self._probes: dict[str, list[Checked]] = {}
         # A card that can run no kernel then fails here, and the first case is not blamed.
         accelerator.synchronize()
@@ -103,7 +108,8 @@ class Bench:
         twins = cases[:1] if task.with_noise and not task.earlier else []
         readings, waited = self._sample_calmly([*controls, *probes.values(), *cases, *twins], task)
         on_free_cores = self._on_free_cores(cases, task) if is_disturbing(waited) else None
-        beside = {"control_ms": metrics.samples_of(readings.pop(0))["time_ms"]} if controls else {}
+        halved = self._on_half(cases, controls, task) if self._has_halves(task) else {}
+        beside = readings.pop(0) if controls else []
         rates = {key: records.probe_rates(probe, readings.pop(0)) for key, probe in probes.items()}
 
         done = []
@@ -113,11 +119,14 @@ class Bench:
                 checked.metrics["cpu_wait_pct"] = passes.pooled_wait(waited, earlier)
             self._add_telemetry(checked, task.settings.power_s)
             ceilings = dict(rates[id(probe)] for probe in own)
-            samples = records.samples_with_ceilings(checked, series, ceilings) | beside
+            samples = records.samples_with_ceilings(checked, series, ceilings)
+            samples = metrics.with_control(samples, beside)
             if _is_pooled(task):
-                samples = passes.pooled_samples(samples, earlier)
+                samples = passes.pooled_samples(samples, earlier, halved.get(checked.case.key))
             if "control_ms" in samples:
                 checked.details.update(controls[0].details)
+                if self._shares_code(checked, controls[0]):
+                    checked.details[SHARES_CODE] = True
             done.append(records.timed_record(checked, samples, self._device))
         noise = [records.noise_record(done[0], readings[-1])] if twins else []
         return records.with_ratios(cases, done, on_free_cores) + noise
@@ -132,9 +141,8 @@ class Bench:
             if tries and self._free_cores.count() < threads:
                 break
             cpu_wait = CpuWait()
-            tries.append(
-                (self._sample(cases, task.settings), waited := cpu_wait.percent_of(threads))
-            )
+            readings = self._sample(cases, task.settings, counts_waits=_is_pooled(task))
+            tries.append((readings, waited := cpu_wait.percent_of(threads)))
             if not is_disturbing(waited):
                 break
         return min(tries, key=lambda pair: pair[1] or 0)
@@ -145,12 +153,42 @@ class Bench:
         can_do_with_fewer = benchmark.any_threads and self._accelerator.is_host
         if not can_do_with_fewer or len(cases) < 2 or _is_pooled(task):
             return None
-        threads = min(self._free_cores.count(), max(1, self._device.threads // 2))
+        threads = min(self._free_cores.count(), self._half)
         # A peer's optimizer may have threads of its own, which a training step hardly waits for.
         is_alone = threads == 1 and benchmark.host_clock
         fewer = [replace(own, switches=own.switches | {"threads": threads}) for own in cases]
-        readings = self._sample(fewer, task.settings, ThreadClock() if is_alone else None)
+        # A change of threads empties oneDNN's cache of kernels, so there is only one.
+        with switched_to(current_switches() | {"threads": threads}):
+            readings = self._sample(fewer, task.settings, ThreadClock() if is_alone else None)
         return records.RatioRounds(threads, list(map(metrics.samples_of, readings)))
+
+    def _has_halves(self, task: GroupTask) -> bool:
+        return self._accelerator.is_host and _is_pooled(task)
+
+    def _on_half(
+        self, cases: list[Checked], controls: list[Checked], task: GroupTask
+    ) -> dict[CaseKey, metrics.Samples]:
+        """Take a few rounds on half of the threads, which a neighbour leaves alone.
+
+        An idle machine takes them too, as its run may be compared with a busy one's.
+        """
+        brief = replace(task.settings, sample_s=task.settings.sample_s / 2, min_samples=_ON_HALF)
+        samplers = [partial(self._read_on_half, own) for own in (*controls, *cases)]
+        with switched_to(current_switches() | {"threads": self._half}):
+            readings = sample_interleaved(samplers, brief, is_warm=True)
+        self._activity.enter(ENGINE)
+        beside = readings.pop(0) if controls else []
+        return {
+            own.case.key: metrics.with_control(metrics.samples_of(series), beside)
+            for own, series in zip(cases, readings, strict=True)
+        }
+
+    def _read_on_half(self, checked: Checked) -> Reading:
+        threads = min(self._half, checked.switches["threads"])
+        fewer = replace(checked, switches=checked.switches | {"threads": threads})
+        if threads == 1:
+            return self._read(fewer, ThreadClock())
+        return self._read(fewer, counts_waits=True)
 
     def _control(self, case: PlannedCase, shared: dict[Hashable, Any]) -> Checked:
         self._activity.enter(CEILING)
@@ -161,6 +199,19 @@ class Bench:
         control.run()
         work = Timed(run=control.run, check=lambda: None)
         return Checked(CEILING, case, work, current_switches(), {}, {"control": control.name})
+
+    def _shares_code(self, checked: Checked, control: Checked) -> bool:
+        """Ours are written to share none."""
+        if REGISTRY[checked.case.benchmark].built_in:
+            return False
+        self._activity.enter(CEILING)
+        of_the_control = functions_run_by(control.timed.run)
+        self._activity.enter(checked.culprit)
+        with switched_to(checked.switches):
+            checked.timed.before()
+            shared = functions_run_by(checked.timed.run) & of_the_control
+        self._activity.enter(ENGINE)
+        return bool(shared)
 
     def _add_telemetry(self, checked: Checked, seconds: float) -> None:
         self._activity.enter(checked.culprit)
@@ -205,12 +256,12 @@ class Bench:
     def _check(
         self, case: PlannedCase, settings: Settings, shared: dict[Hashable, Any], culprit: int
     ) -> Checked:
-        """Training takes only the cores that are free. In passes it keeps its threads and bits."""
+        """Training takes only the cores that are free, since each barrier would wait for one."""
         threads = usual = torch.get_num_threads()
         benchmark = REGISTRY[case.benchmark]
         is_training = benchmark.any_threads and benchmark.host_clock
-        if is_training and self._accelerator.is_host and settings.passes == 1:
-            threads = self._free_cores.count()
+        if is_training and self._accelerator.is_host:
+            threads = self._training_threads(settings)
         with switched_to(current_switches() | {"threads": threads}):
             checked = check_case(
                 case,
@@ -223,6 +274,10 @@ class Bench:
         if isinstance(checked.work, Timed) and checked.switches["threads"] == threads:
             checked.switches["threads"] = usual
         return checked
+
+    def _training_threads(self, settings: Settings) -> int:
+        """Runs that will be compared take a fixed number, on which a loss's last bits depend."""
+        return self._free_cores.count() if settings.passes == 1 else self._half
 
     def _keep_if_resumable(self, checked: Checked, seconds: float) -> None:
         benchmark = REGISTRY[checked.case.benchmark]
@@ -273,20 +328,28 @@ class Bench:
         ]
 
     def _sample(
-        self, cases: list[Checked], settings: Settings, clock: Clock | None = None
+        self,
+        cases: list[Checked],
+        settings: Settings,
+        clock: Clock | None = None,
+        *,
+        counts_waits: bool = False,
     ) -> list[list[Reading]]:
-        samplers = [partial(self._read, case, clock=clock) for case in cases]
+        samplers = [partial(self._read, case, clock, counts_waits=counts_waits) for case in cases]
         readings = sample_interleaved(samplers, settings)
         self._activity.enter(ENGINE)
         return readings
 
     def _read(
-        self,
-        checked: Checked,
-        on_call: Callable[[], object] = lambda: None,
-        clock: Clock | None = None,
+        self, checked: Checked, clock: Clock | None = None, *, counts_waits: bool = False
     ) -> Reading:
-        """`on_call` comes as shortly before the timed call as the state of the cache allows."""
+        """Take one sample. Waits count from as shortly before it as the cache's state allows."""
+        waits: list[CpuWait] = []
+
+        def on_call() -> None:
+            if counts_waits:
+                waits.append(CpuWait())
+
         timed = checked.timed
         host_takes_part = (
             REGISTRY[checked.case.benchmark].host_clock and not self._accelerator.is_host
@@ -313,9 +376,11 @@ class Bench:
         gc.disable()
         try:
             with switched_to(checked.switches):
-                return clock.measure(timed.run, prepare)
+                reading = clock.measure(timed.run, prepare)
+                waited = waits[-1].percent_of(checked.switches["threads"]) if waits else None
         finally:
             gc.enable()
+        return replace(reading, cpu_wait_pct=waited)
 
 
 def _has_control(task: GroupTask) -> bool:

@@ -28,12 +28,24 @@ def samples_of(readings: Readings) -> Samples:
         "host_bound": [r.host_bound for r in readings],
         "throttled": [r.throttled for r in readings],
         "sm_clock_mhz": [r.sm_clock_mhz for r in readings],
+        "cpu_wait_pct": [r.cpu_wait_pct and round(r.cpu_wait_pct, 1) for r in readings],
     }
     return {
         name: [float(value) for value in values if value is not None]
         for name, values in series.items()
         if None not in values
     }
+
+
+def with_control(samples: Samples, control: Readings) -> Samples:
+    """Add the control's times, if it has any. A round's wait is the longer of the two."""
+    if not control:
+        return samples
+    beside = samples_of(control)
+    added = {"control_ms": beside["time_ms"]}
+    if "cpu_wait_pct" in samples.keys() & beside.keys():
+        added["cpu_wait_pct"] = list(map(max, samples["cpu_wait_pct"], beside["cpu_wait_pct"]))
+    return samples | added
 
 
 def _milliseconds(seconds: float | None) -> float | None:

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterable
 
 from hwbench.running.metrics import Samples
-from hwbench.store.schema import CaseKey, Metric, PlannedCase, Record
+from hwbench.store.schema import ON_HALF, CaseKey, Metric, PlannedCase, Record
 
 # Starting a process takes as long as a pass of the `nightly` preset, so each one does several.
 _PROCESSES = 4
@@ -18,12 +18,21 @@ def passes_in(record: Record | None) -> int:
     return len(set(record.samples.get("pass", ()))) if record else 0
 
 
-def pooled_samples(samples: Samples, earlier: Record | None) -> Samples:
-    """Number this pass's rounds, and put them after the others. A series with a gap is left out."""
-    samples = samples | {"pass": [passes_in(earlier) + 1.0] * len(samples["time_ms"])}
-    if earlier is None:
-        return samples
-    return {n: earlier.samples[n] + values for n, values in samples.items() if n in earlier.samples}
+def pooled_samples(samples: Samples, earlier: Record | None, on_half: Samples | None) -> Samples:
+    """Number this pass's rounds, and put them after the others. A series with a gap is left out.
+
+    Those on half of the threads have their own numbers, since a pass may have none.
+    """
+    number, before = passes_in(earlier) + 1.0, earlier.samples if earlier else {}
+
+    def numbered(own: Samples) -> Samples:
+        return own | {"pass": [number] * len(own["time_ms"])}
+
+    pooled = {name: values for name, values in before.items() if name.startswith(ON_HALF)}
+    for name, values in numbered(on_half).items() if on_half else ():
+        pooled[ON_HALF + name] = pooled.get(ON_HALF + name, []) + values
+    whole = ((n, values) for n, values in numbered(samples).items() if n in before or not earlier)
+    return {name: before.get(name, []) + values for name, values in whole} | pooled
 
 
 def pooled_wait(percent: float, earlier: Record | None) -> Metric:

@@ -84,6 +84,7 @@ class ImportedCode:
                 commit = commit or git.commit_at(self._tree[0])
             else:
                 self.stale.append(name)
+                return Source(_digest(files), commit, _digest(_files_in(copies)))
         return Source(_digest(files), commit)
 
     def _copies_in_the_tree(self, name: str, files: Files) -> list[Path]:

@@ -25,7 +25,13 @@ FAILURES = ("wrong", "oom", "timeout", "crashed")
 OUT_OF_BUDGET = "the time budget ran out"
 # The reason of a case that is `ok` but for its time, which `--resume` adds.
 NOT_YET_TIMED = "it is checked, and not yet timed"
+# The reason for the skip, in one run of a pair, of a case that only the other version has.
+NOT_THERE = "this version has no such case"
 MOST_CPU_WAIT_PCT = 5
+# Begins the names of the samples that were taken on half of a CPU's threads.
+ON_HALF = "half_threads_"
+# Details: that a control ran code that its case runs too, and the rounding step of a case's result.
+SHARES_CODE, RESULT_ULP = "control_shares_code", "result_ulp"
 # The details in which an imported result, or a published card, says who timed it and how.
 _ORIGIN = ("source", "software", "method")
 
@@ -202,6 +208,8 @@ class Source:
     digest: str
     # Of the repository that those very files came from, if that is known.
     commit: Commit | None
+    # The digest of the working tree's copy, where Python imported another one in its place.
+    passed_over: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

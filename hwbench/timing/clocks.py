@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from hwbench.device_kinds import GPU_TYPES
+from hwbench.timing.contention import own_wait
 from hwbench.timing.sampling import Reading
 
 Action = Callable[[], object]
@@ -36,13 +37,15 @@ class CpuClock:
 
 
 class ThreadClock:
-    """For work on the calling thread alone. It leaves out the time in which that had no core."""
+    """For work on one thread. It leaves out the time in which that thread waited for a core."""
 
     def measure(self, run: Action, prepare: Action) -> Reading:
         prepare()
-        start = time.thread_time()
-        run()
-        return Reading(time.thread_time() - start)
+        with own_wait() as waited:
+            start, before = time.perf_counter(), waited()
+            run()
+            lost = waited() - before
+            return Reading(time.perf_counter() - start - lost)
 
 
 class HostClock:

@@ -2,9 +2,11 @@
 barriers suffers far more from it than a step with one.
 """
 
+import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -69,10 +71,25 @@ def _trial_wait_pct(threads: int) -> float | None:
     return wait.percent_of(threads)
 
 
+@contextmanager
+def own_wait() -> Iterator[Callable[[], float]]:
+    """Give a call that reads, in a microsecond or two, how long this thread has waited so far."""
+    statistics = _THREADS / str(threading.get_native_id()) / "schedstat"
+    if not statistics.exists():
+        yield float
+        return
+    with statistics.open("rb") as file:
+        yield lambda: _wait_in(os.pread(file.fileno(), 99, 0))
+
+
 def _waited_seconds() -> dict[str, float]:
     waited = {}
     for statistics in _THREADS.glob("*/schedstat"):
         # A thread may end meanwhile.
         with suppress(OSError):
-            waited[statistics.parent.name] = int(statistics.read_text().split()[1]) / 1e9
+            waited[statistics.parent.name] = _wait_in(statistics.read_bytes())
     return waited
+
+
+def _wait_in(statistics: bytes) -> float:
+    return int(statistics.split()[1]) / 1e9

@@ -13,17 +13,20 @@ WARM_UP_S = 0.2
 
 @dataclass(frozen=True)
 class Reading:
-    """One sample. Only a GPU has the optional parts."""
+    """One sample."""
 
     seconds: float
+    # Only a GPU has these four.
     wall_seconds: float | None = None
     host_bound: bool | None = None
     throttled: bool | None = None
     sm_clock_mhz: int | None = None
+    # The share of its time in which its threads had no core, where that was counted.
+    cpu_wait_pct: float | None = None
 
 
 def sample_interleaved(
-    samplers: Sequence[Callable[[], Reading]], settings: Settings
+    samplers: Sequence[Callable[[], Reading]], settings: Settings, *, is_warm: bool = False
 ) -> list[list[Reading]]:
     """Each sampler's readings, one per round. Every round has a new order."""
     shuffler = random.Random(0)
@@ -35,7 +38,7 @@ def sample_interleaved(
 
     # Callers have compiled by now, but clocks and thread pools only wake up under load.
     warm_at = time.monotonic() + WARM_UP_S
-    while time.monotonic() < warm_at:
+    while not is_warm and time.monotonic() < warm_at:
         one_round()
 
     readings: list[list[Reading]] = [[] for _ in samplers]

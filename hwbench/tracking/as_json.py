@@ -9,9 +9,10 @@ from hwbench.store.codec import spell_floats
 from hwbench.tracking.comparison import Comparison
 from hwbench.tracking.environments import Environment, differences
 from hwbench.tracking.history import History
+from hwbench.tracking.outcome import Outcome
 
 
-def comparison_json(comparison: Comparison, gaps: Sequence[str]) -> str:
+def comparison_json(comparison: Comparison, outcome: Outcome, gaps: Sequence[str]) -> str:
     devices = [
         {
             "device": sides.device,
@@ -21,10 +22,10 @@ def comparison_json(comparison: Comparison, gaps: Sequence[str]) -> str:
         }
         for sides in comparison.sides
     ]
-    return _dumps(list(map(asdict, comparison.changes)), devices=devices, incomplete=gaps)
+    return _dumps(list(map(asdict, comparison.changes)), outcome, devices=devices, incomplete=gaps)
 
 
-def history_json(found: Sequence[History], gaps: Sequence[str]) -> str:
+def history_json(found: Sequence[History], outcome: Outcome, gaps: Sequence[str]) -> str:
     changes = [
         {
             "id": history.id,
@@ -38,7 +39,7 @@ def history_json(found: Sequence[History], gaps: Sequence[str]) -> str:
         for history in found
         for point in history.points
     ]
-    return _dumps(changes, incomplete=gaps)
+    return _dumps(changes, outcome, incomplete=gaps)
 
 
 def _run(run: Environment) -> dict[str, Any]:
@@ -52,7 +53,12 @@ def _run(run: Environment) -> dict[str, Any]:
     }
 
 
-def _dumps(changes: list[dict[str, Any]], **others: object) -> str:
+def _dumps(changes: list[dict[str, Any]], outcome: Outcome, **others: object) -> str:
     regression = any(change["regression"] for change in changes)
     document = {"regression": regression, "changes": changes, **others}
+    document |= {
+        "outcome": outcome.kind,
+        "may_have_missed_percent": outcome.may_have_missed,
+        "summary": outcome.last_line,
+    }
     return json.dumps(spell_floats(document), allow_nan=False, indent=1) + "\n"

@@ -7,6 +7,8 @@ from hwbench.tracking.gate import Direction, Shift
 from hwbench.tracking.observations import RANKS, STATUS
 from hwbench.tracking.units import depends_on_a_clock
 
+CONTROL_SLOWER, INCONCLUSIVE = "control slower too", "inconclusive"
+NOT_COMPARABLE, NOT_JUDGED, NOT_MEASURED = "not comparable", "not judged", "not measured"
 # A larger difference of levels is a step from or to zero, a non-finite value or the other sign.
 _LARGEST_RATIO_LOG = 100
 
@@ -28,6 +30,16 @@ class Change:
     verdict: str
     regression: bool = False
     note: str = ""
+
+
+def slowdown_pct(change: Change, *, at_most: bool = False) -> float | None:
+    """How much longer the same work takes, by a time or by a rate; or the most that it may."""
+    if change.percent is None:
+        return None
+    ends = change.interval if at_most and change.interval else [change.percent]
+    if change.unit.endswith("/s"):
+        return 100 * (100 / max(100 + min(ends), 1e-9) - 1)
+    return max(ends)
 
 
 def shown(metric: str, value: float) -> float | str:

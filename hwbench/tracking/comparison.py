@@ -1,33 +1,37 @@
 """Judge the runs of new code against those of a base."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from statistics import fmean, median
 
 from hwbench.store.folders import fullness
-from hwbench.store.schema import Run
-from hwbench.tracking import gate, paired
-from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
+from hwbench.store.schema import OUT_OF_BUDGET, Run
+from hwbench.tracking import paired
+from hwbench.tracking.changes import (
+    CONTROL_SLOWER,
+    INCONCLUSIVE,
+    NOT_COMPARABLE,
+    NOT_JUDGED,
+    NOT_MEASURED,
+    Change,
+    in_percent,
+    percent_of,
+    shown,
+    verdict_of,
+)
+from hwbench.tracking.differences import Moved, Result, moved_of
 from hwbench.tracking.environments import Environment
-from hwbench.tracking.gate import Shift, Variance
+from hwbench.tracking.gate import Shift
 from hwbench.tracking.observations import (
-    PEER,
     STATUS,
-    TIME,
     CaseId,
-    Level,
     Observation,
     Observed,
+    is_rounding,
     observe,
     tolerance_of,
 )
 from hwbench.tracking.sides import Listed, Sides, listed, sides_of
-
-CONTROL_SLOWER = "control slower too"
-NOT_COMPARABLE = "not comparable"
-INCONCLUSIVE = "inconclusive"
 
 # A case's label, and a metric.
 ResultId = tuple[str, str]
@@ -37,46 +41,57 @@ _Repeats = list[Observed]
 _ByRun = dict[str, list[tuple[CaseId, Observed]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
     sides: list[Sides]
-    changes: list[Change]
+    # Whether BASE has no run but those of NEW, and NEW has several on a device.
+    is_of_one_folder: bool = False
+    changes: list[Change] = field(default_factory=list)
+    # The changes of our own cases, as opposed to those of peers.
+    own: list[Change] = field(default_factory=list)
+    # Of those, the inconclusive ones whose best estimate is far past the threshold.
+    suspects: list[Change] = field(default_factory=list)
+    # And the ones that rest on half of the threads.
+    halved: list[Change] = field(default_factory=list)
     # For a comparison on one device: each result's difference of levels, if it has one.
     shifts: dict[ResultId, Shift] = field(default_factory=dict)
     # Of those, the ones that both sides sampled in turn.
-    paired: frozenset[ResultId] = frozenset()
-    # The changes of our own cases that could be regressions, as far as the runs can tell.
-    inconclusive: list[Change] = field(default_factory=list)
-    # The paired results that more passes should be spent on.
-    unsettled: frozenset[ResultId] = frozenset()
+    paired: set[ResultId] = field(default_factory=set)
+    # The paired results that more passes should be spent on, and whether each looks worse.
+    unsettled: dict[ResultId, bool] = field(default_factory=dict)
 
     @property
     def regressed(self) -> bool:
         return any(change.regression for change in self.changes)
 
-
-@dataclass(frozen=True)
-class _Difference:
-    """One result, before it is known how many others there are."""
-
-    device: str
-    metric: str
-    case: Observed
-    before: float
-    after: float
-    size: float
-    variances: list[Variance]
-    control: str | None = None
-    control_shift: float = 0.0
-    # For two runs that were sampled in turn, the difference of levels in each pass.
-    ratios: Sequence[float] = ()
-
     @property
-    def family(self) -> str | None:
-        """The results that share one chance of a false alarm. An exact one has none."""
-        if self.ratios:
-            return "paired" if self.case.gates else None
-        return ("controlled" if self.control else "bare") if self.variances else None
+    def judged(self) -> list[Change]:
+        """The results of our own cases that were set against a threshold."""
+        return [c for c in self.own if c.threshold_percent is not None and c.verdict != NOT_JUDGED]
+
+    def add(self, change: Change, *, is_own: bool) -> None:
+        self.changes.append(change)
+        if is_own:
+            self.own.append(change)
+
+    def judge(self, device: str, result: Result, moved: Moved) -> None:
+        name = result.case.label, result.metric
+        shift, threshold = moved.shift, result.threshold_pct
+        self.add(change := _judged(device, result, moved), is_own=result.case.gates)
+        self.shifts[name] = shift
+        if moved.ratios:
+            self.paired.add(name)
+        if not result.case.gates or change.verdict == NOT_JUDGED:
+            return
+        if change.verdict == INCONCLUSIVE and shift.bars_a_pass(threshold):
+            self.suspects.append(change)
+        if moved.is_halved and not change.regression:
+            self.halved.append(change)
+        if moved.ratios:
+            limit = math.log1p(threshold / 100)
+            may_stop = moved.ratios.may_stop or change.regression
+            if not (may_stop and paired.is_settled(shift, limit)):
+                self.unsettled[name] = shift.size > limit
 
 
 def compare(
@@ -90,36 +105,21 @@ def compare(
     sides = sides_of(in_base, in_new, every_device=every_device)
     before = _observed(base, in_base, (run for own in sides for run in own.base))
     after = _observed(new, in_new, (run for own in sides for run in own.new))
-    found = [entry for own in sides for entry in _device_entries(own, before, after)]
-    return _all_judged(sides, found, threshold)
-
-
-def _all_judged(
-    sides: list[Sides], found: list[Change | _Difference], for_times: float | None
-) -> Comparison:
-    tests = Counter(entry.family for entry in found if isinstance(entry, _Difference))
-    changes, shifts, in_turn, inconclusive, unsettled = [], {}, set(), [], set()
-    for entry in found:
-        if isinstance(entry, Change):
-            changes.append(entry)
-            continue
-        result, family = (entry.case.label, entry.metric), entry.family
-        if entry.ratios:
-            shift = paired.shift_of(entry.ratios, tests["paired"])
-            in_turn.add(result)
-        else:
-            shift = gate.shift_with_interval(entry.size, entry.variances, tests[family])
-        shifts[result], threshold = shift, entry.case.threshold_pct(entry.metric, for_times)
-        changes.append(_judged(entry, shift, threshold))
-        # A peer may share code with the case, so that both being slower proves nothing.
-        is_excused = changes[-1].verdict == CONTROL_SLOWER and str(entry.control).startswith(PEER)
-        if entry.case.gates and (changes[-1].verdict == INCONCLUSIVE or is_excused):
-            inconclusive.append(changes[-1])
-        if family == "paired" and not paired.is_settled(shift, math.log1p(threshold / 100)):
-            unsettled.add(result)
-    return Comparison(
-        sides, changes, shifts, frozenset(in_turn), inconclusive, frozenset(unsettled)
-    )
+    devices = [run.device for run in in_new.values()]
+    is_of_one_folder = in_base.keys() <= in_new.keys() and len(devices) > len(set(devices))
+    comparison = Comparison(sides, is_of_one_folder)
+    for own in sides:
+        olds, news = _by_case(own.base, before), _by_case(own.new, after)
+        cases = [(olds.get(case, []), news.get(case, [])) for case in news | olds]
+        entries = [(both, e) for both in cases for e in _entries(own.device, *both, threshold)]
+        results = [entry for _, entry in entries if isinstance(entry, Result)]
+        moved = iter(moved_of(results, len(sides), on_one_platform=own.have_one_platform))
+        for (old, now), entry in entries:
+            if isinstance(entry, Result):
+                comparison.judge(own.device, entry, next(moved))
+            else:
+                comparison.add(entry, is_own=all(case.gates for case in old + now))
+    return comparison
 
 
 def _observed(
@@ -134,22 +134,6 @@ def _observed(
     }
 
 
-def _device_entries(sides: Sides, before: _ByRun, after: _ByRun) -> list[Change | _Difference]:
-    olds, news = _by_case(sides.base, before), _by_case(sides.new, after)
-    entries = [
-        entry
-        for case in news | olds
-        for entry in _case_entries(sides, olds.get(case, []), news.get(case, []))
-    ]
-    measured = [entry for entry in entries if isinstance(entry, _Difference)]
-    # Other cases' controls show how far the machine moved under one that has none.
-    moved = median([d.control_shift for d in measured if d.control] or [0.0])
-    for difference in measured:
-        if difference.metric == TIME and not (difference.control or difference.ratios):
-            difference.variances.append(Variance(moved**2))
-    return entries
-
-
 def _by_case(runs: list[Environment], observed: _ByRun) -> dict[CaseId, _Repeats]:
     cases: dict[CaseId, _Repeats] = {}
     for run in runs:
@@ -158,9 +142,13 @@ def _by_case(runs: list[Environment], observed: _ByRun) -> dict[CaseId, _Repeats
     return cases
 
 
-def _case_entries(sides: Sides, base: _Repeats, new: _Repeats) -> Iterator[Change | _Difference]:
-    device, before, after = sides.device, _status(base), _status(new)
-    if before != after or after == "fails":
+def _entries(
+    device: str, base: _Repeats, new: _Repeats, for_times: float | None
+) -> Iterator[Change | Result]:
+    before, after = _status(base), _status(new)
+    if left_out := _left_out(base, new):
+        yield _unjudged(device, (new or base)[-1], STATUS, NOT_MEASURED, left_out)
+    elif before != after or after == "fails":
         yield _status_change(device, base, new)
     # One card that fails must not hide that the others became slower.
     base, new = _alike(base), _alike(new)
@@ -176,7 +164,8 @@ def _case_entries(sides: Sides, base: _Repeats, new: _Repeats) -> Iterator[Chang
             continue
         earlier = older.results[metric]
         if (earlier.unit, earlier.higher_is_better) == (result.unit, result.higher_is_better):
-            yield _difference(sides, metric, newest, _all(base, metric), _all(new, metric))
+            threshold = newest.threshold_pct(metric, for_times)
+            yield Result(newest, metric, threshold, _all(base, metric), _all(new, metric))
         else:
             why = f"was {_kind(earlier)}, and is {_kind(result)}"
             yield _unjudged(device, newest, metric, NOT_COMPARABLE, why)
@@ -184,6 +173,14 @@ def _case_entries(sides: Sides, base: _Repeats, new: _Repeats) -> Iterator[Chang
         if metric not in newest.results and not newest.declines_to_judge(metric):
             gone = _unjudged(device, newest, metric, "missing", "no longer measured")
             yield replace(gone, regression=newest.gates)
+
+
+def _left_out(base: _Repeats, new: _Repeats) -> str:
+    """Why a case that may have got slower was not measured, if the base had no time or room."""
+    if not (base and new and all(observed.was_left_out for observed in base)):
+        return ""
+    is_unreached = new[-1].reason.endswith(OUT_OF_BUDGET)
+    return f"the base: {base[-1].reason}" if _status(new) == "ok" or is_unreached else ""
 
 
 def _status(repeats: _Repeats) -> str:
@@ -244,94 +241,36 @@ def _unjudged(device: str, case: Observed, metric: str, verdict: str, note: str)
     )
 
 
-def _difference(
-    sides: Sides, metric: str, case: Observed, base: list[Observation], new: list[Observation]
-) -> _Difference:
-    device = sides.device
-    ratios = paired.pass_ratios(base[-1].rounds, new[-1].rounds)
-    # One pass has no spread, and is judged like any two runs.
-    if len(ratios) > 1:
-        # Two medians of a machine whose speed swings need not stand in the ratio that was measured.
-        before, size = base[-1].value, paired.shift_of(ratios, tests=1).size
-        ratios = [-ratio for ratio in ratios] if new[-1].higher_is_better else ratios
-        after = before * math.exp(size)
-        return _Difference(device, metric, case, before, after, size, [], ratios=ratios)
-
-    values = {result.value for result in base + new}
-    # A drift that a tolerance assumes only applies once the result has moved at all.
-    is_exact = not new[-1].level.drift or (tolerance_of(metric).drift > 0 and len(values) == 1)
-    if is_exact or not all(map(math.isfinite, values)):
-        # What repeats exactly, or is not finite, is judged by each side's worst.
-        old, now = (max(side, key=lambda result: result.level.log) for side in (base, new))
-        size = now.level.log - old.level.log
-        return _Difference(device, metric, case, old.value, now.value, size, [])
-
-    before, after = (median(result.value for result in side) for side in (base, new))
-    control = new[-1].controlled and new[-1].controlled.name
-    olds, news = (
-        [r.controlled for r in side if r.controlled and r.controlled.name == control]
-        for side in (base, new)
-    )
-    # An upgrade may have changed a peer, which is then no measure of the machine.
-    is_unsteady = control and control.startswith(PEER) and not sides.have_the_same_packages
-    if is_unsteady or not (olds and news):
-        bare = _between([result.level for result in base], [result.level for result in new])
-        return _Difference(device, metric, case, before, after, *bare)
-    size, variances = _between([own.ratio for own in olds], [own.ratio for own in news])
-    moved = fmean(own.control for own in news) - fmean(own.control for own in olds)
-    variances.append(Variance((gate.CONTROL_MISMATCH * moved) ** 2))
-    return _Difference(device, metric, case, before, after, size, variances, control, moved)
-
-
-def _between(base: list[Level], new: list[Level]) -> tuple[float, list[Variance]]:
-    """The difference of the sides' means. Repeats show the variance that is otherwise assumed."""
-    means = [fmean(level.log for level in side) for side in (base, new)]
-    size, levels = means[1] - means[0], base + new
-    if len(levels) == 2:
-        return size, [part for own in levels for part in (own.variance, Variance(own.drift**2))]
-    assumed = fmean(level.drift**2 + level.variance.value for level in levels)
-    squares = sum(
-        (level.log - mean) ** 2
-        for side, mean in zip((base, new), means, strict=True)
-        for level in side
-    )
-    per_run = gate.moderated(assumed, squares, len(levels) - 2)
-    spread = sum(
-        max(per_run.value, fmean(level.variance.value for level in side)) / len(side)
-        for side in (base, new)
-    )
-    return size, [Variance(spread, per_run.freedom)]
-
-
-def _judged(found: _Difference, shift: Shift, threshold: float) -> Change:
-    case, metric = found.case, found.metric
+def _judged(device: str, found: Result, moved: Moved) -> Change:
+    case, metric, threshold, shift = found.case, found.metric, found.threshold_pct, moved.shift
     result = case.results[metric]
-    direction = shift.direction(threshold)
-    verdict = verdict_of(direction, metric, result.unit, found.after)
-    least_moved = min(found.control_shift, found.control_shift + found.size)
-    if direction != "worse" and percent_of(least_moved) > threshold:
+    direction, ulp = shift.direction(threshold), min(found.base[-1].ulp, result.ulp)
+    notes = [
+        case.reason if tolerance_of(metric).explained_by else "",
+        "" if case.gates else "a peer",
+    ]
+    notes = notes if direction == "worse" else []
+    if direction != "no worse" and is_rounding(moved.before, moved.after, ulp):
+        direction, notes = "no worse", ["within rounding"]
+    verdict = verdict_of(direction, metric, result.unit, moved.after)
+    if moved.is_excused and direction != "worse" and not shift.bars_a_pass(threshold):
         verdict = CONTROL_SLOWER
-    if math.isinf(threshold):
-        verdict = "not judged"
-    percent, interval = in_percent(metric, shift, found.before, result.higher_is_better)
-    worse = direction == "worse"
-    reason = case.reason if tolerance_of(metric).explained_by else ""
-    note = _joined(reason, "" if case.gates else "a peer")
+    percent, interval = in_percent(metric, shift, moved.before, result.higher_is_better)
     return Change(
-        device=found.device,
+        device=device,
         case=case.label,
         metric=metric,
         unit=result.unit,
-        before=shown(metric, found.before),
-        after=shown(metric, found.after),
+        before=shown(metric, moved.before),
+        after=shown(metric, moved.after),
         percent=percent,
         interval=interval,
-        control=found.control,
-        control_percent=percent_of(found.control_shift) if found.control else None,
+        control=moved.control,
+        control_percent=percent_of(moved.control_shift) if moved.control else None,
         threshold_percent=threshold,
-        verdict=verdict,
-        regression=worse and case.gates,
-        note=note if worse else "",
+        verdict=NOT_JUDGED if math.isinf(threshold) else verdict,
+        regression=direction == "worse" and case.gates,
+        note=_joined(*notes, "on half of the threads" if moved.is_halved else ""),
     )
 
 

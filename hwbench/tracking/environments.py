@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from hwbench.errors import InputError, quote
@@ -39,6 +39,8 @@ class Environment:
     start_was_given: bool = False
     # The name of the file that it was imported from.
     file: str | None = None
+    # By package, the digest of the working tree's copy, where another one was imported.
+    passed_over: dict[str, str] = field(default_factory=dict)
 
     @property
     def commit_name(self) -> str:
@@ -52,10 +54,26 @@ class Environment:
     def has_the_code_of(self, other: "Environment") -> bool:
         """Uncommitted code may change between any two runs, but not between a fleet's cards."""
         is_known = (self.commit and not self.commit.dirty) or self.run_id == other.run_id
+        return self.may_have_the_code_of(other) and (is_known or self.began_beside(other))
+
+    def may_have_the_code_of(self, other: "Environment") -> bool:
         alike = (self.commit, self.packages) == (other.commit, other.packages)
         shared = self.code.keys() & other.code.keys()
-        alike = alike and all(self.code[name] == other.code[name] for name in shared)
-        return alike and (is_known or self.began_beside(other))
+        return alike and all(self.code[name] == other.code[name] for name in shared)
+
+    def has_the_platform_of(self, other: "Environment") -> bool:
+        """Whether the libraries and the driver, which a control runs on too, are the same."""
+        drivers = (run.facts.get("driver") for run in (self, other))
+        return self.libraries == other.libraries and len(set(drivers)) == 1
+
+    def unmeasured_edits(self, earlier: "Environment") -> list[str]:
+        """The packages that changed in the working tree, while both imported an installed copy."""
+        return [
+            name
+            for name, digest in self.code.items()
+            if digest == earlier.code.get(name)
+            and self.passed_over.get(name) != earlier.passed_over.get(name)
+        ]
 
     def began_beside(self, other: "Environment") -> bool:
         return self.card != other.card and abs(self.started - other.started) < _TOGETHER
@@ -94,6 +112,7 @@ def environment_of(header: Header) -> Environment:
         is_ordered=start_was_given or not is_clockless,
         start_was_given=start_was_given,
         file="".join(header.command[2:3]) if header.is_imported else None,
+        passed_over={n: own.passed_over for n, own in header.code.items() if own.passed_over},
     )
 
 

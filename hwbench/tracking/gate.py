@@ -1,4 +1,4 @@
-"""When a change is a regression, and the noise that is assumed. See `scripts/calibrate_gate.py`.
+"""When a change is a regression, and how sure that is. See `scripts/calibrate.py`.
 
 Changes are judged as differences of levels: natural logarithms, in which higher is worse.
 """
@@ -11,20 +11,22 @@ from scipy.special import stdtrit
 
 TIME_THRESHOLD_PCT = 5.0
 OTHER_THRESHOLD_PCT = 10.0
+# An unsettled change is far past the threshold at twice it, and at least this many points over it.
+_FAR_PAST_PCT = 2.0
 
 # The chance that any of a family's intervals misses the truth, and so twice that of a false alarm.
-# Results with a control are one family and the rest another, and each is counted alone.
 _ANY_MISS = 0.05
 
-# Standard deviations between runs of the same code, beyond what a run's own samples show.
-CONTROLLED_DRIFT = 0.005
-CEILING_DRIFT = 0.08
-BARE_DRIFT = 0.1
-# No kernel feels the machine exactly as its control does. This share of the control's own change
-# is added as a standard deviation.
+# Standard deviations between runs, which stand in until results show their own: for a ratio to a
+# control over several passes, for one within a single pass, and for a bare time.
+POOLED_DRIFT, ONE_PASS_DRIFT, BARE_DRIFT = 0.01, 0.08, 0.1
+# The most that a change of all results together is put down to the machine.
+MOST_DRIFT = math.log(1.5)
+# No kernel feels the machine exactly as its control does. At least this share of the control's own
+# change is added as a standard deviation.
 CONTROL_MISMATCH = 0.1
-# Where noise can be observed, an assumed variance weighs as much as a few observations. It is
-# trusted like many more, or a second run of a side would widen the interval.
+# Where a result's own repeats show its noise, what was known before weighs as much as a few of
+# them. It is trusted like many more, or a second run of a side would widen the interval.
 _ASSUMED_WEIGHT, _ASSUMED_FREEDOM = 3, 15
 
 Direction = Literal["worse", "better", "no worse", "inconclusive"]
@@ -52,6 +54,11 @@ class Shift(NamedTuple):
             return "better"
         return "no worse" if self.high <= limit else "inconclusive"
 
+    def bars_a_pass(self, threshold_pct: float) -> bool:
+        """Whether it is inconclusive while its best estimate is far past the threshold."""
+        far = math.log1p((threshold_pct + max(threshold_pct, _FAR_PAST_PCT)) / 100)
+        return self.size > far and self.direction(threshold_pct) == "inconclusive"
+
 
 def shift_with_interval(size: float, variances: Iterable[Variance], tests: int) -> Shift:
     """Welch's interval, widened by Bonferroni's correction for the number of noisy results."""
@@ -68,3 +75,16 @@ def moderated(assumed: float, squares: float, freedom: float) -> Variance:
     """Start from an assumed variance, and move to the observed one as observations add up."""
     value = (_ASSUMED_WEIGHT * assumed + squares) / (_ASSUMED_WEIGHT + freedom)
     return Variance(value, _ASSUMED_FREEDOM + freedom)
+
+
+def narrowed(bare: Shift, ratio: Shift) -> Shift:
+    """A time's own change, with the help of its ratio to something that may have changed too.
+
+    The ratio can show that the machine is not the cause. It never takes a slowdown away.
+    """
+    reach = ratio.high - ratio.size
+    if abs(bare.size - ratio.size) > MOST_DRIFT:
+        return bare
+    size = max(bare.size, ratio.size)
+    low = max(bare.low, min(ratio.low, bare.size - reach))
+    return Shift(size, low, size + min(reach, bare.high - bare.size))

@@ -2,34 +2,45 @@
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from hwbench.grouping import grouped
-from hwbench.tracking import gate
+from hwbench.tracking import drift, gate
 from hwbench.tracking.acknowledgements import Acknowledgement
-from hwbench.tracking.changes import Change, in_percent, percent_of, shown, verdict_of
+from hwbench.tracking.changes import (
+    INCONCLUSIVE,
+    Change,
+    in_percent,
+    percent_of,
+    shown,
+    verdict_of,
+)
 from hwbench.tracking.environments import Environment
 from hwbench.tracking.legs import with_leg
-from hwbench.tracking.observations import CEILING_PROBE, PEER, STATUS, is_discrete, tolerance_of
+from hwbench.tracking.observations import STATUS, is_discrete, tolerance_of
 from hwbench.tracking.series import Floats, Gathering, Series
 from hwbench.tracking.steps import Step, StepFinder
+from hwbench.tracking.units import depends_on_a_clock
 
-# A regression is new for this many runs from the one in which it first showed.
-NEW_FOR_RUNS = 7
+# A series that started anew is pointed out for this many runs.
+_RESTARTED_FOR_RUNS = 7
 # A series without a run for this long has ended, with whatever was wrong in it.
 _ENDED_AFTER = timedelta(days=7)
 # So has one that this many runs, measured in another way, have followed.
 _REPLACING_RUNS = 3
-# As runs are added, the search may move a step by a few of them.
+# A step in a time and one in its ratio to the control are the same if they are this few runs apart.
 _SLACK_RUNS = 3
 
-Standing = Literal["new", "acknowledged", "old", "recovered", "improved", "peer", "control"]
+Standing = Literal[
+    "new", "unsettled", "acknowledged", "old", "recovered", "improved", "peer", "control"
+]
+# What can be acknowledged.
+OPEN: tuple[Standing, ...] = ("new", "unsettled")
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,17 @@ class History:
     leg: str = ""
     # Its id from before the history had legs, under which it may have been acknowledged.
     id_without_leg: str = ""
+    # Whether it is of our own case, has a threshold and has not ended.
+    gates: bool = True
+    # The end of the interval of the newest run's slowdown, in percent, for a time or a rate.
+    may_have_missed: float | None = None
+
+
+class _Family(NamedTuple):
+    """What the series that are measured alike show of the noise."""
+
+    drift: float
+    size: int
 
 
 def histories(
@@ -98,15 +120,24 @@ def histories(
         replaced = sum(run.started > last for run in others) >= _REPLACING_RUNS
         return not replaced and now - last <= _ENDED_AFTER
 
-    noisy = Counter(
-        bool(_control(series)) for series in every if _drift(series) and is_live(series)
-    )
+    noisy = [series for series in every if _drift(series) and is_live(series)]
+    families = {
+        kind: _Family(drift.of_histories([s.levels for s in own], kind[1]), len(own))
+        for kind, own in grouped(noisy, lambda series: (series.metric, _drift(series))).items()
+    }
     found = []
     for series in every:
-        limit = series.newest.threshold_pct(series.metric, threshold)
-        tests = noisy[bool(_control(series))]
-        kind = is_discrete(series.metric), tolerance_of(series.metric).drift > 0
-        finder = StepFinder(_drift(series), limit, tests, *kind)
+        own = families.get((series.metric, _drift(series)), _Family(_drift(series), 1))
+        result = series.newest.results[series.metric]
+        finder = StepFinder(
+            own.drift if depends_on_a_clock(result.unit) else _drift(series),
+            series.newest.threshold_pct(series.metric, threshold),
+            own.size,
+            is_discrete(series.metric),
+            tolerance_of(series.metric).drift > 0,
+            result.ulp,
+            math.hypot(*drift.lag_behind([result.controlled] if result.controlled else [])),
+        )
         has_forerunner = len(kin[series.case, series.metric, series.leg]) > 1
         history = _history(series, finder, is_live(series), has_forerunner)
         found.append(with_acknowledged(history, acknowledged))
@@ -118,7 +149,7 @@ def with_acknowledged(history: History, entries: Sequence[Acknowledgement]) -> H
 
     def updated(point: ChangePoint) -> ChangePoint:
         entry = next((entry for entry in own if point.first_after.started <= entry.through), None)
-        if entry is None or point.standing not in ("new", "old"):
+        if entry is None or point.standing not in (*OPEN, "old"):
             return point
         change = replace(point.change, regression=False)
         return replace(point, change=change, standing="acknowledged", excuse=entry.reason)
@@ -138,23 +169,21 @@ def _drift(series: Series) -> float:
 
 def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: bool) -> History:
     result, control = series.newest.results[series.metric], _control(series)
-
-    def standing(step: Step) -> Standing:
-        if not step.worse:
-            return "improved"
-        if step.undone:
-            return "recovered"
-        if not series.newest.gates:
-            return "peer"
-        return "new" if live and not _was_known(series, finder, step) else "old"
-
-    points = [
-        _point(series, step, finder.threshold_pct, control, standing(step))
-        for step in finder.find(series.levels, series.variances, series.controls)
-        if not _is_the_peers(series, step, finder.threshold_pct)
-    ]
-    if control and control != CEILING_PROBE and not control.startswith(PEER):
-        points += _control_points(series, finder)
+    gates = live and series.newest.gates and finder.threshold_pct < math.inf
+    points, highs = list[ChangePoint](), list[float]()
+    for step, by, kind in _steps(series, finder):
+        standing: Standing = "control" if kind == "control" else _standing(series, step, live)
+        if kind == "newest":
+            highs.append(step.shift.high)
+            is_told = any(point.index == step.after.start for point in points)
+            is_sure = step.shift.direction(finder.threshold_pct) == "worse"
+            if is_told or not (is_sure or step.shift.bars_a_pass(finder.threshold_pct)):
+                continue
+        if kind in ("newest", "unsure"):
+            if standing != "new":
+                continue
+            standing = "unsettled"
+        points.append(_point(series, step, finder.threshold_pct, by, standing))
     return History(
         _id_of(series, series.leg),
         series.case.device,
@@ -166,50 +195,70 @@ def _history(series: Series, finder: StepFinder, live: bool, has_forerunner: boo
         series.values,
         np.exp(series.levels) if control else None,
         sorted(points, key=lambda point: point.index),
-        restarted=live and has_forerunner and len(series.runs) <= NEW_FOR_RUNS,
+        restarted=live and has_forerunner and len(series.runs) <= _RESTARTED_FOR_RUNS,
         higher_is_better=result.higher_is_better,
         provenance=series.newest.record.provenance if series.newest.record else "measured",
         disturbed=series.disturbed,
         latest=series.latest,
         leg=series.leg,
         id_without_leg=_id_of(series, ""),
+        gates=gates,
+        may_have_missed=percent_of(max(highs))
+        if highs and depends_on_a_clock(result.unit)
+        else None,
     )
 
 
-def _is_the_peers(series: Series, step: Step, threshold_pct: float) -> bool:
-    """An upgrade may change a peer that serves as the control, and leave the case as it was."""
-    before, after = series.runs[step.before.stop - 1], series.runs[step.after.start]
-    if before.libraries == after.libraries or not (_control(series) or "").startswith(PEER):
-        return False
-    own = step.shift.size + step.control_shift
-    return (own if step.worse else -own) <= math.log1p(threshold_pct / 100)
+def _standing(series: Series, step: Step, live: bool) -> Standing:
+    if not step.worse:
+        return "improved"
+    if step.undone:
+        return "recovered"
+    if not series.newest.gates:
+        return "peer"
+    return "new" if live else "old"
+
+
+def _steps(series: Series, finder: StepFinder) -> Iterator[tuple[Step, str | None, str]]:
+    """Each step, with the control that it is relative to, and its kind.
+
+    That is "sure", "unsure", "control" for one that the control excuses, or "newest".
+    """
+    found = finder.find(series.levels, series.variances, series.controls)
+    controlled = series.newest.results[series.metric].controlled
+    if controlled is None:
+        yield from ((step, None, "sure") for step in found.steps)
+        yield from [(found.newest, None, "newest")] if found.newest else []
+        return
+    limit = math.log1p(finder.threshold_pct / 100)
+
+    def vouches(step: Step) -> bool:
+        before, after = series.runs[step.before.stop - 1], series.runs[step.after.start]
+        return controlled.may_excuse and before.has_the_platform_of(after)
+
+    def shows_in_the_time(step: Step) -> bool:
+        own = step.shift.size + step.control_shift
+        return vouches(step) or (own if step.worse else -own) > limit
+
+    told = list(filter(shows_in_the_time, found.steps))
+    yield from ((step, controlled.name, "sure") for step in told)
+    none = np.zeros_like(series.levels)
+    bare = replace(finder, drift=gate.BARE_DRIFT).find(np.log(series.values), none, none)
+    for step in bare.steps:
+        near = (own for own in told if abs(own.after.start - step.after.start) <= _SLACK_RUNS)
+        if not any(own.worse == step.worse for own in near):
+            excused = "control" if step.shift.size <= gate.MOST_DRIFT else "unsure"
+            yield step, None, excused if vouches(step) else "sure"
+    if found.newest and (vouches(found.newest) or found.newest.control_shift > -gate.MOST_DRIFT):
+        yield found.newest, controlled.name, "newest"
+    if bare.newest and not vouches(bare.newest):
+        yield bare.newest, None, "newest"
 
 
 def _id_of(series: Series, leg: str) -> str:
     device, benchmark, axes = series.case
     named = repr((device, benchmark, sorted(axes), series.metric)) + leg
     return hashlib.sha256(named.encode(errors="backslashreplace")).hexdigest()[:8]
-
-
-def _was_known(series: Series, finder: StepFinder, step: Step) -> bool:
-    """A small step takes many runs to show, so its age counts from then."""
-    then = len(series.levels) - NEW_FOR_RUNS
-    if step.after.start >= then:
-        return False
-    if step.after.stop <= then:
-        return True
-    earlier = finder.find(series.levels[:then], series.variances[:then], series.controls[:then])
-    since = min(step.before.stop, step.after.start - _SLACK_RUNS)
-    return any(known.worse and known.after.start >= since for known in earlier)
-
-
-def _control_points(series: Series, finder: StepFinder) -> list[ChangePoint]:
-    """Where the control moved, and with it everything: the ratio does not show that."""
-    none, bare = np.zeros_like(series.controls), replace(finder, drift=gate.BARE_DRIFT)
-    return [
-        _point(series, step, finder.threshold_pct, None, "control")
-        for step in bare.find(series.controls, none, none)
-    ]
 
 
 def _point(
@@ -225,6 +274,7 @@ def _point(
     percent, interval = in_percent(metric, step.shift, before, result.higher_is_better)
     has_reason = metric == STATUS or bool(tolerance_of(metric).explained_by)
     explains = has_reason and step.worse and step.after.stop == len(series.runs)
+    verdict = verdict_of("worse" if step.worse else "better", metric, result.unit, after)
     pace = "in smaller steps" if step.gradual else ""
     change = Change(
         device=with_leg(series.case.device, series.leg),
@@ -238,7 +288,7 @@ def _point(
         control=control,
         control_percent=percent_of(step.control_shift) if control else None,
         threshold_percent=threshold,
-        verdict=verdict_of("worse" if step.worse else "better", metric, result.unit, after),
+        verdict=INCONCLUSIVE if standing == "unsettled" else verdict,
         regression=standing == "new",
         note=series.newest.reason if explains else pace,
     )

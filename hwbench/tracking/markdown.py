@@ -24,7 +24,8 @@ def to_markdown(report: Report) -> str:
     for section in sorted(report.sections, key=lambda section: section.minor):
         tables[id(section)] = _section(section, room)
         room -= len(tables[id(section)])
-    return "\n\n".join([*parts, *(tables[id(section)] for section in report.sections)]) + "\n"
+    parts += [*(tables[id(section)] for section in report.sections), report.last_line]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _section(section: Section, room: int) -> str:

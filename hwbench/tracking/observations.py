@@ -1,16 +1,17 @@
 """What one run says about each of its cases, in the form in which it is judged."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
-from operator import truediv
+from statistics import median
 from typing import NamedTuple
 
 from hwbench.results.specs import ENGINE_METRICS
 from hwbench.results.topic import Tolerance
 from hwbench.store.schema import (
     FAILURES,
+    NOT_THERE,
+    RESULT_ULP,
     AxisValue,
     Metric,
     MetricSpec,
@@ -21,14 +22,11 @@ from hwbench.store.schema import (
 )
 from hwbench.topics import all_topics, declaration_in, usual_name
 from hwbench.tracking import gate
-from hwbench.tracking.gate import Variance
 from hwbench.tracking.paired import Rounds
+from hwbench.tracking.samples import TIME, Controlled, Level, Timing, on_half, timing_of
 from hwbench.tracking.units import depends_on_a_clock, normalised
 
-TIME, STATUS = "median_ms", "status"
-CEILING_PROBE = "ceiling probe"
-# Begins the name of a control that is a peer.
-PEER = "the peer "
+STATUS = "status"
 _TOLERANCES = {name: own for topic in all_topics() for name, own in topic.tolerances.items()} | {
     STATUS: Tolerance(0.0, words=("ok", "missing", "fails"))
 }
@@ -38,7 +36,10 @@ RANKS = {name: own.words for name, own in _TOLERANCES.items() if own.words}
 _EXPLANATIONS = [own.explained_by for own in _TOLERANCES.values() if own.explained_by]
 # Beyond the logarithm of any float, so that zero, negative and non-finite values keep their order.
 _SPAN = 750.0
-_DEVIATIONS_IN_AN_INTERVAL = 3.92
+# Of fp32 between 4 and 8, where the largest of many normal values lies.
+_USUAL_ULP = 2.0**-21
+# A larger number without a unit may as well be a loss or a count.
+_LARGEST_ROUNDING = 0.25
 
 
 class CaseId(NamedTuple):
@@ -49,28 +50,22 @@ class CaseId(NamedTuple):
     axes: frozenset[tuple[str, AxisValue]]
 
 
-class Level(NamedTuple):
-    log: float
-    # The deviation between runs that is assumed. It is 0 for a result that repeats exactly.
-    drift: float = 0.0
-    # What the run's own samples leave open.
-    variance: Variance = Variance(0.0)
-
-
-class Controlled(NamedTuple):
-    name: str
-    ratio: Level
-    # The logarithm of the control's own time.
-    control: float
-
-
 class Observation(NamedTuple):
     value: float
     unit: str
     higher_is_better: bool
     level: Level
     controlled: Controlled | None = None
+    # Of a time: False if other work took the cores nearly all through.
+    is_calm: bool = True
+    on_half: Timing | None = None
     rounds: Rounds | None = None
+    # Of a user's metric that may be an error: one unit in the last place of the case's result.
+    ulp: float = 0.0
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.level, self.controlled, self.is_calm)
 
 
 class Observed(NamedTuple):
@@ -87,6 +82,8 @@ class Observed(NamedTuple):
     results: dict[str, Observation]
     # Of a case that passed.
     record: Record | None = None
+    # The version may well have it, but the run had no time or no room to measure it.
+    was_left_out: bool = False
 
     @property
     def disturbed(self) -> bool:
@@ -127,6 +124,16 @@ def is_discrete(metric: str) -> bool:
     return tolerance_of(metric).threshold_pct == 0
 
 
+def is_rounding(before: float, after: float, ulp: float) -> bool:
+    """Whether another order of the same roundings can move an error this far.
+
+    One that is far below the result's last place is a mean or a relative error, and moves less.
+    """
+    least, most = sorted((before, after))
+    room = ulp if least == 0 or least >= ulp / 4 else least / 2
+    return bool(ulp) and 0 <= least <= most <= min(least + room, _LARGEST_ROUNDING)
+
+
 def observe(run: Run) -> Iterator[tuple[CaseId, Observed]]:
     """Every planned case, whether it was reached or not."""
     plan, device = run.header.plan, run.header.device.device_class
@@ -142,11 +149,15 @@ def observe(run: Run) -> Iterator[tuple[CaseId, Observed]]:
 def _observed(case: PlannedCase, record: Record | None, plan: Plan, pair: str | None) -> Observed:
     if record is None:
         reason = "the run ended before it, or its file was cut short"
-        return Observed(case, plan, True, reason, (), {STATUS: ranked(STATUS, "missing")})
+        results = {STATUS: ranked(STATUS, "missing")}
+        return Observed(case, plan, True, reason, (), results, was_left_out=True)
     if record.status != "ok":
         status = ranked(STATUS, "fails" if record.status in FAILURES else "missing")
         reason = f"{record.status}: {record.reason}"
-        return Observed(case, plan, not record.peer, reason, (), {STATUS: status})
+        # The sides of a pair share the memory.
+        had_no_room = pair and record.status in ("skipped", "oom") and record.reason != NOT_THERE
+        left_out = bool(had_no_room) or not record.is_final
+        return Observed(case, plan, not record.peer, reason, (), {STATUS: status}, None, left_out)
 
     declaration, details = declaration_in(plan, record), record.details
     inputs = [(name, details[name]) for name in sorted(declaration.inputs) if name in details]
@@ -198,102 +209,27 @@ def _observation(name: str, value: float, metric: Metric, record: Record) -> Obs
     value, higher = value * factor, metric.better == "higher"
     log = level_of(value, higher)
     if name == TIME:
-        bare = Level(log, gate.BARE_DRIFT, _time_variance(record))
-        return Observation(value, unit, False, bare, _controlled(record))
+        level, controlled, is_calm = timing_of(record, record.samples, log)
+        value = value * math.exp(level.log - log) if level.log != log else value
+        return Observation(value, unit, False, level, controlled, is_calm, _on_half(record))
     usual = gate.BARE_DRIFT if depends_on_a_clock(unit) else 0.0
-    return Observation(value, unit, higher, Level(log, tolerance_of(name).drift or usual))
+    level = Level(log, tolerance_of(name).drift or usual)
+    is_users_error = not (usual_name(record) or unit or higher or name in _TOLERANCES)
+    ulp = record.details.get(RESULT_ULP, _USUAL_ULP) if is_users_error else 0.0
+    return Observation(value, unit, higher, level, ulp=ulp if isinstance(ulp, float) else 0.0)
+
+
+def _on_half(record: Record) -> Timing | None:
+    samples = on_half(record.samples)
+    times = samples.get("time_ms")
+    return timing_of(record, samples, level_of(median(times))) if times else None
 
 
 def _rounds(name: str, record: Record, pair: str) -> Rounds | None:
-    values, passes = (
-        record.samples.get("time_ms" if name == TIME else name),
-        record.samples.get("pass"),
-    )
-    if not (values and passes and len(values) == len(passes)):
+    samples = record.samples
+    values = samples.get("time_ms" if name == TIME else name, [])
+    if not values or len(values) != len(samples.get("pass", ())):
         return None
     _, factor = normalised(record.metrics[name].unit)
-    return Rounds(pair, [value * factor for value in values], passes)
-
-
-def _time_variance(record: Record) -> Variance:
-    ends = [record.metrics.get(f"median_{end}_ms") for end in ("low", "high")]
-    low, high = (end.value or 0.0 if end else 0.0 for end in ends)
-    width = math.log(high / low) if 0 < low <= high < math.inf else 0.0
-    return _when_disturbed(Variance((width / _DEVIATIONS_IN_AN_INTERVAL) ** 2), record)
-
-
-def _controlled(record: Record) -> Controlled | None:
-    """The time over that of what was sampled beside it: a control, a peer or a bandwidth probe."""
-    samples = record.samples
-    times, beside = samples.get("time_ms", ()), samples.get("control_ms")
-    name = str(record.details.get("control", "control"))
-    if beside is None and (peer := _against_the_peer(record)):
-        return peer
-    # The peak product runs torch's GEMM too, so a ratio to it would hide a slower GEMM.
-    if beside is None and "ceiling_gb_per_s" in samples and "ceiling_tflop_per_s" not in samples:
-        name, beside = CEILING_PROBE, [rate and 1 / rate for rate in samples["ceiling_gb_per_s"]]
-    if not beside or len(beside) != len(times):
-        return None
-    ordered = sorted(beside)
-    if not (ordered[0] > 0 and math.isfinite(sum(times) + sum(beside))):
-        return None
-    passes = _sorted_by_pass(list(map(truediv, times, beside)), samples.get("pass", ()))
-    if not min(passes)[0] > 0:
-        return None
-
-    if len(passes) > 1:
-        log, variance = _mean_with_variance([_log_median(own) for own in passes])
-    else:
-        log, variance = _log_median(passes[0]), _variance_of_median(passes[0])
-    pooled = len(passes) > 1 and name != CEILING_PROBE
-    drift = gate.CONTROLLED_DRIFT if pooled else gate.CEILING_DRIFT
-    ratio = Level(log, drift, _when_disturbed(variance, record))
-    return Controlled(name, ratio, _log_median(ordered))
-
-
-def _against_the_peer(record: Record) -> Controlled | None:
-    """A user's case has a speed-up over its first peer, which was taken round by round."""
-    if record.peer or usual_name(record) or "baseline" not in record.details:
-        return None
-    found = (record.metrics.get(name) for name in ("speedup_low", "speedup", "speedup_high", TIME))
-    low, speedup, high, time = (metric.value or 0.0 if metric else 0.0 for metric in found)
-    if not (0 < low <= speedup <= high < math.inf and 0 < time < math.inf):
-        return None
-    variance = Variance((math.log(high / low) / _DEVIATIONS_IN_AN_INTERVAL) ** 2)
-    ratio = Level(-math.log(speedup), gate.CEILING_DRIFT, _when_disturbed(variance, record))
-    return Controlled(f"{PEER}{record.details['baseline']}", ratio, math.log(time * speedup))
-
-
-def _log_median(ordered: list[float]) -> float:
-    middle = len(ordered) // 2
-    return math.log((ordered[middle] + ordered[-1 - middle]) / 2)
-
-
-def _sorted_by_pass(values: list[float], numbers: Sequence[float]) -> list[list[float]]:
-    if len(numbers) != len(values):
-        return [sorted(values)]
-    passes, start = [], 0
-    while start < len(values):
-        stop = bisect_right(numbers, numbers[start], start + 1)
-        passes.append(sorted(values[start:stop]))
-        start = stop
-    return passes
-
-
-def _mean_with_variance(logs: list[float]) -> tuple[float, Variance]:
-    count, mean = len(logs), sum(logs) / len(logs)
-    squares = sum((log - mean) ** 2 for log in logs)
-    return mean, Variance(squares / (count - 1) / count, count - 1)
-
-
-def _variance_of_median(ordered: list[float]) -> Variance:
-    """From the quartiles, whose distance is 1.35 deviations. A median varies 1.25 times as much."""
-    quarter = len(ordered) // 4
-    deviation = math.log(ordered[-1 - quarter] / ordered[quarter]) / 1.35
-    return Variance((1.25 * deviation) ** 2 / len(ordered))
-
-
-def _when_disturbed(variance: Variance, record: Record) -> Variance:
-    """Pairing does not cancel the time that other work kept our threads from the cores."""
-    excess = record.excess_wait_pct / 100
-    return Variance(excess**2) if 0 < excess <= 100 and excess**2 > variance.value else variance
+    own = samples | {"time_ms": [value * factor for value in values]}
+    return Rounds(pair, own, on_half(samples) if name == TIME else {})

@@ -1,4 +1,4 @@
-"""The rule for two runs whose samples were taken in turn. See `scripts/calibrate_against.py`.
+"""The rule for two runs whose samples were taken in turn. See `scripts/calibrate.py`.
 
 A pass is one observation, because its rounds share their processes and buffers. With equal code
 each pass is as likely to favour one side as the other, so no noise has to be assumed.
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from hwbench.grouping import grouped
 from hwbench.tracking.gate import Shift
+from hwbench.tracking.samples import Samples, rounds_by_pass
 
 # The numbers of passes after which a case may be settled. Every look is another chance of a fluke,
 # so there are few. They are even, as the sides take turns to be set up first.
@@ -25,25 +25,58 @@ _FALSE_CLEARANCE = 0.02
 # Now and then a process is slow all through, as when its heap makes it fault pages in. So one pass
 # in this many is set aside at each end.
 _TRIMMED_ONE_IN = 8
+# In passes.
+_FEWEST_ON_ALL_THREADS, _WAITING_FOR_CALM = 2, 8
 
 
 class Rounds(NamedTuple):
     """One result's samples in a run of a pair."""
 
     pair: str
-    values: Sequence[float]
-    passes: Sequence[float]
+    # With the result's own values as `time_ms`.
+    samples: Samples
+    on_half: Samples
 
 
-def pass_ratios(base: Rounds | None, new: Rounds | None) -> list[float]:
-    """For each pass, the logarithm of new over base. Empty unless the rounds match."""
-    if not (base and new) or (base.pair, base.passes) != (new.pair, new.passes):
-        return []
-    if not all(0 < value < math.inf for value in (*base.values, *new.values)):
-        return []
-    rounds = zip(base.passes, base.values, new.values, strict=True)
-    by_pass = grouped(rounds, lambda own: own[0]).values()
-    return [_midmean([math.log(now / old) for _, old, now in own]) for own in by_pass]
+class Ratios(NamedTuple):
+    """For each pass, the logarithm of new over base."""
+
+    # From its calm rounds; else from those on half of the threads; else from all.
+    best: list[float]
+    # From all its rounds on all threads.
+    every: list[float]
+    # The number of passes whose best is from half of the threads.
+    halved: int
+
+    @property
+    def saw_all_threads(self) -> bool:
+        return len(self.best) - self.halved >= _FEWEST_ON_ALL_THREADS or not self.halved
+
+    @property
+    def may_stop(self) -> bool:
+        """Fewer threads can miss a loss of parallel speed, so a calm moment is waited for."""
+        return self.saw_all_threads or len(self.best) >= _WAITING_FOR_CALM
+
+
+def pass_ratios(base: Rounds | None, new: Rounds | None) -> Ratios | None:
+    """None unless the rounds match, in more than one pass: one has no spread."""
+    if not (base and new) or base.pair != new.pair:
+        return None
+    every = _by_pass(base.samples, new.samples, calm=False)
+    calm = _by_pass(base.samples, new.samples, calm=True)
+    halved = _by_pass(base.on_half, new.on_half, calm=True)
+    best = list((every | halved | calm).values())
+    return Ratios(best, [*every.values()], len(halved.keys() - calm)) if len(every) > 1 else None
+
+
+def _by_pass(base: Samples, new: Samples, *, calm: bool) -> dict[float, float]:
+    olds, news = base.get("time_ms", ()), new.get("time_ms", ())
+    if base.get("pass") != new.get("pass") or not all(0 < ms < math.inf for ms in (*olds, *news)):
+        return {}
+    return {
+        number: _midmean([math.log(news[at] / olds[at]) for at in rounds])
+        for number, rounds in rounds_by_pass(base, new, calm=calm).items()
+    }
 
 
 def _midmean(values: list[float]) -> float:

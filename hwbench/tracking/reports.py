@@ -1,36 +1,32 @@
 """A comparison or a history as sentences and tables, for the terminal and Markdown alike."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 from hwbench.grouping import grouped
 from hwbench.results.numbers import significant
-from hwbench.tracking.changes import Change
-from hwbench.tracking.comparison import CONTROL_SLOWER, Comparison
+from hwbench.tracking.changes import CONTROL_SLOWER, INCONCLUSIVE, Change
+from hwbench.tracking.comparison import Comparison
 from hwbench.tracking.environments import Environment, differences
-from hwbench.tracking.history import ChangePoint, History
+from hwbench.tracking.history import OPEN, ChangePoint, History
 from hwbench.tracking.legs import with_leg
-from hwbench.tracking.observations import CEILING_PROBE, STATUS, TIME, tolerance_of
+from hwbench.tracking.observations import tolerance_of
+from hwbench.tracking.outcome import Outcome
+from hwbench.tracking.samples import TIME
 from hwbench.tracking.sides import Sides
-from hwbench.wording import counted, first_few
+from hwbench.wording import first_few
 
 _QUIET_VERDICTS = ("no slower", "no worse", "not judged")
 _ABOUT_CONTROLS = (
-    "Where a control was timed, the change is that of the ratio to it, "
-    "and the control's own change stands beside it."
+    "Where a control was timed, its own change stands beside the case's, which allows for it."
 )
 _ABOUT_PAIRS = (
     "Both sides were sampled in turn. A change in time is their ratio, round by round, and "
     '"after" is the median before it at that ratio.'
 )
-_SAME_CODE = (
-    "Both sides imported the same sources. If they should differ, install the changed code."
-)
-_SAME_CODE_IN_A_PAIR = (
-    "Both sides imported the same modules. Only files that those load can differ."
-)
+_SAME_CODE = "Both sides imported the same sources."
+_INCONCLUSIVE = "Inconclusive: the interval allows both no change and one past the threshold."
 _CHANGE_HEADERS = ("case", "metric", "before", "after", "change", "interval", "control")
 
 
@@ -57,9 +53,17 @@ class Report:
     sections: list[Section]
     # Files that were left out and runs that were cut short. These hold text from files.
     gaps: Sequence[str] = ()
+    # A gate's report ends with its answer, and what to do.
+    last_line: str = ""
 
 
-def comparison_report(comparison: Comparison) -> Report:
+def _with_outcome(outcome: Outcome, remarks: list[str], sections: list[Section]) -> Report:
+    remarks = list(filter(None, [outcome.tally, *remarks]))
+    filled = [section for section in sections if section.rows]
+    return Report(outcome.headline, remarks, filled, last_line=outcome.last_line)
+
+
+def comparison_report(comparison: Comparison, outcome: Outcome) -> Report:
     changes, sections = comparison.changes, []
     for sides in comparison.sides:
         own = [change for change in changes if change.device == sides.device]
@@ -74,22 +78,13 @@ def comparison_report(comparison: Comparison) -> Report:
             Section("No worse", sides.device, headers, list(map(_compared_row, quiet)), minor=True),
             Section("Environments", sides.device, ("", "base", "new"), _environment_rows(sides)),
         ]
-    regressions = sum(change.regression for change in changes)
-    counts = Counter(change.verdict for change in changes)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    headline = counted(regressions, "regression") if regressions else "No regression found"
-    return Report(
-        f"{headline} in {counted(len(changes), 'result')}: {tally or 'nothing was measured'}",
-        _comparison_remarks(comparison),
-        [section for section in sections if section.rows],
-    )
+    return _with_outcome(outcome, _comparison_remarks(comparison), sections)
 
 
 def _comparison_remarks(comparison: Comparison) -> list[str]:
     changes, remarks = comparison.changes, []
-    is_a_pair = any(sides.are_a_pair for sides in comparison.sides)
     if any(sides.ran_the_same_code for sides in comparison.sides):
-        remarks.append(_SAME_CODE_IN_A_PAIR if is_a_pair else _SAME_CODE)
+        remarks.append(_SAME_CODE)
     if comparison.paired:
         remarks.append(_ABOUT_PAIRS)
     controlled = [change for change in changes if change.control_percent is not None]
@@ -100,21 +95,11 @@ def _comparison_remarks(comparison: Comparison) -> list[str]:
             "Everything is" if len(slowed) == len(controlled) else f"{len(slowed)} of these are"
         )
         remarks.append(
-            f"{extent} slower, control included, by about {median(slowed):.0f}%. That points to "
-            "the machine or to something that all code shares, and is not counted as a regression."
+            f"{extent} slower, control included, by about {median(slowed):.0f}%. The control "
+            "shares no code with them, so that is put down to the machine."
         )
-    unsure = [change for change in changes if change.verdict == "inconclusive"]
-    if unsure:
-        cure = "give each side a folder of several runs"
-        if is_a_pair:
-            cure = "raise --budget, or use a quieter machine"
-        elif any(c.metric == TIME and c.control in (None, CEILING_PROBE) for c in unsure):
-            cure += ", or raise passes in the suite's settings"
-        remarks.append(
-            "Inconclusive means that the interval allows both no change and one past the "
-            f"threshold. To narrow it, {cure}."
-            + ("" if is_a_pair else " Two commits are best told apart by run --against.")
-        )
+    if any(change.verdict == INCONCLUSIVE for change in changes):
+        remarks.append(_INCONCLUSIVE)
     return remarks
 
 
@@ -138,7 +123,7 @@ def _runs_named(runs: list[Environment]) -> str:
     return first_few([run.run_id for run in reversed(runs)], 1) or "none"
 
 
-def history_report(found: Sequence[History]) -> Report:
+def history_report(found: Sequence[History], outcome: Outcome) -> Report:
     sections = []
     headers = (
         "id",
@@ -153,14 +138,14 @@ def history_report(found: Sequence[History]) -> Report:
     for device, own in grouped(found, lambda h: with_leg(h.device, h.leg)).items():
         points = [(history, point) for history in own for point in history.points]
         points.sort(key=lambda pair: pair[1].first_after.started, reverse=True)
-        new = [_point_row(*pair) for pair in points if pair[1].standing == "new"]
-        past = [_point_row(*pair) for pair in points if pair[1].standing not in ("new", "control")]
+        new = [_point_row(*pair) for pair in points if pair[1].standing in OPEN]
+        past = [_point_row(*pair) for pair in points if pair[1].standing not in (*OPEN, "control")]
         sections += [
-            Section("New regressions", device, headers, new),
+            Section("Open regressions", device, headers, new),
             Section(
-                "Controls that moved, which the ratios do not show",
+                "Times that moved with their controls, which points to the machine",
                 device,
-                ("verdict", "cases", "control", "first run", "commits", "also"),
+                ("verdict", "cases", "change", "first run", "commits", "also"),
                 _control_rows(point for _, point in points if point.standing == "control"),
             ),
             Section("Other changes", device, headers, past, minor=bool(new)),
@@ -172,20 +157,8 @@ def history_report(found: Sequence[History]) -> Report:
             ),
             Section("Imported results", device, ("from",), _origin_rows(own), minor=True),
         ]
-    regressions = sum(point.standing == "new" for history in found for point in history.points)
-    runs = len(
-        {run.run_id for history in found if history.metric == STATUS for run in history.runs}
-    )
-    headline = counted(regressions, "new regression") if regressions else "No new regression"
     controlled = any(point.change.control for history in found for point in history.points)
-    remarks = [_ABOUT_CONTROLS] if controlled else []
-    if regressions:
-        remarks.append("To accept one, run hwbench track again with --acknowledge and its id.")
-    return Report(
-        f"{headline} in {len(found)} series of {counted(runs, 'run')}",
-        remarks,
-        [section for section in sections if section.rows],
-    )
+    return _with_outcome(outcome, [_ABOUT_CONTROLS] if controlled else [], sections)
 
 
 def _origin_rows(found: Sequence[History]) -> list[Sequence[str]]:

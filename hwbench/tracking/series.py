@@ -105,7 +105,8 @@ def gather(runs: Iterable[Run]) -> Gathering:
     # Reading makes millions of small objects and no cycles, and collecting would double its time.
     gc.disable()
     try:
-        for run in runs:
+        # The sides of an experiment with `--against` are no history.
+        for run in (run for run in runs if not run.header.pair):
             try:
                 environment = environment_of(run.header)
             except InputError as error:
@@ -127,7 +128,8 @@ def _add(
     file: int,
 ) -> None:
     disturbed = observed.disturbed
-    for metric, (value, unit, higher, level, controlled, _) in observed.results.items():
+    for metric, result in observed.results.items():
+        value, unit, higher, level, controlled = result[:5]
         control = 0.0
         way: Hashable = None if metric == STATUS else (observed.conditions, unit, higher)
         if controlled:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 from hwbench.errors import InputError
 from hwbench.grouping import grouped
 from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
-from hwbench.tracking.environments import Environment, differences, environment_of
+from hwbench.tracking.environments import Environment, differences, environment_of, require_an_order
 from hwbench.tracking.legs import beside, leg_of, telling_packages, with_leg
 
 
@@ -37,9 +38,18 @@ class Sides:
         return pair is not None and any(run.pair == pair for run in self.base)
 
     @property
-    def have_the_same_packages(self) -> bool:
-        runs = [*self.base, *self.new]
-        return all(run.libraries == runs[0].libraries for run in runs)
+    def are_one_commit(self) -> bool:
+        commits = {run.commit for run in (*self.base, *self.new)}
+        return len(commits) == 1 and all(commit and not commit.dirty for commit in commits)
+
+    @property
+    def have_one_platform(self) -> bool:
+        first, *others = *self.base, *self.new
+        return all(map(first.has_the_platform_of, others))
+
+    @property
+    def unmeasured_edits(self) -> list[str]:
+        return self.new[-1].unmeasured_edits(self.base[-1]) if self.base and self.new else []
 
 
 class Listed(NamedTuple):
@@ -48,22 +58,28 @@ class Listed(NamedTuple):
     device: str
     environment: Environment
     fullness: tuple[int, int]
+    # A hash of each planned case, where no commit says which runs belong together.
+    cases: frozenset[int]
 
 
 def listed(runs: Iterable[Run]) -> dict[str, Listed]:
     """The fullest copy of each."""
-    every = (
-        Listed(run.header.device.device_class, environment_of(run.header), fullness(run))
-        for run in runs
-    )
-    return {run.environment.run_id: run for run in sorted(every, key=lambda run: run.fullness)}
+    every = sorted(map(_listed, runs), key=lambda run: run.fullness)
+    return {run.environment.run_id: run for run in every}
+
+
+def _listed(run: Run) -> Listed:
+    header = run.header
+    cases = [] if header.commit and not header.commit.dirty else header.plan.cases
+    keys = frozenset(hash(case.key) for case in cases)
+    return Listed(header.device.device_class, environment_of(header), fullness(run), keys)
 
 
 def sides_of(
     base: Mapping[str, Listed], new: Mapping[str, Listed], *, every_device: bool
 ) -> list[Sides]:
     older = {run_id: run for run_id, run in base.items() if run_id not in new} or base
-    olds, news = _by_device(older), _by_device(new)
+    olds, news, known = _by_device(older), _by_device(new), {**base, **new}
     if not olds.keys() & news.keys():
         remedy = "Compare runs from like hardware, with the same thread count"
         if any("published_card" in r.environment.facts for r in (*base.values(), *new.values())):
@@ -75,19 +91,24 @@ def sides_of(
     return [
         sides
         for device in (olds | news if every_device else news)
-        for sides in _on_device(device, olds.get(device, []), news.get(device, []))
+        for sides in _on_device(device, olds.get(device, []), news.get(device, []), known)
     ]
 
 
 def _by_device(runs: Mapping[str, Listed]) -> dict[str, list[Environment]]:
-    ordered = sorted(runs.values(), key=lambda r: (r.environment.started, r.environment.run_id))
-    by_device = grouped(ordered, lambda run: run.device)
+    def place(run: Listed) -> tuple[datetime, int, str]:
+        own = run.environment
+        return own.started, (own.commit and own.commit.depth) or 0, own.run_id
+
+    by_device = grouped(sorted(runs.values(), key=place), lambda run: run.device)
     return {device: [run.environment for run in own] for device, own in by_device.items()}
 
 
-def _on_device(device: str, olds: list[Environment], news: list[Environment]) -> list[Sides]:
+def _on_device(
+    device: str, olds: list[Environment], news: list[Environment], known: Mapping[str, Listed]
+) -> list[Sides]:
     if not (olds and news):
-        return [Sides(device, _of_the_newest_code(olds), _of_the_newest_code(news))]
+        return [Sides(device, _of_the_newest_code(olds, known), _of_the_newest_code(news, known))]
     latest = beside(news[-1], news)
     packages = telling_packages(latest) or telling_packages(beside(olds[-1], olds))
     legs = grouped(latest, lambda run: leg_of(run, packages))
@@ -98,18 +119,30 @@ def _on_device(device: str, olds: list[Environment], news: list[Environment]) ->
         # A library that the base never had is an upgrade. Another Python beside the others is not.
         if not like and (len(legs) == 1 or "python" not in packages):
             like = olds
-        found.append(_chosen(with_leg(device, leg), like, own))
+        name, newest = with_leg(device, leg), own[-1]
+        # No pool of other runs tells as much as the one that was sampled in turn with the newest.
+        if partner := [r for r in like if newest.pair and r.pair == newest.pair and r != newest]:
+            found.append(Sides(name, partner[:1], [newest]))
+        else:
+            found.append(Sides(name, *(_of_the_newest_code(runs, known) for runs in (like, own))))
     return found
 
 
-def _chosen(name: str, olds: list[Environment], news: list[Environment]) -> Sides:
-    """No pool of other runs tells as much as the one that was sampled in turn with the newest."""
-    newest = news[-1]
-    for run in olds if newest.pair else []:
-        if run.pair == newest.pair and run.run_id != newest.run_id:
-            return Sides(name, [run], [newest])
-    return Sides(name, _of_the_newest_code(olds), _of_the_newest_code(news))
+def _of_the_newest_code(runs: list[Environment], known: Mapping[str, Listed]) -> list[Environment]:
+    """Its repeats; and where no commit tells, the newest run of each other program or suite."""
+    chosen: list[Environment] = []
 
+    def overlaps(run: Environment, other: Environment) -> bool:
+        programs = {own.facts.get("program") for own in (run, other)} - {None}
+        return len(programs) < 2 and bool(known[run.run_id].cases & known[other.run_id].cases)
 
-def _of_the_newest_code(runs: list[Environment]) -> list[Environment]:
-    return [run for run in runs if run.has_the_code_of(runs[-1])]
+    for run in reversed(runs):
+        if run.has_the_code_of(runs[-1]):
+            chosen.append(run)
+        elif not run.may_have_the_code_of(runs[-1]):
+            require_an_order([run, runs[-1]])
+        elif newer := next((other for other in chosen if overlaps(run, other)), None):
+            require_an_order([run, newer])
+        else:
+            chosen.append(run)
+    return chosen[::-1]

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from hwbench.errors import InputError
 from hwbench.tracking import gate
 from hwbench.tracking.gate import Shift, Variance
+from hwbench.tracking.observations import is_rounding
 from hwbench.tracking.series import Floats
 
 # The search is quadratic in a quiet stretch, so a long series is searched in windows.
@@ -43,6 +45,12 @@ class Step:
     levels: tuple[float, float]
 
 
+class Found(NamedTuple):
+    steps: list[Step]
+    # The newest run alone, against the level in force, in a series with noise.
+    newest: Step | None = None
+
+
 @dataclass(frozen=True)
 class StepFinder:
     # The deviation between runs that is assumed until the series shows its own.
@@ -53,10 +61,14 @@ class StepFinder:
     discrete: bool = False
     # As a training loss does, which says nothing of how far a harmless change moves it.
     repeats_exactly: bool = False
+    # For an error, one unit in the result's last place.
+    ulp: float = 0.0
+    # The share of the control's change that counts as a deviation.
+    mismatch: float = gate.CONTROL_MISMATCH
 
-    def find(self, levels: Floats, variances: Floats, controls: Floats) -> list[Step]:
+    def find(self, levels: Floats, variances: Floats, controls: Floats) -> Found:
         if len(levels) < 2 or levels.min() == levels.max():
-            return []
+            return Found([])
         assumed = self.drift**2 + float(np.median(variances))
         exact = self.discrete or not _noise(np.diff(levels), assumed).value
         smooth = levels if exact else _without_spikes(levels)
@@ -72,7 +84,7 @@ class StepFinder:
                 return Shift(size, size, size), 0.0
             near = levels[before][-_NEIGHBOURS:], levels[after][:_NEIGHBOURS]
             moved = float(np.median(controls[after]) - np.median(controls[before]))
-            mismatch = Variance((gate.CONTROL_MISMATCH * moved) ** 2)
+            mismatch = Variance((self.mismatch * moved) ** 2)
             shifts, noises = [], list(_estimates_of_noise(near, assumed))
             if self.repeats_exactly and all(part.min() == part.max() for part in near):
                 noises = [gate.moderated(assumed, 0.0, 0)]
@@ -82,6 +94,10 @@ class StepFinder:
                 shifts.append(gate.shift_with_interval(size, parts, self.tests))
             return min(shifts, key=lambda shift: shift.high), moved
 
+        def is_noise(*parts: slice) -> bool:
+            before, after = (math.exp(min(level(part), 0)) for part in parts)
+            return is_rounding(before, after, self.ulp)
+
         steps = []
         first, *others = (slice(*ends) for ends in pairwise(edges))
         # The level after the last step that was reported, and the one in force.
@@ -90,7 +106,7 @@ class StepFinder:
             for before in (current, anchor)[: 1 + (anchor != current)]:
                 shift, moved = shift_between(before, part)
                 direction = shift.direction(self.threshold_pct)
-                if direction in ("worse", "better"):
+                if direction in ("worse", "better") and not is_noise(before, part):
                     left = level(others[-1]) - level(before)
                     is_back = left <= math.log1p(self.threshold_pct / 100)
                     undone = is_back and shift_between(part, others[-1])[0].high < 0
@@ -106,7 +122,13 @@ class StepFinder:
                     anchor, current = joined if anchor == current else anchor, joined
                 else:
                     current = part
-        return steps
+        last = slice(len(levels) - 1, len(levels))
+        if exact or anchor == last:
+            return Found(steps)
+        before = slice(anchor.start, min(anchor.stop, last.start))
+        shift, moved = shift_between(before, last)
+        both = level(before), level(last)
+        return Found(steps, Step(before, last, shift, True, False, moved, False, both))
 
 
 def _without_spikes(levels: Floats) -> Floats:

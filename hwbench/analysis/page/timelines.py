@@ -9,8 +9,9 @@ from hwbench.results.result import DeviceResults
 from hwbench.store.codec import spell_float
 from hwbench.tracking.history import ChangePoint, History
 from hwbench.tracking.legs import with_leg
-from hwbench.tracking.observations import CEILING_PROBE, RANKS, observe
+from hwbench.tracking.observations import RANKS, observe
 from hwbench.tracking.reports import change_cells, sides_of
+from hwbench.tracking.samples import CEILING_PROBE
 from hwbench.tracking.series import Floats
 
 # The series that vary share the page's points, within these limits for one of them.

@@ -6,28 +6,32 @@ just as often, so that with equal code neither has an edge.
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from hwbench.device_kinds import kind_of
 from hwbench.planning.cases import group_cases
 from hwbench.planning.protocol import REGISTRY
-from hwbench.running.pairing.rounds import Sample, Sampler, rounds_of
+from hwbench.running.pairing import reuse
+from hwbench.running.pairing.rounds import Sampler, Taken, rounds_of
 from hwbench.running.pairing.side import Loading, Side
 from hwbench.running.passes import passes_in
 from hwbench.running.tasks import Failure, GroupTask, bare_record, built_on
 from hwbench.running.worker import WorkerError
-from hwbench.store.schema import OUT_OF_BUDGET, CaseKey, PlannedCase, Record, Run
-from hwbench.tracking.observations import TIME
+from hwbench.store.schema import NOT_THERE, OUT_OF_BUDGET, CaseKey, PlannedCase, Record, Run
+from hwbench.timing.sampling import Reading
 from hwbench.tracking.paired import LOOKS
+from hwbench.tracking.samples import TIME
 
-_NOT_THERE = "this version has no such case"
+# Suspects go first once the budget would not last for this many looks at every open case.
+_LOOKS_IN_HAND = 2
 
-_Readings = dict[CaseKey, list[Sample]]
-# From the runs so far, base first, the cases that need more passes.
-Unsettled = Callable[[Run, Run], Collection[CaseKey]]
+_Readings = dict[CaseKey, Taken]
+# From the runs so far, base first: the cases that need more passes, and whether each is a suspect.
+Unsettled = Callable[[Run, Run], Mapping[CaseKey, bool]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Budget:
 @dataclass(eq=False)
 class Contender:
     side: Side
+    loading: Loading
     run: Run
     # By their keys in the plan, the cases that this version has.
     cases: dict[CaseKey, PlannedCase]
@@ -68,12 +73,11 @@ class Alternation:
         self,
         base: Contender,
         new: Contender,
-        loading: Loading,
         budget: Budget,
         report: Callable[[int, Sequence[PlannedCase]], None],
     ) -> None:
         """Both sides have loaded. `report` hears of each pass's number and group as it begins."""
-        self._base, self._new, self._loading = base, new, loading
+        self._base, self._new = base, new
         self._budget, self._report = budget, report
         self._plan = new.run.header.plan
         # The cases that one side cannot set up again, though nothing is wrong with them.
@@ -84,37 +88,59 @@ class Alternation:
         for own in contenders:
             for case in self._plan.cases:
                 if case.key not in own.cases:
-                    own.run.add(bare_record(case, "skipped", _NOT_THERE))
+                    own.run.add(bare_record(case, "skipped", NOT_THERE))
         with suppress(_OutOfTimeError):
-            self._go_through_passes(unsettled)
+            self._go_through_passes(self._plan.cases, 1, unsettled)
         for own in contenders:
             for case in own.run.pending:
                 own.run.add(bare_record(case, "skipped", OUT_OF_BUDGET))
 
-    def _go_through_passes(self, unsettled: Unsettled) -> None:
-        cases = self._plan.cases
-        for number in range(1, LOOKS[-1] + 1):
-            # If memory only holds one side, the base is the one to be skipped.
-            order = (self._new, self._base) if number % 2 else (self._base, self._new)
-            if number > 1:
-                self._restart(order)
-            for group in group_cases(cases):
-                if number > LOOKS[0] and time.monotonic() >= self._budget.soft:
-                    return
-                self._report(number, group)
-                self._pass_over(group, order, number)
-            cases = [
-                case for case in cases if self._is_paired(case, number) and self._is_judged(case)
-            ]
+    def _go_through_passes(
+        self, cases: list[PlannedCase], first: int, unsettled: Unsettled
+    ) -> None:
+        for number in range(first, LOOKS[-1] + 1):
+            began = time.monotonic()
+            self._pass_over_all(cases, number)
+            cases = [c for c in cases if self._is_paired(c, number) and self._is_judged(c)]
             if number in LOOKS:
                 wanted = unsettled(self._base.run, self._new.run)
+                share = len(wanted) / max(1, len(cases))
                 cases = [case for case in cases if case.key in wanted]
+                suspects = [case for case in cases if wanted[case.key]]
+                # The next look comes after up to half as many passes again.
+                look_s = (time.monotonic() - began) * share * number / 2
+                left_s = min(self._budget.soft, self._budget.hard) - time.monotonic()
+                if 0 < len(suspects) < len(cases) and left_s < _LOOKS_IN_HAND * look_s:
+                    self._go_through_passes(suspects, number + 1, unsettled)
+                    cases = [case for case in cases if case not in suspects]
             if not cases:
                 return
 
+    def _pass_over_all(self, cases: list[PlannedCase], number: int) -> None:
+        # If memory only holds one side, the base is the one to be skipped.
+        order = (self._new, self._base) if number % 2 else (self._base, self._new)
+        if number > 1:
+            self._restart(order)
+        for group in group_cases(cases):
+            if number > LOOKS[0] and time.monotonic() >= self._budget.soft:
+                raise _OutOfTimeError
+            self._report(number, group)
+            if number == 1 and self._trains_alike(group):
+                self._pass_over(group, [self._new], number)
+                for case in group:
+                    self._base.run.add(reuse.recalled(self._new.run.records[case.key]))
+            else:
+                self._pass_over(group, order, number)
+
+    def _trains_alike(self, group: Sequence[PlannedCase]) -> bool:
+        """Whether it is a training run whose time is not judged, and whose code is the same."""
+        is_training = REGISTRY[group[0].benchmark].built_in == "convergence"
+        trees, packages = (self._base.side.tree, self._new.side.tree), self._new.run.header.code
+        return is_training and not self._is_judged(group[0]) and reuse.are_alike(*trees, packages)
+
     def _restart(self, contenders: Sequence[Contender]) -> None:
         for own in contenders:
-            own.side.start_loading(self._loading)
+            own.side.start_loading(own.loading)
         for own in contenders:
             own.side.finish_loading()
 
@@ -131,7 +157,11 @@ class Alternation:
     ) -> None:
         while True:
             try:
-                held = {own: self._hold(own, self._due(own, group, number)) for own in order}
+                held = {}
+                for own in order:
+                    if number == 1 and own is self._base:
+                        reuse.pass_on_kernels(self._new.side.tree, own.side.tree)
+                    held[own] = self._hold(own, self._due(own, group, number))
                 readings = self._sample(held)
                 found = {own: self._records_of(own, held[own], readings[own]) for own in order}
             except _CaseFailedError:
@@ -177,21 +207,20 @@ class Alternation:
         return _Held(cases, [case for case in cases if own.cases[case.key].key not in keys])
 
     def _sample(self, held: dict[Contender, _Held]) -> dict[Contender, _Readings]:
-        def take(own: Contender, case: PlannedCase, calls: int) -> Sample:
-            sample: Sample = self._order(
-                own, held[own].cases, "sample", own.cases[case.key].key, calls
-            )
-            return sample
+        def take(own: Contender, case: PlannedCase, calls: int, on_half: bool) -> Reading:
+            key = own.cases[case.key].key
+            reading: Reading = self._order(own, held[own].cases, "sample", key, calls, on_half)
+            return reading
 
         samplers: dict[CaseKey, dict[Contender, Sampler]] = {}
         for own in held:
             for case in held[own].timed:
                 samplers.setdefault(case.key, {})[own] = partial(take, own, case)
-        readings: dict[Contender, _Readings] = {own: {} for own in held}
-        for one_round in rounds_of(samplers, self._plan.settings):
-            for (key, own), sample in one_round.items():
-                readings[own].setdefault(key, []).append(sample)
-        return readings
+        settings, can_halve = self._plan.settings, kind_of(self._new.run.header.device).is_host
+        if not any(self._is_judged(case) for own in held.values() for case in own.timed):
+            settings, can_halve = replace(settings, sample_s=0), False
+        taken = rounds_of(samplers, settings, can_halve=can_halve)
+        return {own: {key: taken[key, own] for key, side in taken if side is own} for own in held}
 
     def _records_of(self, own: Contender, held: _Held, readings: _Readings) -> list[Record]:
         spelt = {own.cases[key].key: series for key, series in readings.items()}

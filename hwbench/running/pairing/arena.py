@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
@@ -18,13 +18,15 @@ from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.side import Loading, Side
 from hwbench.running.pairing.space import is_full, no_room_in
 from hwbench.running.pairing.workshop import Version
+from hwbench.running.tasks import bare_record
 from hwbench.running.worker import Worker
 from hwbench.store.files import tells_of_a_full_disk
-from hwbench.store.schema import Device, Plan, PlannedCase, Run
+from hwbench.store.schema import NOT_THERE, Device, Plan, PlannedCase, Run
 from hwbench.tracking.paired import LOOKS
 from hwbench.wording import listed
 
 _BETWEEN_PROGRESS_LINES_S = 10
+_LACKING = ("ModuleNotFoundError", "ImportError", "AttributeError: module")
 
 
 class Arena:
@@ -62,23 +64,33 @@ class Arena:
         budget: Budget,
         unsettled: Unsettled,
         begun: Callable[[Run, Run], None] = lambda base, new: None,
+        *,
+        first: Collection[str] = (),
     ) -> tuple[Run, Run]:
-        """The base's run and the new one. `begun` gets them while they are still empty."""
+        """The base's run and the new one. `begun` gets them while they are still empty.
+
+        `first` are modules of benchmarks that came with their code, which the base may lack.
+        """
         plan, pair = launch.plan, secrets.token_hex(6)
         listed_values = {case.benchmark: REGISTRY[case.benchmark].axes for case in plan.cases}
         older, newer = (Side(own.tree, self.device, forks=self._forks) for own in versions)
         # The base counts as the earlier run, so that a folder's newest results are the new ones.
         earlier = replace(launch, started=launch.started - timedelta(milliseconds=1))
 
+        needed = [module for module in self._loading.named if module not in first]
+        lenient = replace(self._loading, named=needed, announced=[*self._loading.announced, *first])
+        loadings = {newer: self._loading, older: lenient}
+
         def contender(side: Side, version: Version, own: Launch, role: str) -> Contender:
             header = new_header(replace(own, commit=version.commit), self.device, self._packages)
             code = side.ask("sources", plan, list(self._packages))
             header = replace(header, run_id=f"{header.run_id}-{role}", code=code, pair=pair)
-            return Contender(side, Run(header), side.ask("own_cases", plan, listed_values))
+            cases = side.ask("own_cases", plan, listed_values)
+            return Contender(side, loadings[side], Run(header), cases)
 
         with older, newer:
             for side in (newer, older):
-                side.start_loading(self._loading)
+                side.start_loading(loadings[side])
             for side in (newer, older):
                 side.finish_loading()
             base = contender(older, versions[0], earlier, "base")
@@ -91,12 +103,13 @@ class Arena:
                     self._require_own_modules(new)
                 self._progress(plan, number, group)
 
-            Alternation(base, new, self._loading, budget, report).measure(unsettled)
+            Alternation(base, new, budget, report).measure(unsettled)
             if any(record.status == "ok" for record in new.run.records.values()):
                 self._require_own_modules(new)
         reasons = (str(r.reason) for own in (base, new) for r in own.run.records.values())
         if any(map(tells_of_a_full_disk, reasons)) and is_full(scratch := newer.tree.copy.parent):
             raise no_room_in(scratch)
+        _forget_what_has_no_base(base, first)
         _require_more_than_was_lent(base, versions[0].lent)
         self.own_modules = {name.partition(".")[0] for name in new.imported}
         return base.run, new.run
@@ -104,7 +117,7 @@ class Arena:
     def _require_own_modules(self, new: Contender) -> None:
         if not new.imported:
             raise InputError(
-                f"these cases import nothing from {new.side.tree.original}, so both sides would be "
+                f"these cases use nothing from {new.side.tree.original}, so both sides would be "
                 "the same code. Run this in the repository that they measure, or name your own "
                 "benchmarks with --benchmark MODULE"
             )
@@ -130,12 +143,25 @@ def _require_room_for_two(worker: Worker, device: Device) -> None:
             )
 
 
-def _require_more_than_was_lent(base: Contender, lent: frozenset[str]) -> None:
-    def is_lent(name: str) -> bool:
-        return any(f"{name}.".startswith(f"{module}.") for module in lent)
+def _is_within(name: str, modules: Collection[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
+
+def _forget_what_has_no_base(base: Contender, first: Collection[str]) -> None:
+    """A first benchmark's cases are new where the base has none of the code that they time."""
+    holds_none = all(_is_within(name, first) for name in base.imported)
+    for case in base.run.header.plan.cases:
+        record = base.run.records[case.key]
+        lacks_it = str(record.reason).startswith(_LACKING)
+        if _is_within(REGISTRY[case.benchmark].set_up.__module__, first) and (
+            holds_none if record.status == "ok" else lacks_it
+        ):
+            base.run.add(bare_record(case, "skipped", NOT_THERE))
+
+
+def _require_more_than_was_lent(base: Contender, lent: frozenset[str]) -> None:
     has_run = any(record.status == "ok" for record in base.run.records.values())
-    if has_run and lent and all(map(is_lent, base.imported)):
+    if has_run and lent and all(_is_within(name, lent) for name in base.imported):
         raise BuildError(
             base.side.tree.name,
             f"{listed(sorted(lent))} is missing, and the cases import nothing else from it",

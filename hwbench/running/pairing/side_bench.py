@@ -3,19 +3,21 @@
 import gc
 import statistics
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from hwbench.planning.protocol import REGISTRY, STORED, USER_MODELS, USER_WORKLOADS, Timed
 from hwbench.running import metrics, passes, records
 from hwbench.running.checking import Checked, set_up_again
 from hwbench.running.measuring import Bench
-from hwbench.running.pairing.rounds import WAKING_S, Sample
+from hwbench.running.pairing.rounds import WAKING_S, Taken
 from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask
-from hwbench.store.schema import CaseKey, Device, Metric, Record
-from hwbench.timing.contention import CpuWait
+from hwbench.store.schema import CaseKey, Device, Metric, Record, Settings
+from hwbench.timing.sampling import Reading
 from hwbench.tracking.units import depends_on_a_clock
 
 
@@ -51,24 +53,21 @@ class SideBench(Bench):
         self._held = {own.case.key: own for own in passed if isinstance(own.work, Timed)}
         return done + [records.checked_record(c) for c in passed if c.case.key not in self._held]
 
-    def sample(self, key: CaseKey, calls: int) -> Sample | Failure:
+    def sample(self, key: CaseKey, calls: int, on_half: bool) -> Reading | Failure:
         """The middle one of so many readings."""
+        self._use(self._half if on_half else self._device.threads)
+        read = self._read_on_half if on_half else partial(self._read, counts_waits=True)
 
-        def one() -> Sample:
-            waits: list[CpuWait] = []
-            reading = self._read(self._held[key], lambda: waits.append(CpuWait()))
-            return Sample(reading, waits[-1].percent_of(self._device.threads))
-
-        def middle() -> Sample:
+        def middle() -> Reading:
             awake_at = time.monotonic() + WAKING_S
             while calls > 1 and time.monotonic() < awake_at:
-                self._read(self._held[key])
-            taken = [one() for _ in range(calls)]
-            return sorted(taken, key=lambda sample: sample.reading.seconds)[calls // 2]
+                read(self._held[key])
+            taken = [read(self._held[key]) for _ in range(calls)]
+            return sorted(taken, key=lambda reading: reading.seconds)[calls // 2]
 
         return self._blaming(middle)
 
-    def records_of(self, taken: Mapping[CaseKey, Sequence[Sample]]) -> list[Record] | Failure:
+    def records_of(self, taken: Mapping[CaseKey, Taken]) -> list[Record] | Failure:
         """Each with this pass's samples after those of the earlier ones."""
 
         def pooled() -> list[Record]:
@@ -81,11 +80,20 @@ class SideBench(Bench):
     def release(self) -> None:
         """The other side may need the memory."""
         self._held = {}
+        self._use(self._device.threads)
         gc.collect()
         self._accelerator.free_memory()
 
-    def _pooled(self, checked: Checked, taken: Sequence[Sample]) -> Record:
-        readings = [sample.reading for sample in taken]
+    def _use(self, threads: int) -> None:
+        """Setting the number again would empty oneDNN's cache of kernels."""
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+    def _training_threads(self, settings: Settings) -> int:
+        return self._half
+
+    def _pooled(self, checked: Checked, taken: Taken) -> Record:
+        readings = taken.readings
         earlier = self._task.earlier.get(checked.case.key)
         specs = REGISTRY[checked.case.benchmark].specs
         # A time that the check takes itself varies like any other, so each pass's value is kept.
@@ -94,9 +102,10 @@ class SideBench(Bench):
             for name, metric in checked.metrics.items()
             if name in specs and depends_on_a_clock(metric.unit) and metric.value is not None
         }
-        samples = passes.pooled_samples(clocked | metrics.samples_of(readings), earlier)
+        on_half = metrics.samples_of(taken.on_half) if taken.on_half else None
+        samples = passes.pooled_samples(clocked | metrics.samples_of(readings), earlier, on_half)
         waited: dict[str, Metric] = {}
-        if waits := [own.cpu_wait_pct for own in taken if own.cpu_wait_pct is not None]:
+        if waits := [own.cpu_wait_pct for own in readings if own.cpu_wait_pct is not None]:
             waited["cpu_wait_pct"] = passes.pooled_wait(statistics.mean(waits), earlier)
         if earlier is None:
             checked.metrics.update(waited)

@@ -12,7 +12,8 @@ import { columnHint, table } from "hwdash/table.js";
 
 const STANDINGS = {
   new: ["new regression", "bad"],
-  old: ["old regression", "warn"],
+  unsettled: ["unsettled", "warn"],
+  old: ["its series ended", "warn"],
   acknowledged: ["acknowledged", ""],
   recovered: ["recovered", ""],
   improved: ["improved", "good"],
@@ -143,7 +144,7 @@ function changeDate(change) {
 
 function changeInWords(change) {
   const text = `${changeDate(change)}, ${change.commits}: from ${change.before} to ${change.after}.`;
-  const whose = change.standing === "control" ? " The control:" : "";
+  const whose = change.standing === "control" ? " With its control:" : "";
   const size =
     change.change && `${whose} ${change.change}${change.interval && ` (${change.interval})`}.`;
   return [standingBadge(change.standing), " ", text, size, change.note && ` ${change.note}`];

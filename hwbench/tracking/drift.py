@@ -1,0 +1,172 @@
+"""Give each difference between two sides its interval, from the drift that all of them show.
+
+Most results of a comparison are unchanged, so their scatter is the noise between the runs. What
+they have in common may be the machine, or code that they share: only a control can tell.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from statistics import fmean, median
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hwbench.tracking import gate
+from hwbench.tracking.gate import Shift, Variance
+from hwbench.tracking.samples import Controlled, Level, Timing
+
+# A quarter of the distances between normal values are below this many deviations, and half.
+_QUARTILE_OF_DISTANCES, _MEDIAN_OF_DISTANCES = 0.4506, 0.9539
+_RECENT_RUNS = 10
+# The distances between more values would take long, and add nothing.
+_MOST_VALUES = 200
+# Real drift has long tails, so its estimate is trusted like that from this many normal values.
+_MOST_FREEDOM = 15
+# Made-up or rounded results can agree exactly.
+_LEAST_DEVIATION = 1e-3
+# From this many degrees of freedom, a result's repeats show what the machine does to all results.
+_ENOUGH_REPEATS = 3
+# Before its passes are seen, a kernel is taken to follow its control, give or take this much.
+_DOUBT_OF_A_SLOPE = 0.5
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of one result's mean levels, with what its own runs say of its noise."""
+
+    size: float
+    # What the samples and the control leave open.
+    open: Sequence[Variance]
+    # The deviation between runs that is assumed.
+    assumed: float
+    # The difference's variance over that of one run.
+    share: float
+    # Of the runs about their side's mean.
+    squares: float
+    freedom: int
+
+
+def between(base: Sequence[Level], new: Sequence[Level]) -> Difference:
+    sides = base, new
+    means = [fmean(level.log for level in side) for side in sides]
+    pairs = zip(sides, means, strict=True)
+    return Difference(
+        size=means[1] - means[0],
+        open=[
+            Variance(level.variance.value / len(side) ** 2, level.variance.freedom)
+            for side in sides
+            for level in side
+        ],
+        assumed=max(level.drift for side in sides for level in side),
+        share=1 / len(base) + 1 / len(new),
+        squares=sum((level.log - mean) ** 2 for side, mean in pairs for level in side),
+        freedom=len(base) + len(new) - 2,
+    )
+
+
+def like_controls(
+    base: Sequence[Timing], new: Sequence[Timing]
+) -> tuple[list[Controlled], list[Controlled]] | None:
+    """Each side's ratios to the newest run's control, if both have any."""
+    name = new[-1].controlled and new[-1].controlled.name
+    olds, news = (
+        [own.controlled for own in side if own.controlled and own.controlled.name == name]
+        for side in (base, new)
+    )
+    return (olds, news) if olds and news else None
+
+
+def between_ratios(base: Sequence[Controlled], new: Sequence[Controlled]) -> Difference:
+    """Take out as much of the control's change as the kernel followed it from pass to pass."""
+    found = between([own.ratio for own in base], [own.ratio for own in new])
+    moved, (lag, mismatch) = control_shift(base, new), lag_behind([*base, *new])
+    doubt = Variance((mismatch * moved) ** 2)
+    return replace(found, size=found.size + lag * moved, open=[*found.open, doubt])
+
+
+def control_shift(base: Sequence[Controlled], new: Sequence[Controlled]) -> float:
+    return fmean(own.control for own in new) - fmean(own.control for own in base)
+
+
+def lag_behind(runs: Sequence[Controlled]) -> tuple[float, float]:
+    """The share of a control's change that the kernel does not follow, and its deviation.
+
+    It is 0 for a kernel that is bound by the same thing, and 1 for one that is not at all.
+    """
+    xx = xy = yy = freedom = 0.0
+    for passes in (own.passes for own in runs if own.passes):
+        controls, ratios = map(fmean, zip(*passes, strict=True))
+        for control, ratio in passes:
+            x, y = control - controls, ratio - ratios
+            xx, xy, yy = xx + x * x, xy + x * y, yy + y * y
+        freedom += len(passes) - 1
+    if not (xx and yy and freedom > 1):
+        return 0.0, gate.CONTROL_MISMATCH
+    residual = max(0.0, yy - xy * xy / xx) / (freedom - 1)
+    weight = xx + residual / _DOUBT_OF_A_SLOPE**2
+    return min(max(-xy / weight, 0.0), 1.0), max(
+        math.sqrt(residual / weight), gate.CONTROL_MISMATCH
+    )
+
+
+def scatter_of(values: Sequence[float], assumed: float) -> Variance:
+    """The variance of results about what they have in common, though up to half have changed.
+
+    It comes from the first quartile of their distances, like Rousseeuw and Croux's Qn.
+    """
+    ordered = sorted(values)[:: 1 + len(values) // _MOST_VALUES]
+    distances = sorted(high - low for low, high in combinations(ordered, 2))
+    if (seen := len(values) - 2) < 1:
+        return Variance(assumed**2)
+    quartile = distances[math.ceil(len(distances) / 4) - 1] / _QUARTILE_OF_DISTANCES
+    freedom = min(seen + _ENOUGH_REPEATS, _MOST_FREEDOM)
+    return Variance(_with_assumed(quartile, seen, assumed) ** 2, freedom)
+
+
+def of_histories(levels: Sequence[NDArray[np.float64]], assumed: float) -> float:
+    """The deviation between runs that many series show, for one that is too short to show its own.
+
+    It includes what they have in common. If most have stepped, it is no more than a bare time's.
+    """
+    steps = [np.abs(np.diff(own[-_RECENT_RUNS:])) for own in levels if len(own) > 1]
+    if (seen := len(steps) - 2) < 1:
+        return assumed
+    typical = float(np.median(np.concatenate(steps))) / _MEDIAN_OF_DISTANCES
+    return min(_with_assumed(typical, seen, assumed), gate.BARE_DRIFT)
+
+
+def _with_assumed(deviation: float, observations: int, assumed: float) -> float:
+    """The assumed deviation counts as one more observation of the logarithm."""
+    log = observations * math.log(max(deviation, _LEAST_DEVIATION)) + math.log(assumed)
+    return math.exp(log / (observations + 1))
+
+
+def shifts_of(family: Sequence[Difference], tests: int, *, bare: bool) -> list[Shift]:
+    """For results that are measured alike. Nothing has taken the machine out of `bare` ones."""
+    sizes = sorted(own.size for own in family)
+    assumed = max(own.assumed * math.sqrt(own.share) for own in family)
+    scatter = scatter_of(sizes, assumed)
+    # Where a quarter of the results are as they were, the machine did not slow the rest.
+    common = min(median(sizes), sizes[len(sizes) // 4] + math.sqrt(scatter.value))
+    if not bare or len(family) == 1:
+        common = 0.0
+    return [shift_of(own, scatter, common, tests) for own in family]
+
+
+def shift_of(own: Difference, scatter: Variance, common: float, tests: int) -> Shift:
+    """`common` is the change of all results, of which the machine may have made any part."""
+    if own.freedom:
+        per_run = gate.moderated(scatter.value / own.share, own.squares, own.freedom)
+        scatter = Variance(per_run.value * own.share, per_run.freedom)
+    if own.freedom >= _ENOUGH_REPEATS:
+        common = 0.0
+    size, low, high = gate.shift_with_interval(own.size, [scatter, *own.open], tests)
+    low -= min(max(common, 0.0), gate.MOST_DRIFT)
+    high += min(max(-common, 0.0), gate.MOST_DRIFT)
+    # Other results may be far apart because they all changed. Past a point only its own runs count.
+    repeats = Variance(own.squares / max(own.freedom, 1) * own.share)
+    itself = gate.shift_with_interval(size, [repeats, *own.open], tests)
+    most = 2 * gate.MOST_DRIFT
+    return Shift(size, max(low, itself.low - most), min(high, itself.high + most))

@@ -1,0 +1,187 @@
+"""The gate's answer: a pass, a regression, or that it could not judge; and what to do next."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from hwbench.errors import BAD_INPUT, FAILED
+from hwbench.tracking import changes as verdicts
+from hwbench.tracking.changes import Change, slowdown_pct
+from hwbench.tracking.comparison import Comparison
+from hwbench.tracking.history import History
+from hwbench.tracking.observations import STATUS
+from hwbench.tracking.units import depends_on_a_clock
+from hwbench.wording import counted, listed
+
+Kind = Literal["pass", "regression", "could not judge"]
+
+_STATUSES: dict[Kind, int] = {"pass": 0, "regression": FAILED, "could not judge": BAD_INPUT}
+# In the order in which they are counted, with the verdicts that each stands for.
+_TALLIES = {
+    "worse": (),
+    "better": ("faster", "better", "fixed"),
+    "within the threshold": ("no slower", "no worse"),
+    "slower with the machine": (verdicts.CONTROL_SLOWER,),
+    "inconclusive": (verdicts.INCONCLUSIVE,),
+    "new": ("new",),
+    "worse in a peer": ("slower", "worse", "fails", "missing"),
+    "not compared": (),
+}
+_INSTALL_THE_TREE = (
+    "both runs timed an installed copy, and not the edits in the working tree",
+    "Run `pip install -e .`, and measure again",
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Its sentences hold no text from a file."""
+
+    kind: Kind
+    finding: str
+    advice: str = ""
+    tally: str = ""
+    # Of a pass: the largest slowdown that the intervals allow, in percent.
+    may_have_missed: float | None = None
+    # `--fail-inconclusive` makes a failure of whatever is not a sure pass.
+    is_refused: bool = False
+
+    @property
+    def status(self) -> int:
+        return FAILED if self.is_refused else _STATUSES[self.kind]
+
+    @property
+    def headline(self) -> str:
+        return f"{'Not a sure pass' if self.is_refused else self.kind.capitalize()}: {self.finding}"
+
+    @property
+    def last_line(self) -> str:
+        return f"{self.headline}. {self.advice}." if self.advice else f"{self.headline}."
+
+
+def outcome_of(comparison: Comparison, *, strict: bool = False, has_gaps: bool = False) -> Outcome:
+    """`strict` is `--fail-inconclusive`."""
+    found = replace(_of_a_comparison(comparison), tally=_tally(comparison.changes))
+    if not strict or found.kind == "regression":
+        return found
+    if found.kind == "pass":
+        unsure = sum(change.verdict == verdicts.INCONCLUSIVE for change in comparison.own)
+        if not (unsure or has_gaps):
+            return found
+        finding = f"{_results(unsure, 'is')} inconclusive" if unsure else "a run is incomplete"
+        found = replace(found, finding=finding, advice=_how_to_settle(comparison))
+    return replace(
+        found, finding=f"{found.finding}, which fails --fail-inconclusive", is_refused=True
+    )
+
+
+def _of_a_comparison(comparison: Comparison) -> Outcome:
+    own, sides = comparison.own, comparison.sides
+    if worse := [change for change in own if change.regression]:
+        return Outcome("regression", _how_bad(worse), "Fix what the table marks in capitals")
+    if comparison.is_of_one_folder:
+        advice = "Give the file of the run before the change, and that of the run after it"
+        return Outcome("could not judge", "BASE and NEW are the same runs", advice)
+    if any(each.unmeasured_edits for each in sides):
+        return Outcome("could not judge", *_INSTALL_THE_TREE)
+    if comparison.suspects:
+        return _unsettled(comparison.suspects, _how_to_settle(comparison))
+    if left_out := sum(change.verdict == verdicts.NOT_MEASURED for change in own):
+        finding = f"the base had no time or no memory for {counted(left_out, 'case')}"
+        return Outcome("could not judge", finding, "Raise --budget, or --select less")
+    if {change.verdict for change in own} - {verdicts.NOT_JUDGED} == {"new"}:
+        return Outcome("pass", "every case is new, so there is no base to compare with")
+    if not comparison.judged:
+        advice = "The table says why. Choose a base that runs the same cases in the same way"
+        return Outcome("could not judge", "no result of your own could be compared", advice)
+    if all(each.base == each.new for each in sides):
+        return Outcome("pass", "BASE has no other run, so there is nothing to compare with")
+    same = all(each.are_a_pair and each.are_one_commit for each in sides)
+    finding = "the working tree is that very commit" if same else "no regression"
+    timed = [change for change in comparison.judged if depends_on_a_clock(change.unit)]
+    outcome = _passed(finding, [slowdown_pct(change, at_most=True) for change in timed])
+    if count := len(comparison.halved):
+        where = f"{_results(count, 'was')} taken on half of the threads, as other work had the rest"
+        advice = f"{outcome.advice}, or a loss of parallel speed: {where}"
+        return replace(outcome, advice=advice)
+    return outcome
+
+
+def outcome_of_history(found: Sequence[History]) -> Outcome:
+    standings = [(point.standing, point.change) for own in found for point in own.points]
+    runs = {run.run_id for history in found if history.metric == STATUS for run in history.runs}
+    tally = f"{len(found)} series of {counted(len(runs), 'run')}."
+    accept = "run this again with --acknowledge ID"
+    if worse := [change for standing, change in standings if standing == "new"]:
+        outcome = Outcome("regression", _how_bad(worse), f"Fix it, or to accept it {accept}")
+    elif unsure := [change for standing, change in standings if standing == "unsettled"]:
+        advice = f"Measure the commit with `run --against`, add a run, or {accept}"
+        outcome = _unsettled(unsure, advice)
+    else:
+        outcome = _of_the_newest_run(found)
+    return replace(outcome, tally=tally)
+
+
+def _of_the_newest_run(found: Sequence[History]) -> Outcome:
+    newest = max(history.latest.started for history in found)
+    live = [own for own in found if own.gates and own.metric != STATUS]
+    if any(len(own.runs) > 1 and own.runs[-1].unmeasured_edits(own.runs[-2]) for own in live):
+        return Outcome("could not judge", *_INSTALL_THE_TREE)
+    measured = [own for own in live if own.latest.started == newest]
+    if any(len(own.runs) > 1 for own in measured):
+        return _passed("no open regression", [own.may_have_missed for own in live])
+    if measured and not any(own.restarted for own in measured):
+        return Outcome("pass", "this is the first run of its cases, so there is no base yet")
+    finding = "the newest run has no result of your own that an earlier one has too"
+    return Outcome("could not judge", finding, "Add a run that measures its cases in the same way")
+
+
+def _passed(finding: str, slowdowns: Sequence[float | None]) -> Outcome:
+    known = [own for own in slowdowns if own is not None]
+    if not known:
+        return Outcome("pass", finding)
+    most = max(0.0, *known)
+    advice = f"It may have missed a slowdown of up to {most:.1f}%"
+    return Outcome("pass", finding, advice, may_have_missed=most)
+
+
+def _unsettled(unsure: Sequence[Change], advice: str) -> Outcome:
+    most = max(slowdown_pct(change) or 0.0 for change in unsure)
+    extent = f"{'up to ' if len(unsure) > 1 else ''}{most:.0f}% worse"
+    finding = f"{counted(len(unsure), 'result')} may be {extent}, but the machine may be the cause"
+    return Outcome("could not judge", finding, advice)
+
+
+def _how_bad(worse: Sequence[Change]) -> str:
+    slower = [slowdown_pct(change) for change in worse if depends_on_a_clock(change.unit)]
+    most = max(filter(None, slower), default=None)
+    others = len(worse) - len(slower)
+    parts = [f"{counted(others, 'result')} got worse"] if others else []
+    if slower:
+        by = f", by {'up to ' if len(slower) > 1 else ''}{most:,.0f}%" if most else ""
+        parts.append(f"{counted(len(slower), 'result')} got slower{by}")
+    return listed(parts)
+
+
+def _how_to_settle(comparison: Comparison) -> str:
+    if any(sides.are_a_pair for sides in comparison.sides):
+        return "Raise --budget, --select those cases, or use a quieter machine"
+    return "Measure both in turn with `run --against`, or give each side several runs of its commit"
+
+
+def _tally(changes: Sequence[Change]) -> str:
+    def name_of(change: Change) -> str:
+        if change.regression:
+            return "worse"
+        named = (name for name, own in _TALLIES.items() if change.verdict in own)
+        return next(named, "not compared")
+
+    counts = Counter(map(name_of, changes))
+    parts = [f"{counts[name]} {name}" for name in _TALLIES if counts[name]]
+    return f"{counted(len(changes), 'result')}: {listed(parts)}." if parts else ""
+
+
+def _results(count: int, verb: str) -> str:
+    plural = {"is": "are", "was": "were"}[verb]
+    return f"{counted(count, 'result')} {verb if count == 1 else plural}"

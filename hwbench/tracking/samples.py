@@ -1,0 +1,175 @@
+"""What a record's own samples show: its level, its noise, and its ratio to a control.
+
+Rounds in which other work took a core are set aside, case by case.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import compress, groupby
+from statistics import fmean, median
+from typing import NamedTuple
+
+from hwbench.store.schema import ON_HALF, SHARES_CODE, Record, is_disturbing
+from hwbench.topics import usual_name
+from hwbench.tracking import gate
+from hwbench.tracking.gate import Variance
+
+TIME = "median_ms"
+CEILING_PROBE = "ceiling probe"
+# Begins the name of a control that is a peer.
+PEER = "the peer "
+# A pass counts as calm with this many calm rounds, and a run with this many calm passes.
+FEWEST_CALM_ROUNDS, _FEWEST_CALM_PASSES = 4, 3
+# Passes that follow each other share a process and the neighbours' mood, so that a run has about
+# this many independent ones.
+_INDEPENDENT_PASSES = 6
+# A kernel that reaches this share of the bandwidth is bound by memory, as the probe is.
+_BOUND_BY_MEMORY_PCT = 50
+_DEVIATIONS_IN_AN_INTERVAL = 3.92
+
+Samples = Mapping[str, Sequence[float]]
+
+
+class Level(NamedTuple):
+    log: float
+    # The deviation between runs that is assumed. It is 0 for a result that repeats exactly.
+    drift: float = 0.0
+    # What the run's own samples leave open.
+    variance: Variance = Variance(0.0)
+
+
+class Controlled(NamedTuple):
+    name: str
+    ratio: Level
+    # The logarithm of the control's own time.
+    control: float
+    # False for one that may share code with the case, or is bound by something else.
+    may_excuse: bool
+    # For each pass, the logarithms of the control's time and of the ratio.
+    passes: Sequence[tuple[float, float]] = ()
+
+
+class Timing(NamedTuple):
+    """A case's time on one number of threads."""
+
+    level: Level
+    controlled: Controlled | None
+    # False if other work took the cores nearly all through.
+    is_calm: bool
+
+
+def on_half(samples: Samples) -> Samples:
+    """The series that were taken on half of the threads, under their usual names."""
+    return {n.removeprefix(ON_HALF): own for n, own in samples.items() if n.startswith(ON_HALF)}
+
+
+def rounds_by_pass(*sides: Samples, calm: bool) -> dict[float, list[int]]:
+    """The positions of each pass's rounds; or of those in which no side waited for a core."""
+    count = len(sides[0].get("time_ms", ()))
+    numbers, kept = sides[0].get("pass", ()), list(range(count))
+    for waits in (side.get("cpu_wait_pct", ()) for side in sides if calm):
+        if len(waits) == count:
+            kept = list(compress(kept, (not is_disturbing(waits[at]) for at in kept)))
+    if len(numbers) != count:
+        numbers = [1.0] * count
+    passes = ((number, list(own)) for number, own in groupby(kept, numbers.__getitem__))
+    return {n: own for n, own in passes if not calm or len(own) >= FEWEST_CALM_ROUNDS}
+
+
+def timing_of(record: Record, samples: Samples, whole: float) -> Timing:
+    """`whole` is the level of the median of all these samples."""
+    passes = list(rounds_by_pass(samples, calm=False).values())
+    is_calm = not record.excess_wait_pct > 0
+    if samples is not record.samples or "cpu_wait_pct" in samples:
+        calm = list(rounds_by_pass(samples, calm=True).values())
+        is_calm = len(calm) >= min(_FEWEST_CALM_PASSES, len(passes))
+        passes = calm if is_calm else passes
+    times = samples.get("time_ms", ())
+    if len(passes) > 1 and _are_times(times):
+        logs = [math.log(median(times[at] for at in own)) for own in passes]
+        kept = [times[at] for own in passes for at in own]
+        moved = math.log(median(kept) / median(times))
+        level = Level(whole + moved, gate.BARE_DRIFT, _over_passes(logs)[1])
+    else:
+        level = Level(whole, gate.BARE_DRIFT, _variance_between(record, "median{}_ms"))
+    controlled = _controlled(record, samples, passes)
+    if not is_calm:
+        level = _disturbed(level, record)
+        controlled = controlled and controlled._replace(ratio=_disturbed(controlled.ratio, record))
+    return Timing(level, controlled, is_calm)
+
+
+def _are_times(values: Sequence[float]) -> bool:
+    return bool(values) and min(values) > 0 and math.isfinite(sum(values))
+
+
+def _controlled(record: Record, samples: Samples, passes: list[list[int]]) -> Controlled | None:
+    """The time over that of what was sampled beside it: a control, a peer or a bandwidth probe."""
+    times, beside = samples.get("time_ms", ()), samples.get("control_ms")
+    name = str(record.details.get("control", "control"))
+    may_excuse = not record.details.get(SHARES_CODE)
+    if beside is None and samples is record.samples and (peer := _against_the_peer(record)):
+        return peer
+    # The peak product runs torch's GEMM too, so a ratio to it would hide a slower GEMM.
+    if beside is None and "ceiling_gb_per_s" in samples and "ceiling_tflop_per_s" not in samples:
+        name, beside = CEILING_PROBE, [rate and 1 / rate for rate in samples["ceiling_gb_per_s"]]
+        may_excuse = _value(record, "ceiling_pct") >= _BOUND_BY_MEMORY_PCT
+    if not (beside and len(beside) == len(times) and _are_times(beside) and _are_times(times)):
+        return None
+    ratios = [sorted(times[at] / beside[at] for at in own) for own in passes]
+    controls = [math.log(median(beside[at] for at in own)) for own in passes]
+    logs = [math.log(median(own)) for own in ratios]
+    if len(passes) == 1:
+        ratio = Level(logs[0], gate.ONE_PASS_DRIFT, _variance_of_median(ratios[0]))
+        return Controlled(name, ratio, controls[0], may_excuse)
+    log, variance = _over_passes(logs)
+    drift = gate.ONE_PASS_DRIFT if name == CEILING_PROBE else gate.POOLED_DRIFT
+    by_pass = list(zip(controls, logs, strict=True))
+    return Controlled(name, Level(log, drift, variance), fmean(controls), may_excuse, by_pass)
+
+
+def _against_the_peer(record: Record) -> Controlled | None:
+    """A user's case has a speed-up over its first peer, which was taken round by round."""
+    if record.peer or usual_name(record) or "baseline" not in record.details:
+        return None
+    speedup, time = _value(record, "speedup"), _value(record, TIME)
+    if not _are_times([speedup, time]):
+        return None
+    ratio = Level(-math.log(speedup), gate.ONE_PASS_DRIFT, _variance_between(record, "speedup{}"))
+    name = f"{PEER}{record.details['baseline']}"
+    return Controlled(name, ratio, math.log(time * speedup), may_excuse=False)
+
+
+def _value(record: Record, name: str) -> float:
+    return (record.metrics[name].value or 0.0) if name in record.metrics else 0.0
+
+
+def _variance_between(record: Record, name: str) -> Variance:
+    """From the ends of a metric's interval."""
+    low, high = (_value(record, name.format(end)) for end in ("_low", "_high"))
+    width = math.log(high / low) if 0 < low <= high < math.inf else 0.0
+    return Variance((width / _DEVIATIONS_IN_AN_INTERVAL) ** 2)
+
+
+def _over_passes(logs: list[float]) -> tuple[float, Variance]:
+    """Their mean and its variance. The extremes of many are drawn in to their neighbours."""
+    count, ordered = len(logs), sorted(logs)
+    if count >= 2 * _FEWEST_CALM_PASSES:
+        ordered[0], ordered[-1] = ordered[1], ordered[-2]
+    mean = sum(ordered) / count
+    squares = sum((log - mean) ** 2 for log in ordered)
+    return mean, Variance(squares / (count - 1) / min(count, _INDEPENDENT_PASSES), count - 1)
+
+
+def _variance_of_median(ordered: list[float]) -> Variance:
+    """From the quartiles, whose distance is 1.35 deviations. A median varies 1.25 times as much."""
+    quarter = len(ordered) // 4
+    deviation = math.log(ordered[-1 - quarter] / ordered[quarter]) / 1.35
+    return Variance((1.25 * deviation) ** 2 / len(ordered))
+
+
+def _disturbed(level: Level, record: Record) -> Level:
+    """A control does not cancel the time that other work kept our threads from the cores."""
+    excess = record.excess_wait_pct / 100
+    is_wider = 0 < excess <= 100 and excess**2 > level.variance.value
+    return level._replace(variance=Variance(excess**2)) if is_wider else level
