@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure each new alarm of a history again, against its last good commit, and bisect it.
+"""Measure each open alarm of a history again, against its last good commit, and bisect it.
 
 confirm_alarms.py HISTORY SUITE DEVICE
 
@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any
 
 _HWBENCH = [sys.executable, str(Path(__file__).with_name("bootstrap.py")), "hwbench"]
-# Any other status says that the command could not do its job.
-_HAS_A_REPORT = (0, 1)
 # A case that fails at the last good commit too is not broken by the code either.
 _CLEARING = ("no slower", "no worse", "faster", "better", "still fails")
 _CONFIRMED, _UNTRIED = "**confirmed**", "**could not be tried**"
@@ -26,7 +24,7 @@ Change = dict[str, Any]
 def _hwbench(*arguments: str) -> str:
     """Its report, or nothing. Its progress and its errors go to the log."""
     done = subprocess.run([*_HWBENCH, *arguments], stdout=subprocess.PIPE, check=False)
-    return done.stdout.decode() if done.returncode in _HAS_A_REPORT else ""
+    return done.stdout.decode()
 
 
 def _code(text: str) -> str:
@@ -46,7 +44,7 @@ def _finding(alarm: Change, again: Change | None, cases: set[str]) -> str:
     verdict = again["verdict"] if again else "no worse" if is_ok else None
     if again and again["regression"]:
         return _CONFIRMED
-    if verdict == "inconclusive":
+    if again and verdict == "inconclusive" and again["percent"] < 2 * again["threshold_percent"]:
         return "not confirmed: too noisy to tell"
     if verdict not in _CLEARING:
         return _UNTRIED
@@ -81,9 +79,14 @@ def main() -> None:
     if not (report := _hwbench("track", history, "--format", "json")):
         sys.exit(2)
     by_commit: dict[str, list[Change]] = {}
-    for change in json.loads(report)["changes"]:
+    tracked = json.loads(report)
+    alarms = [change for change in tracked["changes"] if change["standing"] in ("new", "unsettled")]
+    if tracked["outcome"] != "pass" and not alarms:
+        print(f"### {tracked['summary']}")
+        sys.exit(2)
+    for change in alarms:
         # A run's id has the kind of its device, as in 20261231-021700-cuda0-1a2b3c.
-        if change["standing"] == "new" and f"-{device}" in change["first_after"]["run_id"]:
+        if f"-{device}" in change["first_after"]["run_id"]:
             commit = change["last_before"]["commit"]
             by_commit.setdefault(commit["id"] if commit else "", []).append(change)
     tried = [_try_again(good, alarms, suite, device) for good, alarms in by_commit.items()]

@@ -1,79 +1,67 @@
 """The manual's commands that are not hwbench's own, each on as little work as shows it."""
 
 import json
-import random
 import re
 import runpy
 import subprocess
 import sys
 import tarfile
+from zipfile import ZipFile
 
 import pytest
 import torch
 
+from tests.pairing.made_up import pair, sampled
 from tests.processes import CHECKOUT, environment, python
 from tests.tracking.made_up import night, timed, write
 
-CALIBRATE = CHECKOUT / "scripts" / "calibrate_gate.py"
+CALIBRATE, RATES = (CHECKOUT / "scripts" / name for name in ("calibrate.py", "gate_rates.py"))
 
 
-def test_the_calibration_counts_alarms_and_catches(tmp_path):
-    noise = random.Random(0)
-    write(tmp_path / "unchanged", *(night(day, timed(noise=noise)) for day in range(3)))
-    write(tmp_path / "slowed", night(3, timed(1.3, noise=noise)), night(4, timed(noise=noise)))
-    printed = python(CALIBRATE, "rates", tmp_path).stdout
-    assert "False alarms: 0.0%, 0 of 6 ordered pairs" in printed
-    assert "Caught: 50.0%, 3 of 6 slowed kernels" in printed
+def archive(path, *runs):
+    with ZipFile(path, "w") as file:
+        file.comment = b"9"
+        for run in runs:
+            file.write(own := write(path.with_suffix(""), run), own.name)
 
 
-def test_the_paired_calibration_counts_each_kind_of_trial(tmp_path):
-    times = {"a": ["slower", 5.0], "b": ["inconclusive", 2.0]}
-    trials = [
-        {"trial": "own-unchanged", "alarm": True, "times": times},
-        {"trial": "own-unchanged", "alarm": False, "times": {"a": ["no slower", 0.0]}},
-        {"trial": "own-slowed", "alarm": True, "times": times},
-        {"trial": "bisect-time", "found": False},
-    ]
-    lines = (json.dumps(trial | {"busy": True, "seconds": 9}) for trial in trials)
-    (tmp_path / "trials.jsonl").write_text("\n".join(lines))
-    printed = python(CHECKOUT / "scripts" / "calibrate_against.py", tmp_path).stdout
-    assert "own-unchanged, busy: 1 false alarms in 2 pairs; 1 of 3 cases inconclusive" in printed
-    assert "1 of 2 cases caught in 1 pairs, at +3.5%" in printed
-    assert "found in 0 of 1" in printed
+def test_the_rates_count_alarms_and_catches(tmp_path):
+    for day, slowdown in enumerate([1, 1, 1.3]):
+        archive(tmp_path / f"nightly-idle-{day}.zip", night(day, timed(slowdown)))
+    slowed = {"details": {"slowed_pct": 5}}
+    base = [sampled([10] * 4, name) for name in "abc"]
+    new = sampled([10.5] * 4, "a", **slowed), sampled([10] * 4, "b", **slowed)
+    archive(tmp_path / "own-idle-0.zip", *pair(base, [*new, sampled([9, 11, 12, 8], "c")]))
+    printed = python(RATES, tmp_path).stdout
+    assert "  false alarms: 2 of 6" in printed
+    assert "all 10% slower: caught: 4 of 6" in printed
+    assert "cases 5% slower: caught: 1 of 2" in printed
+    assert "unchanged cases: unsettled: 1 of 1" in printed
 
 
 @pytest.mark.parametrize(
-    ("metric", "verdict", "wanted"),
+    ("metric", "verdict", "percent", "wanted"),
     [
-        ("median_ms", "no slower", "the machine's, or that of `torch`"),
-        ("median_ms", "inconclusive", "too noisy"),
-        ("median_ms", "not comparable", "could not be tried"),
-        ("median_ms", None, "could not be tried"),
-        ("status", None, "the machine's"),
+        ("median_ms", "no slower", 0, "the machine's, or that of `torch`"),
+        ("median_ms", "inconclusive", 4, "too noisy"),
+        ("median_ms", "inconclusive", 40, "could not be tried"),
+        ("median_ms", "not comparable", None, "could not be tried"),
+        ("median_ms", None, None, "could not be tried"),
+        ("status", None, None, "the machine's"),
     ],
 )
-def test_only_an_alarm_that_was_measured_again_is_blamed_on_the_machine(metric, verdict, wanted):
+def test_only_an_alarm_that_was_measured_again_is_cleared(metric, verdict, percent, wanted):
     finding = runpy.run_path(str(CHECKOUT / "scripts" / "confirm_alarms.py"))["_finding"]
     alarm = {"case": "a", "metric": metric, "differences": ["torch", "device id"]}
     alarm["first_after"] = {"packages": ["torch"]}
-    assert wanted in finding(alarm, verdict and {"verdict": verdict, "regression": False}, {"a"})
+    again = {"verdict": verdict, "regression": False, "percent": percent, "threshold_percent": 5}
+    assert wanted in finding(alarm, verdict and again, {"a"})
 
 
-@pytest.mark.parametrize(("action", "folder"), [("run", "unchanged"), ("run-slowed", "slowed")])
 @pytest.mark.slow
-def test_the_calibration_slows_the_kernels_only_when_asked(tmp_path, monkeypatch, action, folder):
-    def plan_only(command, env):
-        assert command[-1] == str(tmp_path / folder)
-        finished = python("-v", *command[1:], "--dry-run", env=env)
-        assert ("import 'slowed_kernels'" in finished.stderr) == (folder == "slowed")
-        assert "left out" not in finished.stderr
-        return finished.returncode
-
-    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-    monkeypatch.setattr(subprocess, "call", plan_only)
-    monkeypatch.setattr(sys, "argv", [CALIBRATE.name, action, str(tmp_path)])
-    with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_path(str(CALIBRATE), run_name="__main__")
+def test_a_trial_is_recorded_with_its_truth(tmp_path):
+    assert python(CALIBRATE, tmp_path, "own:50", "idle").returncode == 0
+    assert re.search(r"cases 50% slower: caught: \d of 3", python(RATES, tmp_path).stdout)
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or sys.platform != "linux", reason="needs no GPU")

@@ -78,14 +78,13 @@ jobs:
           path: hwbench-runs
       - name: Add the runs to the history branch
         run: scripts/history.sh push hwbench-runs
-      # Status 1 is an alarm, which only fails the night if the next job confirms it.
+      # A regression or an unsettled result is an alarm, which the next job looks into.
       - id: track
         name: Write the summary
         run: |
           status=0
           python3 scripts/bootstrap.py hwbench track hwbench-history --format markdown >> "$GITHUB_STEP_SUMMARY" || status=$?
-          echo "alarm=$((status == 1))" >> "$GITHUB_OUTPUT"
-          test "$status" -le 1
+          echo "alarm=$((status != 0))" >> "$GITHUB_OUTPUT"
       - name: Write the dashboard
         if: ${{ !cancelled() }}
         run: python3 scripts/bootstrap.py hwbench dashboard hwbench-history --out hwbench-runs/site/index.html

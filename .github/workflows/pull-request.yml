@@ -29,5 +29,5 @@ jobs:
         uses: actions/upload-artifact@v7
         with:
           name: runs
-          path: hwbench-runs/*.jsonl
+          path: hwbench-runs
           overwrite: true

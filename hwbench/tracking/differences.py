@@ -1,6 +1,7 @@
 """Measure how far each result moved between the sides of one device, with its interval."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
@@ -99,24 +100,31 @@ def _timings(side: list[Observation], *, is_halved: bool) -> list[Timing]:
 
 def _shifts(results: dict[int, Result], devices: int) -> dict[_Measure, Shift]:
     found: dict[_Measure, Difference] = {}
-    for at, result in results.items():
-        for is_halved in (False, True):
+    for is_halved in (False, True):
+        controls = {}
+        for at, result in results.items():
             olds, news = (_timings(side, is_halved=is_halved) for side in (result.base, result.new))
             if olds and news:
                 bare = drift.between([own.level for own in olds], [own.level for own in news])
                 found[_Measure(at, is_halved, False)] = bare
-                if controls := drift.like_controls(olds, news):
-                    found[_Measure(at, is_halved, True)] = drift.between_ratios(*controls)
+                if both := drift.like_controls(olds, news):
+                    controls[at] = both
+        upheaval = median([abs(drift.control_shift(*own)) for own in controls.values()] or [0])
+        for at, both in controls.items():
+            found[_Measure(at, is_halved, True)] = drift.between_ratios(*both, upheaval)
 
     def family(measure: _Measure) -> tuple[object, ...]:
         result = results[measure.result]
         is_calm = all(side[-1].timing.is_calm for side in (result.base, result.new))
         return result.metric, found[measure].assumed, measure[1:], measure.is_halved or is_calm
 
-    shifts: dict[_Measure, Shift] = {}
+    def kind_of(result: Result) -> tuple[str, bool]:
+        return result.metric, bool(result.new[-1].controlled)
+
+    kinds, shifts = Counter(map(kind_of, results.values())), dict[_Measure, Shift]()
     for own in grouped(found, family).values():
         first, differences = results[own[0].result], [found[measure] for measure in own]
-        tests = devices * sum(result.metric == first.metric for result in results.values())
+        tests = devices * max(kinds[kind_of(results[measure.result])] for measure in own)
         if depends_on_a_clock(first.new[-1].unit):
             every = drift.shifts_of(differences, tests, bare=not own[0].is_a_ratio)
         else:
@@ -128,8 +136,9 @@ def _shifts(results: dict[int, Result], devices: int) -> dict[_Measure, Shift]:
 
 
 def _apart(result: Result, at: int, shifts: dict[_Measure, Shift], on_one_platform: bool) -> Moved:
-    """All threads count where both sides had them, or where they show a slowdown for sure."""
+    """A slowdown counts on any number of threads. Else all do, where both sides had them."""
     before, after = (median(own.value for own in side) for side in (result.base, result.new))
+    limit = math.log1p(result.threshold_pct / 100)
 
     def on(*, is_halved: bool) -> Moved:
         olds, news = (_timings(side, is_halved=is_halved) for side in (result.base, result.new))
@@ -138,12 +147,14 @@ def _apart(result: Result, at: int, shifts: dict[_Measure, Shift], on_one_platfo
             return bare
         ratio, moved = shifts[_Measure(at, is_halved, True)], drift.control_shift(*controls)
         found = bare._replace(control=controls[1][-1].name, control_shift=moved)
+        if not on_one_platform and moved < 0:
+            # An upgrade may have made the control faster, and left the case as it was.
+            ratio = Shift(*(end + moved for end in ratio))
         if not (on_one_platform and all(own.may_excuse for side in controls for own in side)):
-            return found._replace(shift=gate.narrowed(bare.shift, ratio))
-        if moved > gate.MOST_DRIFT and ratio.direction(result.threshold_pct) != "worse":
+            return found._replace(shift=gate.narrowed(bare.shift, ratio, result.threshold_pct))
+        if moved > gate.MOST_EXPLAINED and ratio.direction(result.threshold_pct) != "worse":
             # Nothing says that a machine which is this much slower is the whole cause.
             return found._replace(shift=bare.shift._replace(low=min(ratio.low, 0.0)))
-        limit = math.log1p(result.threshold_pct / 100)
         return found._replace(shift=ratio, is_excused=min(moved, bare.shift.size) > limit)
 
     whole = on(is_halved=False)
@@ -151,7 +162,12 @@ def _apart(result: Result, at: int, shifts: dict[_Measure, Shift], on_one_platfo
         return whole
     half = on(is_halved=True)
     is_calm = all(any(own.is_calm for own in side) for side in (result.base, result.new))
-    directions = [own.shift.direction(result.threshold_pct) for own in (whole, half)]
-    if directions[0] == "worse" or (is_calm and directions != ["inconclusive", "worse"]):
+    on_all, on_half = (own.shift.direction(result.threshold_pct) for own in (whole, half))
+    # Where threads happen to land moves a time too, so all of them alone need a clearer case.
+    if on_all == "worse" and (whole.shift.low > limit / 2 or half.shift.size > limit):
         return whole
-    return half._replace(after=before * math.exp(shifts[_Measure(at, True, False)].size))
+    if on_half == "worse" or not is_calm:
+        return half._replace(after=before * math.exp(shifts[_Measure(at, True, False)].size))
+    if on_all in ("worse", "inconclusive"):
+        return whole._replace(shift=gate.drawn_towards(whole.shift, half.shift))
+    return whole

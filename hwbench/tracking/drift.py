@@ -78,11 +78,16 @@ def like_controls(
     return (olds, news) if olds and news else None
 
 
-def between_ratios(base: Sequence[Controlled], new: Sequence[Controlled]) -> Difference:
-    """Take out as much of the control's change as the kernel followed it from pass to pass."""
+def between_ratios(
+    base: Sequence[Controlled], new: Sequence[Controlled], upheaval: float
+) -> Difference:
+    """Take out as much of the control's change as the kernel followed it from pass to pass.
+
+    `upheaval` is how far all controls moved, which a kernel may feel where its own did not.
+    """
     found = between([own.ratio for own in base], [own.ratio for own in new])
     moved, (lag, mismatch) = control_shift(base, new), lag_behind([*base, *new])
-    doubt = Variance((mismatch * moved) ** 2)
+    doubt = Variance((mismatch * max(abs(moved), upheaval)) ** 2)
     return replace(found, size=found.size + lag * moved, open=[*found.open, doubt])
 
 
@@ -91,9 +96,10 @@ def control_shift(base: Sequence[Controlled], new: Sequence[Controlled]) -> floa
 
 
 def lag_behind(runs: Sequence[Controlled]) -> tuple[float, float]:
-    """The share of a control's change that the kernel does not follow, and its deviation.
+    """The share of a control's change that the kernel does not follow, and how unsure that is.
 
-    It is 0 for a kernel that is bound by the same thing, and 1 for one that is not at all.
+    The share is 0 for a kernel that is bound by the same thing, and 1 for one that is not at all.
+    The doubt grows with what moves the kernel and not the control.
     """
     xx = xy = yy = freedom = 0.0
     for passes in (own.passes for own in runs if own.passes):
@@ -106,9 +112,9 @@ def lag_behind(runs: Sequence[Controlled]) -> tuple[float, float]:
         return 0.0, gate.CONTROL_MISMATCH
     residual = max(0.0, yy - xy * xy / xx) / (freedom - 1)
     weight = xx + residual / _DOUBT_OF_A_SLOPE**2
-    return min(max(-xy / weight, 0.0), 1.0), max(
-        math.sqrt(residual / weight), gate.CONTROL_MISMATCH
-    )
+    unexplained = min(math.sqrt(residual * freedom / xx), 1.0)
+    mismatch = max(unexplained * _DOUBT_OF_A_SLOPE, gate.CONTROL_MISMATCH)
+    return min(max(-xy / weight, 0.0), 1.0), mismatch
 
 
 def scatter_of(values: Sequence[float], assumed: float) -> Variance:
@@ -168,5 +174,5 @@ def shift_of(own: Difference, scatter: Variance, common: float, tests: int) -> S
     # Other results may be far apart because they all changed. Past a point only its own runs count.
     repeats = Variance(own.squares / max(own.freedom, 1) * own.share)
     itself = gate.shift_with_interval(size, [repeats, *own.open], tests)
-    most = 2 * gate.MOST_DRIFT
+    most = gate.MOST_EXPLAINED
     return Shift(size, max(low, itself.low - most), min(high, itself.high + most))

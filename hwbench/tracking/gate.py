@@ -20,8 +20,9 @@ _ANY_MISS = 0.05
 # Standard deviations between runs, which stand in until results show their own: for a ratio to a
 # control over several passes, for one within a single pass, and for a bare time.
 POOLED_DRIFT, ONE_PASS_DRIFT, BARE_DRIFT = 0.01, 0.08, 0.1
-# The most that a change of all results together is put down to the machine.
-MOST_DRIFT = math.log(1.5)
+# The most that a change of all results together is put down to the machine; and the most that a
+# control, or the scatter of the other results, can explain.
+MOST_DRIFT, MOST_EXPLAINED = math.log(1.5), math.log(2.25)
 # No kernel feels the machine exactly as its control does. At least this share of the control's own
 # change is added as a standard deviation.
 CONTROL_MISMATCH = 0.1
@@ -77,14 +78,20 @@ def moderated(assumed: float, squares: float, freedom: float) -> Variance:
     return Variance(value, _ASSUMED_FREEDOM + freedom)
 
 
-def narrowed(bare: Shift, ratio: Shift) -> Shift:
+def narrowed(bare: Shift, ratio: Shift, threshold_pct: float) -> Shift:
     """A time's own change, with the help of its ratio to something that may have changed too.
 
     The ratio can show that the machine is not the cause. It never takes a slowdown away.
     """
-    reach = ratio.high - ratio.size
+    low = max(bare.low, min(ratio.low, bare.size - math.log1p(threshold_pct / 100)))
     if abs(bare.size - ratio.size) > MOST_DRIFT:
-        return bare
+        return bare._replace(low=low)
     size = max(bare.size, ratio.size)
-    low = max(bare.low, min(ratio.low, bare.size - reach))
-    return Shift(size, low, size + min(reach, bare.high - bare.size))
+    return Shift(size, low, size + min(own.high - own.size for own in (bare, ratio)))
+
+
+def drawn_towards(unsure: Shift, other: Shift) -> Shift:
+    """With a best estimate that weighs in another measure of it. The interval is no narrower."""
+    own, theirs = ((shift.high - shift.low) ** 2 for shift in (unsure, other))
+    size = (unsure.size * theirs + other.size * own) / (own + theirs)
+    return Shift(size, min(unsure.low, size, 0.0), max(unsure.high, size))

@@ -232,24 +232,34 @@ def _steps(series: Series, finder: StepFinder) -> Iterator[tuple[Step, str | Non
         return
     limit = math.log1p(finder.threshold_pct / 100)
 
+    def on_one_platform(step: Step) -> bool:
+        return series.runs[step.before.stop - 1].has_the_platform_of(series.runs[step.after.start])
+
     def vouches(step: Step) -> bool:
-        before, after = series.runs[step.before.stop - 1], series.runs[step.after.start]
-        return controlled.may_excuse and before.has_the_platform_of(after)
+        return controlled.may_excuse and on_one_platform(step)
 
     def shows_in_the_time(step: Step) -> bool:
         own = step.shift.size + step.control_shift
         return vouches(step) or (own if step.worse else -own) > limit
 
+    def may_be_hidden(step: Step) -> bool:
+        """A faster machine and a faster peer look the same."""
+        return on_one_platform(step) and step.control_shift > -gate.MOST_DRIFT
+
     told = list(filter(shows_in_the_time, found.steps))
-    yield from ((step, controlled.name, "sure") for step in told)
+    for step in found.steps:
+        if step in told or may_be_hidden(step):
+            yield step, controlled.name, "sure" if step in told else "unsure"
     none = np.zeros_like(series.levels)
-    bare = replace(finder, drift=gate.BARE_DRIFT).find(np.log(series.values), none, none)
+    bare = replace(finder, drift=gate.BARE_DRIFT).find(
+        np.log(series.values), series.variances, none
+    )
     for step in bare.steps:
         near = (own for own in told if abs(own.after.start - step.after.start) <= _SLACK_RUNS)
         if not any(own.worse == step.worse for own in near):
-            excused = "control" if step.shift.size <= gate.MOST_DRIFT else "unsure"
+            excused = "control" if step.shift.size <= gate.MOST_EXPLAINED else "unsure"
             yield step, None, excused if vouches(step) else "sure"
-    if found.newest and (vouches(found.newest) or found.newest.control_shift > -gate.MOST_DRIFT):
+    if found.newest and (shows_in_the_time(found.newest) or may_be_hidden(found.newest)):
         yield found.newest, controlled.name, "newest"
     if bare.newest and not vouches(bare.newest):
         yield bare.newest, None, "newest"

@@ -10,7 +10,7 @@ from hwbench.tracking import changes as verdicts
 from hwbench.tracking.changes import Change, slowdown_pct
 from hwbench.tracking.comparison import Comparison
 from hwbench.tracking.history import History
-from hwbench.tracking.observations import STATUS
+from hwbench.tracking.observations import RANKS, STATUS
 from hwbench.tracking.units import depends_on_a_clock
 from hwbench.wording import counted, listed
 
@@ -28,6 +28,7 @@ _TALLIES = {
     "worse in a peer": ("slower", "worse", "fails", "missing"),
     "not compared": (),
 }
+_UNCOMPARED = (verdicts.NOT_COMPARABLE, "still fails", "fixed")
 _INSTALL_THE_TREE = (
     "both runs timed an installed copy, and not the edits in the working tree",
     "Run `pip install -e .`, and measure again",
@@ -99,6 +100,8 @@ def _of_a_comparison(comparison: Comparison) -> Outcome:
         return Outcome("pass", "BASE has no other run, so there is nothing to compare with")
     same = all(each.are_a_pair and each.are_one_commit for each in sides)
     finding = "the working tree is that very commit" if same else "no regression"
+    if unlike := sum(change.verdict in _UNCOMPARED for change in own):
+        finding += f", but {counted(unlike, 'case')} could not be compared"
     timed = [change for change in comparison.judged if depends_on_a_clock(change.unit)]
     outcome = _passed(finding, [slowdown_pct(change, at_most=True) for change in timed])
     if count := len(comparison.halved):
@@ -131,7 +134,9 @@ def _of_the_newest_run(found: Sequence[History]) -> Outcome:
     measured = [own for own in live if own.latest.started == newest]
     if any(len(own.runs) > 1 for own in measured):
         return _passed("no open regression", [own.may_have_missed for own in live])
-    if measured and not any(own.restarted for own in measured):
+    statuses = (own for own in found if own.metric == STATUS and own.latest.started == newest)
+    has_failed = any(RANKS[STATUS].index("fails") in own.values for own in statuses)
+    if measured and not (has_failed or any(own.restarted for own in measured)):
         return Outcome("pass", "this is the first run of its cases, so there is no base yet")
     finding = "the newest run has no result of your own that an earlier one has too"
     return Outcome("could not judge", finding, "Add a run that measures its cases in the same way")

@@ -113,7 +113,7 @@ def _controlled(record: Record, samples: Samples, passes: list[list[int]]) -> Co
     # The peak product runs torch's GEMM too, so a ratio to it would hide a slower GEMM.
     if beside is None and "ceiling_gb_per_s" in samples and "ceiling_tflop_per_s" not in samples:
         name, beside = CEILING_PROBE, [rate and 1 / rate for rate in samples["ceiling_gb_per_s"]]
-        may_excuse = _value(record, "ceiling_pct") >= _BOUND_BY_MEMORY_PCT
+        may_excuse = not 0 < _value(record, "ceiling_pct") < _BOUND_BY_MEMORY_PCT
     if not (beside and len(beside) == len(times) and _are_times(beside) and _are_times(times)):
         return None
     ratios = [sorted(times[at] / beside[at] for at in own) for own in passes]

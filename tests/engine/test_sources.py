@@ -95,6 +95,8 @@ def test_an_install_of_the_tree_has_its_commit_and_a_stale_one_has_none(project)
     stale = imported()
     assert stale.sources["my_kernels"] == replace(fresh.sources["my_kernels"], commit=None)
     assert header_of(stale).commit is None
+    assert not fresh.sources["my_kernels"].passed_over
+    assert stale.sources["my_kernels"].passed_over not in (None, fresh.sources["my_kernels"].digest)
     assert [warning.split()[0] for warning in stale.warnings] == ["my_kernels"]
 
     project.install()

@@ -167,14 +167,13 @@ def test_a_plain_run_loads_a_file_and_so_does_its_resume(project, tmp_path):
     assert [record.status for record in read_runs([run.path])[0].records.values()] == ["ok"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "arguments", "wanted"),
     [
         ({"kernel.py": "import built"}, OWN, "no case runs on either side"),
         ({"bench.py": "import built"}, OWN, "make those with --build CMD"),
         ({}, [*OWN, "--budget", "0.001"], "--budget ran out before any case"),
-        ({}, ["nightly", "--select", "optimizer=sgd"], "these cases import nothing from"),
+        ({}, ["nightly", "--select", "optimizer=sgd"], "these cases use nothing from"),
     ],
 )
 def test_a_gate_that_can_judge_nothing_does_not_pass(project, files, arguments, wanted):
@@ -183,7 +182,6 @@ def test_a_gate_that_can_judge_nothing_does_not_pass(project, files, arguments, 
     assert (finished.returncode, wanted in finished.stderr) == (2, True), finished.stderr
 
 
-@pytest.mark.slow
 def test_a_case_that_only_fails_in_a_later_pass_fails(project, tmp_path):
     late = f"import os\nif os.path.exists({str(tmp_path / 'seen')!r}): os.abort()\n"
     project.write({"kernel.py": f"{kernel()}{late}open({str(tmp_path / 'seen')!r}, 'w')"})
@@ -191,20 +189,38 @@ def test_a_case_that_only_fails_in_a_later_pass_fails(project, tmp_path):
     assert verdicts_in(finished) == {("a", "status"): "fails"}
 
 
-@pytest.mark.slow
 def test_a_base_that_runs_no_case_is_not_taken_for_a_pass(project):
     old = project.commit({"kernel.py": "raise KeyError('old')"})
     project.commit({"kernel.py": kernel()})
-    finished = project.hwbench("run", *OWN, "--against", old, "--fail-inconclusive")
-    assert (finished.returncode, "No case could be compared" in finished.stdout) == (1, True)
+    finished = project.hwbench("run", *OWN, "--against", old)
+    assert (finished.returncode, "Could not judge" in finished.stdout) == (2, True)
     assert "KeyError: 'old'" in finished.stdout
     finished = project.hwbench("bisect", old, "HEAD", *OWN)
     assert (finished.returncode, "Give a later commit as GOOD" in finished.stderr) == (2, True)
 
 
-@pytest.mark.slow
-def test_a_kernel_is_not_lent_with_its_benchmark(project):
-    inside = benchmark("a").replace("import kernel", "from renamed import kernel")
-    project.write({"renamed/__init__.py": inside, "renamed/kernel.py": kernel({"a": 2})})
-    finished = project.hwbench("run", "bench.toml", "--benchmark", "renamed", "--against", "HEAD")
-    assert (finished.returncode, "would be the same code" in finished.stderr) == (2, True)
+@pytest.mark.parametrize("is_renamed", [False, True])
+@pytest.mark.parametrize("module", ["added", "added.kernel"])
+def test_a_first_benchmark_passes_unless_its_code_may_have_been_renamed(
+    project, module, is_renamed
+):
+    own = benchmark("a").replace("import kernel", f"import {module} as kernel")
+    file = "added/__init__.py" if "." in module else "first.py"
+    project.write({file: own, f"{module.replace('.', '/')}.py": kernel({"a": 2})})
+    if is_renamed:
+        (project.folder / "kernel.py").unlink()
+    name = file.partition("/")[0].removesuffix(".py")
+    finished = project.hwbench("run", "--benchmark", name, "--against", "HEAD")
+    assert finished.returncode == 2 * is_renamed, finished.stderr
+    assert ("there is no base" in finished.stdout) != is_renamed
+
+
+def test_a_pull_request_needs_no_suite_file_and_leaves_a_plot(project, tmp_path):
+    project.write({"kernel.py": kernel({"a": 1.6})})
+    flags = "--against", "main", "--format", "markdown", "--out", tmp_path / "out"
+    finished = project.hwbench("run", "--benchmark", "bench", *flags)
+    lines = finished.stdout.splitlines()
+    assert (finished.returncode, lines[0]) == (1, "### Regression: 1 result got slower, by 60%")
+    assert lines[-1].startswith("Regression: ")
+    (plot,) = (tmp_path / "out").glob("*-change-own.png")
+    assert f"Plot: {plot}" in finished.stderr

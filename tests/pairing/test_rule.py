@@ -16,6 +16,7 @@ from hwbench.store.schema import Metric, Settings
 from hwbench.timing.sampling import Reading
 from hwbench.tracking import paired
 from hwbench.tracking.comparison import compare
+from hwbench.tracking.outcome import outcome_of
 from tests.pairing.made_up import noisy, pair, sampled
 from tests.tracking.made_up import night, write
 
@@ -69,7 +70,7 @@ def time_of(base, new, threshold=3, **plan):
 def test_a_machine_that_swings_between_passes_cancels(factor, verdict):
     machine = [10, 25, 8, 14, 40, 9]
     change, comparison = time_of(sampled(machine), sampled([factor * ms for ms in machine]))
-    assert (change.verdict, comparison.unsettled) == (verdict, set())
+    assert (change.verdict, comparison.unsettled) == (verdict, {})
     assert change.percent == pytest.approx(100 * (factor - 1))
     assert change.after == pytest.approx(factor * change.before)
 
@@ -81,9 +82,10 @@ def test_one_slow_process_in_eight_is_set_aside():
 
 def test_few_noisy_passes_are_inconclusive_and_ask_for_more():
     change, comparison = time_of(sampled([10] * 4), sampled([9.6, 11, 10.8, 10]))
-    assert (change.verdict, comparison.unsettled) == ("inconclusive", {(change.case, "median_ms")})
+    assert change.verdict == "inconclusive"
+    assert comparison.unsettled == {(change.case, "median_ms"): True}
     _, comparison = time_of(sampled([10] * 4, peer=True), sampled([9.6, 11, 10.8, 10], peer=True))
-    assert (comparison.inconclusive, comparison.unsettled) == ([], set())
+    assert (comparison.own, comparison.unsettled) == ([], {})
 
 
 def test_a_rate_that_falls_is_slower():
@@ -115,46 +117,79 @@ def test_compare_finds_the_partner_among_a_folders_runs(cli, tmp_path):
     assert (finished.returncode, "+5.0%" in finished.stdout) == (1, True)
 
 
+def beside_a_neighbour(passes, on_all, on_half, calm=0):
+    """After so many calm passes, each round waits for a core, which spoils its time."""
+    chance, sides = random.Random(0), []
+    for whole, half in ((1, 1), (on_all, on_half)):
+        own = sampled([10 * whole] * passes)
+        waits = [0 if number < calm else 40 for number in own.samples["pass"]]
+        pairs = zip(own.samples["time_ms"], waits, strict=True)
+        times = [ms * (1 + chance.random() * wait / 50) for ms, wait in pairs]
+        halves = {f"half_threads_{n}": v for n, v in sampled([20 * half] * passes).samples.items()}
+        samples = own.samples | halves | {"time_ms": times, "cpu_wait_pct": waits}
+        sides.append(replace(own, samples=samples))
+    return time_of(*sides)
+
+
+@pytest.mark.parametrize(
+    ("passes", "on_all", "on_half", "calm", "verdict", "is_settled"),
+    [
+        (4, 1.1, 1.1, 0, "slower", True),
+        (4, 1, 1, 2, "no slower", True),
+        # A loss of parallel speed needs all the threads, so a calm moment is waited for.
+        (4, 1, 1, 0, "no slower", False),
+        (8, 1, 1, 0, "no slower", True),
+        (8, 1.5, 1, 3, "slower", True),
+        # Code that crowds the cores by itself never has one.
+        (12, 2, 1, 0, "slower", True),
+    ],
+)
+def test_rounds_beside_a_neighbour(passes, on_all, on_half, calm, verdict, is_settled):
+    change, comparison = beside_a_neighbour(passes, on_all, on_half, calm)
+    assert (change.verdict, not comparison.unsettled) == (verdict, is_settled)
+
+
+def test_a_pass_on_half_of_the_threads_says_what_it_may_have_missed():
+    assert "loss of parallel speed" in outcome_of(beside_a_neighbour(8, 1, 1)[1]).last_line
+    assert "parallel" not in outcome_of(beside_a_neighbour(8, 1, 1, calm=2)[1]).last_line
+
+
 @pytest.fixture
 def taken(clock, monkeypatch):
-    """The rounds of two sides whose samples take 10 ms, with these waits for a core in turn."""
+    """The readings of two sides whose samples take 10 ms, with each case's waits in turn."""
     monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=clock))
 
-    def take(waits, seconds=0.01):
-        waits, order = cycle(waits), []
+    def take(seconds=0.01, **waits):
+        order = []
 
-        def sampler(side):
-            def sample(calls):
+        def sampler(side, own):
+            def sample(calls, on_half):
                 order.append((side, calls))
                 clock.spend(seconds)
-                return rounds.Sample(Reading(seconds), next(waits))
+                return Reading(seconds, cpu_wait_pct=None if on_half else next(own))
 
             return sample
 
-        found = rounds.rounds_of({"case": {side: sampler(side) for side in "ab"}}, Settings())
-        return [[sample.cpu_wait_pct for sample in own.values()] for own in found], order[4:]
+        cycles = {case: cycle(own) for case, own in waits.items()}
+        samplers = {case: {s: sampler(s, own) for s in "ab"} for case, own in cycles.items()}
+        return rounds.rounds_of(samplers, Settings(), can_halve=True), order[4:]
 
     return take
 
 
 def test_each_side_goes_first_as_often_as_the_other(taken):
-    found, order = taken([None])
+    found, order = taken(case=[None])
     firsts = [side for side, _ in order[::2]]
-    assert 20 <= len(found) <= 21
+    assert 20 <= len(found["case", "a"].readings) <= 22
     assert all(one != other for one, other in zip(firsts[::2], firsts[1::2], strict=False))
 
 
-def test_rounds_in_which_other_work_took_a_core_are_taken_again(taken):
-    found, _ = taken([0, 0, 0, 40, 30, 30])
-    assert len(found) >= 20
-    assert all(waits == [0, 0] for waits in found)
-
-
-def test_a_neighbour_that_never_rests_is_sampled_through(taken, clock):
-    assert len(taken([40])[0]) > 100
-    assert clock.now < 3
+def test_only_the_case_that_has_no_calm_rounds_is_taken_on_half_of_the_threads(taken, clock):
+    found, _ = taken(calm=[0], now_and_then=[0, 0, 0, 40], never=[0, 40])
+    assert {case for (case, _), own in found.items() if own.on_half} == {"never"}
+    assert clock.now < 2
 
 
 def test_both_sides_repeat_a_brief_call(taken):
-    assert {calls for _, calls in taken([0], seconds=1e-4)[1]} == {5}
-    assert {calls for _, calls in taken([0])[1]} == {1}
+    assert {calls for _, calls in taken(seconds=1e-4, case=[0])[1]} == {5}
+    assert {calls for _, calls in taken(case=[0])[1]} == {1}

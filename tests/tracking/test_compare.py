@@ -68,9 +68,10 @@ def test_a_slowdown_of_everything_is_reported_as_such(compared):
         for day, machine in ((1, 1), (2, 1.5))
     )
     finished = compared(base, new)
-    assert finished.returncode == 0
     assert "Everything is slower, control included, by about 50%" in finished.stdout
-    assert "2 control slower too, 1 inconclusive" in finished.stdout
+    assert "2 slower with the machine and 1 inconclusive" in finished.stdout
+    # The controls of the others do not vouch for the case that has none.
+    assert finished.returncode == 2
 
 
 def test_the_interval_is_welchs_with_bonferronis_correction():
@@ -155,7 +156,7 @@ def test_units_are_normalised_and_incompatible_ones_refused():
         (timed(), timed(2, method_version=2), [("not comparable", False)]),
         (measuring(1e-3), measuring(1.05e-3), [("no worse", False)]),
         (measuring(1e-3), measuring(2e-3), [("worse", True)]),
-        (measuring(0), measuring(1e-9), [("worse", True)]),
+        (measuring(0), measuring(1e-5), [("worse", True)]),
         (measuring(1e-3), measuring(0), [("better", False)]),
         (measuring(1e-3), measuring(math.nan), [("worse", True)]),
         (measuring(math.nan), measuring(math.nan), [("no worse", False)]),

@@ -158,11 +158,11 @@ def test_results_are_compared_and_tracked(cli, imported, document):
 
 
 def test_a_control_in_extra_info_is_used(cli, imported, document):
-    for out, run in (("base", document), ("new", slowed(document, 3, 1))):
+    for out, run in (("base", document), ("new", slowed(document, 2, 1))):
         entry = run["benchmarks"][-1]
         entry["extra_info"]["hwbench_control_s"] = entry["stats"]["data"]
         imported(run, out)
-    assert "1 control slower too" in cli("compare", "base", "new").stdout
+    assert "1 slower with the machine" in cli("compare", "base", "new").stdout
 
 
 def test_a_saved_run_has_no_rounds_and_so_no_interval(imported, document, tmp_path):

@@ -202,7 +202,7 @@ def test_results_of_one_name_stay_apart(imported, document):
 def test_a_mean_is_not_judged_against_a_median(imported, cli):
     imported(nvbench(state(0, 1, 1e-3)), "base")
     imported(nvbench(state(0, 1, 1e-3, more={"nv/cold/time/gpu/median": 5e-3})), "new", day=2)
-    assert "1 not comparable" in cli("compare", "base", "new").stdout
+    assert "but 1 case could not be compared" in cli("compare", "base", "new").stdout
 
 
 def test_google_benchmark_counts_repetitions_and_not_their_statistics(imported, tmp_path):
@@ -303,6 +303,10 @@ def test_they_get_compare_track_and_the_page(imported, cli, program):
         document = document if program == "nvbench" else google(row("BM", time), day=day)
         for folder in ["all", *{1: ["base"], 10: ["new"]}.get(day, [])]:
             imported(document, folder, day)
+    if program == "nvbench":
+        refused = cli("track", "all")
+        assert (refused.returncode, "order of the runs is unknown" in refused.stderr) == (2, True)
+        cli("import", *Path("all").glob("*.jsonl"), "--date", "mtime", "--out", "all")
     for finished in (cli("compare", "base", "new"), cli("track", "all")):
         assert finished.returncode == 1
         assert program in finished.stdout
@@ -366,3 +370,30 @@ def test_a_file_from_google_benchmark_itself(cli, only_aggregates):
     assert list(rows.median_ms[:2]) == pytest.approx([2, 8])
     assert (set(rows.device), list(rows.rounds[:2])) == ({"Mine"}, [6, 6])
     assert "commit abc" in cli("show", "runs", "--details").stdout
+
+
+@pytest.mark.parametrize("program", ["nvbench", "Google Benchmark"])
+@pytest.mark.parametrize("cases", [1, 2, 5])
+def test_all_of_a_sides_files_count(imported, cli, program, cases):
+    def document(name, factor, day):
+        times = {size: factor * size * (1 + day / 999) for size in range(1, cases + 1)}
+        if program != "nvbench":
+            return google(*(row(f"{name}/{size}", us) for size, us in times.items()), day=day)
+        own = nvbench(*(state(0, size, us / 1e6) for size, us in times.items()), devices=[0])
+        own["benchmarks"][0]["name"] = name
+        return own
+
+    for day, (name, factor) in enumerate([("sort", 1), ("scan", 1), ("sort", 3), ("scan", 1)], 1):
+        imported(document(name, factor, day), "base" if day < 3 else "new", day)
+    finished = cli("compare", "base", "new", "--format", "json")
+    slower = [c["case"] for c in json.loads(finished.stdout)["changes"] if c["regression"]]
+    assert (finished.returncode, {name[:4] for name in slower}) == (1, {"sort"})
+    assert len(slower) == cases * (2 if program == "nvbench" else 1)
+
+
+def test_undated_files_of_one_program_are_not_put_in_order(imported, cli):
+    imported(nvbench(state(0, 1, 1e-3)), "base")
+    for day, seconds in ((2, 3e-3), (3, 1e-3)):
+        imported(nvbench(state(0, 1, seconds)), "new", day)
+    finished = cli("compare", "base", "new")
+    assert (finished.returncode, "--commit REV" in finished.stderr) == (2, True)

@@ -116,55 +116,73 @@ def beside_a_peer(ms, speedup):
     return record("mine", metrics, details={"baseline": "torch"})
 
 
-def test_a_peer_serves_as_the_control():
-    base, new = night(1, beside_a_peer(10, 1.3)), night(2, beside_a_peer(12, 0.7))
-    (change,) = compare([base], [new], None).changes
+def test_a_peer_shows_that_a_small_slowdown_is_not_the_machines():
+    def sizes(day, slowdown):
+        cases = (replace(beside_a_peer(10, 1.3), axes={"size": size}) for size in range(12))
+        return night(day, beside_a_peer(10 * slowdown, 1.3 / slowdown), *cases)
+
+    change = compare([sizes(1, 1)], [sizes(2, 1.1)], None).changes[0]
     assert (change.verdict, change.control) == ("slower", "the peer torch")
-    assert change.percent == pytest.approx(100 * (1.3 / 0.7 - 1))
-    both_slower = compare([base], [night(2, beside_a_peer(20, 1.3))], None)
-    assert [change.verdict for change in both_slower.inconclusive] == ["control slower too"]
+    assert change.percent == pytest.approx(10)
 
 
 @pytest.mark.history
-@pytest.mark.parametrize(("torch", "alarms"), [("2.13.0", 1), ("2.14.0", 0)])
-def test_a_peer_that_an_upgrade_made_faster_is_no_regression(torch, alarms):
-    runs = [night(day, beside_a_peer(10, 1.3)) for day in range(5)]
-    runs.append(night(5, beside_a_peer(10, 0.6), torch=torch))
-    assert (compare(runs[:1], runs[-1:], None).regressed, len(points(runs))) == (alarms, alarms)
+@pytest.mark.parametrize(
+    ("ms", "speedup", "torch", "status"),
+    [
+        # Both call a function that got four times as slow, or a third slower.
+        (40, 1.3, "2.13.0", 1),
+        (13, 1.3, "2.13.0", {1, 2}),
+        (40, 1.3, "2.14.0", 1),
+        (12, 0.7, "2.13.0", 1),
+        # The peer is faster: by an upgrade, by more than any machine, or perhaps with the machine.
+        (10, 1.0, "2.14.0", 0),
+        (10, 0.6, "2.13.0", 0),
+        (10, 1.0, "2.13.0", 2),
+    ],
+)
+def test_a_peer_never_excuses_and_never_accuses_alone(cli, tmp_path, ms, speedup, torch, status):
+    for day in range(5):
+        write(tmp_path / "base", night(day, beside_a_peer(10 + day / 100, 1.3)))
+    new = night(5, beside_a_peer(ms, speedup), torch=torch)
+    # A release of hwbench itself is no upgrade of a peer.
+    new.header.packages["hwbench"] = "0.3.0"
+    path = write(tmp_path / "base", new)
+    found = {cli("compare", "base", path).returncode, cli("track", "base").returncode}
+    assert found <= (status if isinstance(status, set) else {status})
 
 
-@pytest.mark.history
-def test_a_new_release_of_hwbench_continues_the_series_and_keeps_the_peer_as_control():
-    def made_by(release, day, speedup):
-        run = night(day, beside_a_peer(10, speedup))
-        run.header.packages["hwbench"] = release
-        return run
-
-    runs = [*(made_by("0.1.0", day, 1.3) for day in range(5)), made_by("0.3.0", 5, 0.6)]
-    assert (compare(runs[:1], runs[-1:], None).regressed, len(points(runs))) == (True, 1)
-
-
-def test_a_declared_control_is_timed_in_one_pass_too(clock, monkeypatch):
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_declared_control_is_timed_in_one_pass_too_and_seen_to_share_code(
+    clock, monkeypatch, shares
+):
     monkeypatch.setitem(protocol.REGISTRY, "own", None)
     del protocol.REGISTRY["own"]
     monkeypatch.setattr(measuring, "CacheFlusher", lambda *_: lambda: None)
 
+    def helper(ms):
+        clock.now += ms / 1e3
+
+    def other(ms):
+        clock.now += ms / 1e3
+
     def copying(case):
-        return lambda: clock.spend(case["ms"] / 2e3)
+        return lambda: (helper if shares else other)(case["ms"] / 2)
 
     @benchmark(axes={"ms": [8]}, control=copying)
     def own(case):
-        return Timed(run=lambda: clock.spend(case["ms"] / 1e3), check=lambda: None)
+        return Timed(run=lambda: helper(case["ms"]), check=lambda: None)
 
     cases, cpu = expand(grid_of(protocol.REGISTRY["own"], {})), Device("", "", "cpu", 0, None, 1)
     task = GroupTask(cpu, cases, Settings(sample_s=0), with_noise=False, with_ceiling=True)
     with measuring.switched_to(measuring.current_switches()):
         (found,) = measuring.Bench(cpu, Activity()).measure(task)
     assert (found.details["control"], set(found.samples["control_ms"])) == ("copying", {4})
+    assert found.details.get("control_shares_code", False) == shares
 
 
 def test_a_flag_makes_inconclusive_fail(cli, tmp_path):
-    runs = write(tmp_path / "a", night(1, bare(10))), write(tmp_path / "b", night(2, bare(11)))
+    runs = write(tmp_path / "a", night(1, bare(10))), write(tmp_path / "b", night(2, bare(10.8)))
     assert cli("compare", *runs).returncode == 0
     assert cli("compare", *runs, "--fail-inconclusive").returncode == 1
     assert cli("compare", *runs, "--fail-inconclusive", "--threshold", 90).returncode == 0

@@ -152,8 +152,8 @@ def test_a_pull_request_gets_the_report_as_its_summary(repository):
     repository.push({"kernel.py": kernel({"a": 1.1})})
     clone = repository.clone("against-base")
     assert repository.play("against-base", clone) == [1]
-    assert (clone / "summary.md").read_text().startswith("### 1 regression")
-    assert len(list(clone.glob(JOBS["against-base"]["steps"][-1]["with"]["path"]))) == 2
+    assert (clone / "summary.md").read_text().startswith("### Regression")
+    assert len(list((clone / JOBS["against-base"]["steps"][-1]["with"]["path"]).glob("2*"))) == 3
 
 
 def test_a_job_that_is_run_again_publishes_its_own_page():

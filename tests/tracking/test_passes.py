@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from hwbench.running.sharing import SharedHost
 from hwbench.running.tasks import Activity
 from hwbench.store.runfile import append_records, create_run_file, read_run
 from hwbench.store.schema import Device, Run
+from hwbench.timing import clocks
 
 SUITE = """version = 1
 [settings]
@@ -51,6 +53,7 @@ def project(clock, monkeypatch, tmp_path):
         del protocol.REGISTRY[name]
     monkeypatch.setattr(measuring, "CacheFlusher", lambda *_: lambda: None)
     monkeypatch.setattr(measuring, "gc", SimpleNamespace(collect=int, enable=int, disable=int))
+    monkeypatch.setattr(clocks, "own_wait", lambda: nullcontext(float))
     monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=clock))
     seen = SimpleNamespace(processes=[], untimed=0, wrong_from=math.inf, control_fails=False)
     worker = InProcessWorker()
@@ -115,6 +118,8 @@ def test_passes_have_new_buffers_share_processes_and_are_pooled(project):
     assert samples["pass"] == [number for number in range(1, 10) for _ in range(7)]
     assert samples["time_ms"] == pytest.approx(samples["pass"])
     assert samples["control_ms"] == pytest.approx([2 * number for number in samples["pass"]])
+    assert samples["half_threads_pass"] == [number for number in range(1, 10) for _ in range(6)]
+    assert samples["half_threads_time_ms"] == pytest.approx(samples["half_threads_pass"])
     assert records["ours"].details["control"] == "twice"
     found = {name: metric.value for name, metric in records["ours"].metrics.items()}
     assert (found["median_ms"], found["rounds"], found["speedup"]) == pytest.approx((5, 63, 3))
@@ -152,7 +157,7 @@ def test_a_control_that_fails_costs_no_case(project):
     project.control_fails = True
     with pytest.warns(UserWarning, match="goes on without"):
         record = project.run(passes=2)["ours"]
-    assert (record.status, set(record.samples)) == ("ok", {"time_ms", "pass"})
+    assert (record.status, "control_ms" in record.samples) == ("ok", False)
 
 
 def test_a_suites_thresholds_go_into_its_plan(project):

@@ -44,15 +44,15 @@ def noisy(slowdowns, seed=0):
         ([1] * 40, []),
         ([1, 1.3], [(1, "new")]),
         ([1] * 20 + [1.1], [(20, "new")]),
-        ([1] * 20 + [1.1] * 7, [(20, "new")]),
-        ([1] * 20 + [1.1] * 8, [(20, "old")]),
+        ([1] * 20 + [1.1] * 8, [(20, "new")]),
+        ([1] * 20 + [3] * 60, [(20, "new")]),
         ([1] * 20 + [0.8] * 3, [(20, "improved")]),
         ([1] * 20 + [2, 1], []),
         ([1] * 20 + [1.2] * 3 + [1], [(20, "recovered"), (23, "improved")]),
-        ([1] * 10 + [1.2] * 10 + [1.4], [(10, "old"), (20, "new")]),
+        ([1] * 10 + [1.2] * 10 + [1.4], [(10, "new"), (20, "new")]),
         ([1] * 20 + [1.03] * 20, []),
         ([1] * 20 + [1.04] * 20 + [1.08] * 5, [(40, "new")]),
-        ([1] * 400 + [1.2] * 410 + [1.5] * 20, [(400, "old"), (810, "old")]),
+        ([1] * 400 + [1.2] * 410 + [1.5] * 20, [(400, "new"), (810, "new")]),
     ],
 )
 def test_change_points_and_how_they_stand(slowdowns, wanted):
@@ -75,7 +75,7 @@ def test_the_threshold_reflects_the_noise_of_the_series():
         noise = random.Random(0)
         return nights(bare(ms) for ms in [*(noise.gauss(10, spread) for _ in range(60)), 11.5])
 
-    assert (points(history(0.05)), points(history(1.5))) == ([(60, "new")], [])
+    assert (points(history(0.05)), points(history(1.5))) == ([(60, "new")], [(60, "unsettled")])
 
 
 def test_units_are_normalised_and_another_kind_starts_anew():
@@ -102,12 +102,11 @@ def test_a_retired_device_raises_no_alarm():
     assert points(runs) == [(9, "old")]
 
 
-def test_a_small_step_is_new_when_it_first_shows():
+def test_a_small_step_shows_as_runs_add_up():
     noise = random.Random(3)
     runs = nights(bare(ms * math.exp(noise.gauss(0, 0.07))) for ms in [10] * 80 + [10.8] * 50)
-    shown = [points(runs[:count]) for count in range(88, 130)]
-    assert shown[0] == []
-    assert next(filter(None, shown))[0][1] == "new"
+    standings = [{standing for _, standing in points(runs[:count])} for count in (88, 130)]
+    assert ["new" in own for own in standings] == [False, True]
 
 
 def test_failures_errors_and_nans_alarm_and_peers_do_not():
@@ -121,6 +120,7 @@ def test_failures_errors_and_nans_alarm_and_peers_do_not():
 
 def test_a_slower_machine_is_named_and_raises_no_alarm():
     assert points(nights([timed()] * 10 + [timed(1, 1.6)] * 2)) == [(10, "control")]
+    assert points(nights([timed()] * 10 + [timed(1, 4)] * 2)) == [(10, "unsettled")]
 
 
 def test_a_fleets_night_counts_once_by_its_middle_card():
@@ -217,7 +217,7 @@ def test_bad_files_are_named_and_the_others_still_load(cli, history):
     (history / "newer.jsonl").write_text(text.replace('"format_version":1', '"format_version":2'))
     (history / "timeless.jsonl").write_text(text.replace("2026-01-04", "soon").replace("-x", "-y"))
     finished = cli("track", history)
-    assert (finished.returncode, "1 new regression" in finished.stdout) == (1, True)
+    assert (finished.returncode, "1 result got slower" in finished.stdout) == (1, True)
     for message in ("torn.jsonl", "cut short", "foreign.jsonl", "Upgrade hwbench", "not a time"):
         assert message in finished.stderr
 
