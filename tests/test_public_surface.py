@@ -94,7 +94,7 @@ def test_commands_and_flags():
         "info": "",
         "show": "path --select --details",
         "export": "path --format --out",
-        "plot": "paths --out --format",
+        "plot": "paths --out --format --threshold",
         "dashboard": "paths --out",
         "compare": "base new --threshold --format --fail-inconclusive",
         "track": "path --threshold --format --acknowledge --reason",
