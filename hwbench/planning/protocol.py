@@ -176,6 +176,11 @@ class Benchmark:
         return replace(declared, depends_on_host=True) if on_the_host else declared
 
     @property
+    def trains(self) -> bool:
+        """Whether a case is whole steps of training, and not one kernel."""
+        return self.any_threads and self.host_clock
+
+    @property
     def built_in(self) -> str | None:
         """For one of our own benchmarks, its usual name."""
         is_ours = self.set_up.__module__.startswith("hwsuites.")

@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -186,9 +187,12 @@ class Bench:
     def _read_on_half(self, checked: Checked) -> Reading:
         threads = min(self._half, checked.switches["threads"])
         fewer = replace(checked, switches=checked.switches | {"threads": threads})
-        if threads == 1:
-            return self._read(fewer, ThreadClock())
-        return self._read(fewer, counts_waits=True)
+        with suppress(Exception):
+            if threads == 1:
+                return self._read(fewer, ThreadClock())
+            return self._read(fewer, counts_waits=True)
+        # A case that needs the threads that it was set up with has not failed.
+        return self._read(checked, counts_waits=True)
 
     def _control(self, case: PlannedCase, shared: dict[Hashable, Any]) -> Checked:
         self._activity.enter(CEILING)
@@ -259,8 +263,7 @@ class Bench:
         """Training takes only the cores that are free, since each barrier would wait for one."""
         threads = usual = torch.get_num_threads()
         benchmark = REGISTRY[case.benchmark]
-        is_training = benchmark.any_threads and benchmark.host_clock
-        if is_training and self._accelerator.is_host:
+        if benchmark.trains and self._accelerator.is_host:
             threads = self._training_threads(settings)
         with switched_to(current_switches() | {"threads": threads}):
             checked = check_case(

@@ -93,6 +93,9 @@ def _of_a_comparison(comparison: Comparison) -> Outcome:
         return Outcome("could not judge", finding, "Raise --budget, or --select less")
     if {change.verdict for change in own} - {verdicts.NOT_JUDGED} == {"new"}:
         return Outcome("pass", "every case is new, so there is no base to compare with")
+    if comparison.changes and not own:
+        advice = "Add a case of your own, or take one out of the benchmark's `peers`"
+        return Outcome("could not judge", "every case is a peer's, and those never gate", advice)
     if not comparison.judged:
         advice = "The table says why. Choose a base that runs the same cases in the same way"
         return Outcome("could not judge", "no result of your own could be compared", advice)

@@ -6,13 +6,26 @@ from types import SimpleNamespace
 
 import pytest
 
-import hwsuites
 from hwbench.running.pairing import alternation, reuse
 from hwbench.running.pairing.isolation import Tree, surveyed
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import PlannedCase
 from tests.pairing.projects import Project
 from tests.processes import CHECKOUT
+
+ONE_TRAINING_RUN = """version = 1
+[[benchmark]]
+name = "convergence"
+workload = "gru"
+size = "brief"
+optimizer = "adamw"
+lr = "usual"
+seed = 0
+recipe = "fp32"
+impl = "hwoptim"
+[thresholds.convergence]
+median_ms = inf
+"""
 
 
 @pytest.mark.parametrize(("budget_s", "suspect_goes_first"), [(100, True), (1e6, False)])
@@ -65,11 +78,9 @@ def test_kernels_are_passed_on_only_between_equal_sources(tmp_path, source):
 def test_a_run_is_trained_once_only_if_the_sides_have_the_same_code(tmp_path, is_changed):
     project, without = Project(tmp_path / "project"), shutil.ignore_patterns("__pycache__")
     shutil.copytree(CHECKOUT / "suites", project.folder / "suites", ignore=without)
-    suite = (hwsuites.PRESETS / "nightly.toml").read_text().rpartition("[[benchmark]]")[2]
-    suite = suite.replace('impl = "hwoptim"', 'impl = "torch-fused"\nsize = "brief"')
-    project.commit({"suite.toml": f"version = 1\n[[benchmark]]{suite}"})
+    project.commit({"suite.toml": ONE_TRAINING_RUN})
     project.write({"suites/hwsuites/words.txt" if is_changed else "README": "Other data."})
-    flags = "--select", "recipe=fp32", "--against", "HEAD", "--out", tmp_path / "out"
+    flags = "--against", "HEAD", "--out", tmp_path / "out"
     finished = project.hwbench("run", "suite.toml", *flags)
     assert finished.returncode == 0, finished.stderr
     (base,), (new,) = (run.records.values() for run in read_runs([tmp_path / "out"]))

@@ -31,10 +31,10 @@ def project(cli, tmp_path, monkeypatch):
     return own
 
 
-@pytest.mark.parametrize(("slowdown", "verdict", "status"), [(3, "1 regr", 1), (1, "No regr", 2)])
+@pytest.mark.parametrize(("slowdown", "verdict", "status"), [(3, "Regression", 1), (1, "Pass", 2)])
 @pytest.mark.usefixtures("project")
 def test_the_verdict_outlasts_a_full_out(cli, monkeypatch, full_disk, slowdown, verdict, status):
-    def measure(_versions, _launch, _budget, _unsettled, begun):
+    def measure(_versions, _launch, _budget, _unsettled, begun, **_):
         begun(*(runs := (night(1, timed()), night(2, timed(slowdown)))))
         return runs
 

@@ -134,7 +134,7 @@ class Alternation:
 
     def _trains_alike(self, group: Sequence[PlannedCase]) -> bool:
         """Whether it is a training run whose time is not judged, and whose code is the same."""
-        is_training = REGISTRY[group[0].benchmark].built_in == "convergence"
+        is_training = REGISTRY[group[0].benchmark].trains
         trees, packages = (self._base.side.tree, self._new.side.tree), self._new.run.header.code
         return is_training and not self._is_judged(group[0]) and reuse.are_alike(*trees, packages)
 
