@@ -54,7 +54,7 @@ def speedup_whiskers(rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def warning(rows: pd.DataFrame) -> str:
-    return "\n(!) Disturbed by other work: see the table" if rows["disturbed"].any() else ""
+    return "\n(!) Disturbed by other work" if rows["disturbed"].any() else ""
 
 
 def name_panel(panel: Any, device: str, rows: pd.DataFrame) -> None:

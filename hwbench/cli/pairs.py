@@ -37,6 +37,7 @@ from hwbench.tracking.observations import observe
 
 # With the start and the last group, a comparison then stays under five minutes.
 _USUAL_BUDGET_S = 270
+_LACKING_A_FILE = ("ImportError", "ModuleNotFoundError", "OSError", "FileNotFoundError")
 _IF_MISSING = "Run this from the folder that holds it, and see that git does not ignore it"
 
 
@@ -141,7 +142,9 @@ def require_a_result(base: Run, new: Run) -> None:
     every = new.in_plan_order()
     ours = [record for record in every if not record.peer] or every
     if not any(record.status == "ok" for record in ours):
-        fix = BUILD_WHAT_IS_IGNORED if ours[0].status == "crashed" else "Choose other cases"
+        fix = "Make it run in a plain `hwbench run`" if ours[0].status == "crashed" else ""
+        lacks_a_file = str(ours[0].reason).startswith(_LACKING_A_FILE)
+        fix = BUILD_WHAT_IS_IGNORED if lacks_a_file else fix or "Choose other cases"
         raise InputError(
             f"no case runs on either side, so none can be compared. The first is {ours[0].status}: "
             f"{ours[0].reason}. {fix}"

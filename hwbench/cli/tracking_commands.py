@@ -55,6 +55,7 @@ def compare_runs(base: Path, new: Path, judging: Judging) -> int:
     olds, news = StoredRuns([base], warns=False), StoredRuns([new], warns=False)
     # A run file is of one device, so it cannot be said to lack the others.
     comparison = compare(olds, news, judging.threshold, every_device=new.is_dir())
+    comparison.is_of_one_folder |= base.samefile(new)
     newest = min(sides.new[-1].started for sides in comparison.sides if sides.new)
     _require_the_newest(news, newest, if_undated=True)
     judged = {run.run_id for sides in comparison.sides for run in (*sides.base, *sides.new)}

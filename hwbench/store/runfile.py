@@ -117,7 +117,7 @@ def _read_header(path: Path, number: int, line: bytes) -> Header:
     if not first or first.get("kind") != "header" or type(first.get("format_version")) is not int:
         raise InputError(
             f"{path}: not a run file, as it does not begin with hwbench's header. "
-            f"Give a {SUFFIX} file that `hwbench run` wrote"
+            f"Give a {SUFFIX} file that `hwbench run` or `hwbench import` wrote"
         )
     if first["format_version"] > FORMAT_VERSION:
         raise InputError(

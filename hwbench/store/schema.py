@@ -27,6 +27,7 @@ OUT_OF_BUDGET = "the time budget ran out"
 NOT_YET_TIMED = "it is checked, and not yet timed"
 # The reason for the skip, in one run of a pair, of a case that only the other version has.
 NOT_THERE = "this version has no such case"
+REPLACED = "this version has other cases in its place"
 MOST_CPU_WAIT_PCT = 5
 # Begins the names of the samples that were taken on half of a CPU's threads.
 ON_HALF = "half_threads_"

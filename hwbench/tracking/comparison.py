@@ -176,7 +176,7 @@ def _entries(
 
 
 def _left_out(base: _Repeats, new: _Repeats) -> str:
-    """Why a case that may have got slower was not measured, if the base had no time or room."""
+    """Why a case that may have got slower was not measured, if the base left it out."""
     if not (base and new and all(observed.was_left_out for observed in base)):
         return ""
     is_unreached = new[-1].reason.endswith(OUT_OF_BUDGET)
@@ -264,7 +264,7 @@ def _judged(device: str, found: Result, moved: Moved) -> Change:
         before=shown(metric, moved.before),
         after=shown(metric, moved.after),
         percent=percent,
-        interval=interval,
+        interval=None if math.isinf(threshold) else interval,
         control=moved.control,
         control_percent=percent_of(moved.control_shift) if moved.control else None,
         threshold_percent=threshold,

@@ -154,9 +154,10 @@ def _observed(case: PlannedCase, record: Record | None, plan: Plan, pair: str | 
     if record.status != "ok":
         status = ranked(STATUS, "fails" if record.status in FAILURES else "missing")
         reason = f"{record.status}: {record.reason}"
-        # The sides of a pair share the memory.
-        had_no_room = pair and record.status in ("skipped", "oom") and record.reason != NOT_THERE
-        left_out = bool(had_no_room) or not record.is_final
+        # The sides of a pair share the memory, and one may have other cases in this one's place.
+        is_new = str(record.reason).startswith(NOT_THERE)
+        is_unmatched = pair and record.status in ("skipped", "oom") and not is_new
+        left_out = bool(is_unmatched) or not record.is_final
         return Observed(case, plan, not record.peer, reason, (), {STATUS: status}, None, left_out)
 
     declaration, details = declaration_in(plan, record), record.details

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from hwbench.errors import BAD_INPUT, FAILED
+from hwbench.store.schema import REPLACED
 from hwbench.tracking import changes as verdicts
 from hwbench.tracking.changes import Change, slowdown_pct
 from hwbench.tracking.comparison import Comparison
@@ -20,15 +21,16 @@ _STATUSES: dict[Kind, int] = {"pass": 0, "regression": FAILED, "could not judge"
 # In the order in which they are counted, with the verdicts that each stands for.
 _TALLIES = {
     "worse": (),
-    "better": ("faster", "better", "fixed"),
+    "better": ("faster", "better"),
     "within the threshold": ("no slower", "no worse"),
     "slower with the machine": (verdicts.CONTROL_SLOWER,),
     "inconclusive": (verdicts.INCONCLUSIVE,),
     "new": ("new",),
+    "failed only before": ("fixed",),
     "worse in a peer": ("slower", "worse", "fails", "missing"),
     "not compared": (),
 }
-_UNCOMPARED = (verdicts.NOT_COMPARABLE, "still fails", "fixed")
+_UNCOMPARED = (verdicts.NOT_COMPARABLE, "still fails", "fixed", "new")
 _INSTALL_THE_TREE = (
     "both runs timed an installed copy, and not the edits in the working tree",
     "Run `pip install -e .`, and measure again",
@@ -88,8 +90,13 @@ def _of_a_comparison(comparison: Comparison) -> Outcome:
         return Outcome("could not judge", *_INSTALL_THE_TREE)
     if comparison.suspects:
         return _unsettled(comparison.suspects, _how_to_settle(comparison))
-    if left_out := sum(change.verdict == verdicts.NOT_MEASURED for change in own):
-        finding = f"the base had no time or no memory for {counted(left_out, 'case')}"
+    left_out = [change for change in own if change.verdict == verdicts.NOT_MEASURED]
+    if replaced := sum(change.note.endswith(REPLACED) for change in left_out):
+        finding = f"the base has other cases in place of {replaced} of these"
+        advice = "Keep the old names and values for this change, and give a new axis a default"
+        return Outcome("could not judge", finding, advice)
+    if left_out:
+        finding = f"the base had no time or no memory for {counted(len(left_out), 'case')}"
         return Outcome("could not judge", finding, "Raise --budget, or --select less")
     if {change.verdict for change in own} - {verdicts.NOT_JUDGED} == {"new"}:
         return Outcome("pass", "every case is new, so there is no base to compare with")
@@ -107,17 +114,22 @@ def _of_a_comparison(comparison: Comparison) -> Outcome:
         finding += f", but {counted(unlike, 'case')} could not be compared"
     timed = [change for change in comparison.judged if depends_on_a_clock(change.unit)]
     outcome = _passed(finding, [slowdown_pct(change, at_most=True) for change in timed])
+    if unlike and outcome.advice:
+        outcome = replace(outcome, advice=f"{outcome.advice} in the rest")
     if count := len(comparison.halved):
         where = f"{_results(count, 'was')} taken on half of the threads, as other work had the rest"
         advice = f"{outcome.advice}, or a loss of parallel speed: {where}"
         return replace(outcome, advice=advice)
+    if timed and all(change.verdict == verdicts.INCONCLUSIVE for change in timed):
+        return replace(outcome, advice=f"{outcome.advice}. {_how_to_settle(comparison)}")
     return outcome
 
 
 def outcome_of_history(found: Sequence[History]) -> Outcome:
     standings = [(point.standing, point.change) for own in found for point in own.points]
     runs = {run.run_id for history in found if history.metric == STATUS for run in history.runs}
-    tally = f"{len(found)} series of {counted(len(runs), 'run')}."
+    cases = sum(history.metric == STATUS for history in found)
+    tally = f"{counted(cases, 'case')} in {counted(len(runs), 'run')}."
     accept = "run this again with --acknowledge ID"
     if worse := [change for standing, change in standings if standing == "new"]:
         outcome = Outcome("regression", _how_bad(worse), f"Fix it, or to accept it {accept}")
@@ -136,13 +148,23 @@ def _of_the_newest_run(found: Sequence[History]) -> Outcome:
         return Outcome("could not judge", *_INSTALL_THE_TREE)
     measured = [own for own in live if own.latest.started == newest]
     if any(len(own.runs) > 1 for own in measured):
-        return _passed("no open regression", [own.may_have_missed for own in live])
+        finding = "no open regression"
+        if dropped := _dropped(found):
+            finding += f", but later runs lack {counted(dropped, 'case')}"
+        return _passed(finding, [own.may_have_missed for own in live])
     statuses = (own for own in found if own.metric == STATUS and own.latest.started == newest)
     has_failed = any(RANKS[STATUS].index("fails") in own.values for own in statuses)
     if measured and not (has_failed or any(own.restarted for own in measured)):
         return Outcome("pass", "this is the first run of its cases, so there is no base yet")
     finding = "the newest run has no result of your own that an earlier one has too"
     return Outcome("could not judge", finding, "Add a run that measures its cases in the same way")
+
+
+def _dropped(found: Sequence[History]) -> int:
+    """Count the cases that stopped while others went on, as a failing test of pytest's does."""
+    cases = [own for own in found if own.gates and own.metric == STATUS]
+    followed = {run.run_id for own in cases for run in own.runs if run.started < own.latest.started}
+    return sum(own.latest.run_id in followed for own in cases)
 
 
 def _passed(finding: str, slowdowns: Sequence[float | None]) -> Outcome:
@@ -164,8 +186,10 @@ def _unsettled(unsure: Sequence[Change], advice: str) -> Outcome:
 def _how_bad(worse: Sequence[Change]) -> str:
     slower = [slowdown_pct(change) for change in worse if depends_on_a_clock(change.unit)]
     most = max(filter(None, slower), default=None)
-    others = len(worse) - len(slower)
-    parts = [f"{counted(others, 'result')} got worse"] if others else []
+    broken = sum(change.metric == STATUS for change in worse)
+    others = len(worse) - len(slower) - broken
+    parts = [f"{counted(broken, 'case')} failed or went missing"] if broken else []
+    parts += [f"{counted(others, 'result')} got worse"] if others else []
     if slower:
         by = f", by {'up to ' if len(slower) > 1 else ''}{most:,.0f}%" if most else ""
         parts.append(f"{counted(len(slower), 'result')} got slower{by}")

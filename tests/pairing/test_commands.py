@@ -215,6 +215,13 @@ def test_a_first_benchmark_passes_unless_its_code_may_have_been_renamed(
     assert ("there is no base" in finished.stdout) != is_renamed
 
 
+def test_a_slowdown_does_not_pass_under_a_new_name(project):
+    project.write({"bench.py": benchmark("a").replace("def own(", "def renamed(")})
+    project.write({"kernel.py": kernel({"a": 4})})
+    finished = project.hwbench("run", "--benchmark", "bench", "--against", "main")
+    assert (finished.returncode, "other cases in place of 1" in finished.stdout) == (2, True)
+
+
 def test_a_pull_request_needs_no_suite_file_and_leaves_a_plot(project, tmp_path):
     project.write({"kernel.py": kernel({"a": 1.6})})
     flags = "--against", "main", "--format", "markdown", "--out", tmp_path / "out"

@@ -1,5 +1,6 @@
 import math
 import random
+import shutil
 from dataclasses import replace
 from itertools import permutations
 
@@ -242,7 +243,7 @@ def test_text_from_a_file_stays_text_in_markdown(compared):
 
 
 def test_a_run_of_the_first_release_can_be_compared(cli):
-    finished = cli("compare", GOLDEN, GOLDEN, "--format", "json")
+    finished = cli("compare", GOLDEN, shutil.copy(GOLDEN, "copy.jsonl"), "--format", "json")
     assert finished.returncode == 0
     assert {c["percent"] for c in strict_json(finished.stdout)["changes"]} - {None} == {0}
 

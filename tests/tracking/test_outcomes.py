@@ -199,10 +199,21 @@ def test_a_case_that_the_base_had_no_time_for_is_not_new(gates):
     assert gates([timed(), unreached], [timed(), timed(3, name="b")])[0].returncode == 2
 
 
-def test_a_folder_is_not_compared_with_itself(gates, cli):
+def test_runs_are_not_compared_with_themselves(gates, cli, tmp_path):
     gates([timed()], [timed(3)])
-    finished = cli("compare", "runs", "runs")
-    assert (finished.returncode, "are the same runs" in finished.stdout) == (2, True)
+    for path in ("runs", write(tmp_path / "other", night(1, timed()))):
+        finished = cli("compare", path, path)
+        assert (finished.returncode, "are the same runs" in finished.stdout) == (2, True)
+
+
+def test_a_pass_names_the_cases_that_it_says_nothing_of(gates):
+    compared, _ = gates([timed()], [timed(), timed(name="added")])
+    assert re.search("but 1 case could not be compared.* in the rest", compared.stdout)
+
+
+def test_track_tells_of_a_case_that_later_runs_lack(gates):
+    _, tracked = gates([timed(), timed(name="crashes")], [timed()])
+    assert "but later runs lack 1 case" in tracked.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("trees", "status"), [((None, "b"), 2), (("a", "b"), 2), (("a", "a"), 0)])

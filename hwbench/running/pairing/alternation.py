@@ -21,7 +21,7 @@ from hwbench.running.pairing.side import Loading, Side
 from hwbench.running.passes import passes_in
 from hwbench.running.tasks import Failure, GroupTask, bare_record, built_on
 from hwbench.running.worker import WorkerError
-from hwbench.store.schema import NOT_THERE, OUT_OF_BUDGET, CaseKey, PlannedCase, Record, Run
+from hwbench.store.schema import OUT_OF_BUDGET, CaseKey, PlannedCase, Record, Run
 from hwbench.timing.sampling import Reading
 from hwbench.tracking.paired import LOOKS
 from hwbench.tracking.samples import TIME
@@ -49,7 +49,7 @@ class Contender:
     side: Side
     loading: Loading
     run: Run
-    # By their keys in the plan, the cases that this version has.
+    # By their keys in the plan, the cases that this version has. `run` begins with the others.
     cases: dict[CaseKey, PlannedCase]
     # The modules that it was seen to take from its own copy.
     imported: set[str] = field(default_factory=set)
@@ -84,14 +84,9 @@ class Alternation:
         self._closed: set[CaseKey] = set()
 
     def measure(self, unsettled: Unsettled) -> None:
-        contenders = self._base, self._new
-        for own in contenders:
-            for case in self._plan.cases:
-                if case.key not in own.cases:
-                    own.run.add(bare_record(case, "skipped", NOT_THERE))
         with suppress(_OutOfTimeError):
             self._go_through_passes(self._plan.cases, 1, unsettled)
-        for own in contenders:
+        for own in (self._base, self._new):
             for case in own.run.pending:
                 own.run.add(bare_record(case, "skipped", OUT_OF_BUDGET))
 

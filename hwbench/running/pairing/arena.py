@@ -72,7 +72,8 @@ class Arena:
         `first` are modules of benchmarks that came with their code, which the base may lack.
         """
         plan, pair = launch.plan, secrets.token_hex(6)
-        listed_values = {case.benchmark: REGISTRY[case.benchmark].axes for case in plan.cases}
+        listed_values = {name: entry.axes for name, entry in REGISTRY.items()}
+        modules = {c.benchmark: REGISTRY[c.benchmark].set_up.__module__ for c in plan.cases}
         older, newer = (Side(own.tree, self.device, forks=self._forks) for own in versions)
         # The base counts as the earlier run, so that a folder's newest results are the new ones.
         earlier = replace(launch, started=launch.started - timedelta(milliseconds=1))
@@ -86,7 +87,10 @@ class Arena:
             code = side.ask("sources", plan, list(self._packages))
             header = replace(header, run_id=f"{header.run_id}-{role}", code=code, pair=pair)
             cases = side.ask("own_cases", plan, listed_values)
-            return Contender(side, loadings[side], Run(header), cases)
+            run, reasons = Run(header), side.ask("why_lacking", plan, listed_values, modules)
+            for case in (case for case in plan.cases if case.key not in cases):
+                run.add(bare_record(case, "skipped", reasons[case.benchmark]))
+            return Contender(side, loadings[side], run, cases)
 
         with older, newer:
             for side in (newer, older):
@@ -156,7 +160,8 @@ def _forget_what_has_no_base(base: Contender, first: Collection[str]) -> None:
         if _is_within(REGISTRY[case.benchmark].set_up.__module__, first) and (
             holds_none if record.status == "ok" else lacks_it
         ):
-            base.run.add(bare_record(case, "skipped", NOT_THERE))
+            reason = f"{NOT_THERE}: {record.reason}" if lacks_it else NOT_THERE
+            base.run.add(bare_record(case, "skipped", reason))
 
 
 def _require_more_than_was_lent(base: Contender, lent: frozenset[str]) -> None:

@@ -27,7 +27,16 @@ from hwbench.running.sources import OURS, ImportedCode
 from hwbench.running.tasks import Activity, Failure
 from hwbench.running.worker import Answer, Send, Worker
 from hwbench.store.privacy import scrub
-from hwbench.store.schema import AxisValue, CaseKey, Device, Plan, PlannedCase, Source
+from hwbench.store.schema import (
+    NOT_THERE,
+    REPLACED,
+    AxisValue,
+    CaseKey,
+    Device,
+    Plan,
+    PlannedCase,
+    Source,
+)
 
 if TYPE_CHECKING:
     from hwbench.running.pairing.side_bench import SideBench
@@ -122,6 +131,7 @@ class _Inside:
     def __init__(self, tree: Tree, device: Device | None, activity: Activity) -> None:
         self._tree, self._device, self._activity = tree, device, activity
         self._modules: list[str] = []
+        self._not_imported: dict[str, str] = {}
         self._for_good = ExitStack()
         # The command's own script, which a worker imports too, has imported some of them.
         forget([name for name in OURS if name != "hwbench"])
@@ -146,8 +156,10 @@ class _Inside:
             for module in self._imported(loading.built_in).MODULES:
                 self._imported(module)
         for module in loading.announced:
-            with suppress(BuildError):
+            try:
                 self._imported(module)
+            except BuildError as error:
+                self._not_imported[module] = error.cause
         for module in loading.named:
             self._imported(module)
         _ = self._bench
@@ -168,6 +180,16 @@ class _Inside:
         found = ((case.key, _own_case(case, plan, listed)) for case in plan.cases)
         return {key: case for key, case in found if case}
 
+    def why_lacking(self, plan: Plan, listed: Listed, modules: Mapping[str, str]) -> dict[str, str]:
+        """By benchmark, the reason for any case that `own_cases` leaves out. `modules` has each."""
+
+        def reason(benchmark: str, module: str) -> str:
+            if module in self._not_imported:
+                return f"{NOT_THERE}: {self._not_imported[module]}"
+            return REPLACED if _has_others_instead(benchmark, plan, listed) else NOT_THERE
+
+        return {benchmark: reason(benchmark, module) for benchmark, module in modules.items()}
+
     def on_bench(self, method: str, *arguments: object) -> object:
         return getattr(self._bench, method)(*arguments)
 
@@ -185,6 +207,15 @@ def why_not_imported(module: str, tree: Tree, error: BaseException) -> BuildErro
     elif isinstance(error, ImportError | OSError):
         fix = BUILD_WHAT_IS_IGNORED
     return BuildError(tree.name, f"importing {module} raised {scrub(describe(error))}", fix)
+
+
+def _has_others_instead(benchmark: str, plan: Plan, listed: Listed) -> bool:
+    """Whether this version has cases that the planning one lacks, and may have renamed."""
+    if benchmark not in REGISTRY:
+        return bool(REGISTRY.keys() - listed.keys())
+    own, planned = REGISTRY[benchmark].axes, listed[benchmark]
+    lost = (set(values) - set(planned.get(axis, ())) for axis, values in own.items())
+    return any(lost) or bool(planned.keys() - own.keys() - plan.axis_defaults[benchmark].keys())
 
 
 def _own_case(case: PlannedCase, plan: Plan, listed: Listed) -> PlannedCase | None:
