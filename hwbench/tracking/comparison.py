@@ -44,7 +44,7 @@ _ByRun = dict[str, list[tuple[CaseId, Observed]]]
 @dataclass
 class Comparison:
     sides: list[Sides]
-    # Whether BASE has no run but those of NEW, and NEW has several on a device.
+    # Whether BASE has no run but those of NEW, by mistake: a first run has no others on its device.
     is_of_one_folder: bool = False
     changes: list[Change] = field(default_factory=list)
     # The changes of our own cases, as opposed to those of peers.

@@ -6,6 +6,7 @@ import pickle
 import shlex
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -160,6 +161,24 @@ def test_a_side_with_the_same_code_has_every_planned_case(preset):
     plan = make_plan(read_suite(preset, preset=True))
     listed = {name: own.axes for name, own in REGISTRY.items()}
     assert [side._own_case(case, plan, listed) for case in plan.cases] == plan.cases
+
+
+@pytest.mark.parametrize(
+    ("planned", "defaults", "is_replaced"),
+    [
+        ({"size": [1, 2, 3]}, {}, False),
+        ({"size": [1, 3]}, {}, True),
+        ({"size": [1, 2], "dtype": ["fp32"]}, {}, True),
+        ({"size": [1, 2], "dtype": ["fp32", "bf16"]}, {"dtype": "fp32"}, False),
+        ({"rows": [1, 2]}, {}, True),
+    ],
+)
+def test_added_cases_are_told_from_those_that_replace_others(
+    monkeypatch, planned, defaults, is_replaced
+):
+    monkeypatch.setitem(REGISTRY, "own", SimpleNamespace(axes={"size": [1, 2]}))
+    plan = SimpleNamespace(axis_defaults={"own": defaults})
+    assert side._has_others_instead("own", plan, {"own": planned}) == is_replaced
 
 
 IMPORTING = """
