@@ -93,7 +93,9 @@ def _of_a_comparison(comparison: Comparison) -> Outcome:
     left_out = [change for change in own if change.verdict == verdicts.NOT_MEASURED]
     if replaced := sum(change.note.endswith(REPLACED) for change in left_out):
         finding = f"the base has other cases in place of {replaced} of these"
-        advice = "Keep the old cases beside the new until a later change, and give a new axis a default"
+        advice = (
+            "Keep the old cases beside the new until a later change, and give a new axis a default"
+        )
         return Outcome("could not judge", finding, advice)
     if left_out:
         finding = f"the base had no time or no memory for {counted(len(left_out), 'case')}"
