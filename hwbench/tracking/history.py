@@ -233,7 +233,8 @@ def _steps(series: Series, finder: StepFinder) -> Iterator[tuple[Step, str | Non
     limit = math.log1p(finder.threshold_pct / 100)
 
     def on_one_platform(step: Step) -> bool:
-        return series.runs[step.before.stop - 1].has_the_platform_of(series.runs[step.after.start])
+        earlier: Environment = series.runs[step.before.stop - 1]
+        return earlier.has_the_platform_of(series.runs[step.after.start])
 
     def vouches(step: Step) -> bool:
         return controlled.may_excuse and on_one_platform(step)
