@@ -6,8 +6,8 @@ from hwbench.timing.clocks import synchronised_timer
 from hwoptim.rules import ELEMENTWISE
 from hwsuites.embedding.benchmark import OURS
 from hwsuites.floats import DTYPES
-from hwsuites.offload.schedules import scheduled_step
 from hwsuites.optimizer.implementations import IMPLEMENTATIONS
+from hwsuites.optimizer.offload import scheduled_step
 
 WEIGHT_UPDATES = [name for name, impl in IMPLEMENTATIONS.items() if impl.weight_update != "nearest"]
 

@@ -27,10 +27,10 @@ from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import InputError
 from hwbench.store.folders import read_runs
 from hwsuites.convergence.recipes import RECIPES
-from hwsuites.estimate.devices import targets
-from hwsuites.estimate.rows import estimate
-from hwsuites.estimate.tracing import Tracer
 from hwsuites.floats import DTYPES
+from hwsuites.gpus.estimate.devices import targets
+from hwsuites.gpus.estimate.rows import estimate
+from hwsuites.gpus.estimate.tracing import Tracer
 from hwsuites.pretrained.locating import Kind, locate
 
 JOBS = [

@@ -1,1 +1,1 @@
-"""Put runs and topics together: the tables, findings, figures, exports and the page."""
+"""Put runs and reports together: the tables, findings, figures, exports and the page."""

@@ -1,4 +1,4 @@
-"""A device's answer: what the topics conclude, what went wrong, and what to run next."""
+"""A device's answer: what the reports conclude, what went wrong, and what to run next."""
 
 import shlex
 from collections import Counter
@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from hwbench.grouping import grouped
+from hwbench.results import common
+from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.statement import Section, Statement
 from hwbench.store.schema import FAILURES, Run
-from hwbench.topics import all_topics, common
 from hwbench.wording import counted, first_few
 
 _LONGEST_REASON = 120
@@ -23,7 +24,7 @@ _DOUBTS: dict[str, Callable[[Result], object]] = {
 
 def answer_of(device: DeviceResults, to_finish: Callable[[Run], str]) -> list[Statement]:
     """In the order of the sections, with one command at most."""
-    concluded = [statement for topic in all_topics() for statement in topic.answer(device)]
+    concluded = [statement for report in all_reports() for statement in report.answer(device)]
     unspoken = _other_results(device, {key for s in concluded for key in s.results})
     found = [*_problems(device, to_finish), *concluded, *unspoken]
     steps = sorted((s for s in found if s.section is Section.NEXT), key=lambda s: s.rank)
@@ -56,14 +57,14 @@ def _problems(device: DeviceResults, to_finish: Callable[[Run], str]) -> Iterato
 
 
 def _other_results(device: DeviceResults, spoken_of: set[str]) -> Iterator[Statement]:
-    """No topic speaks for a user's benchmark, so say which of its variants win."""
+    """No report speaks for a user's benchmark, so say which of its variants win."""
     by_benchmark = grouped(device.results, lambda result: result.record.benchmark)
     for benchmark, results in by_benchmark.items():
         if spoken_of and (results[0].built_in or spoken_of.intersection(ids_of(results))):
             continue
         statuses = Counter(result.record.status for result in results)
         counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
-        # A built-in benchmark has probes among its variants, which only its topic can tell apart.
+        # A built-in benchmark has probes among its variants, which only its report can tell apart.
         own_kernels = (r for r in results if not r.built_in and not r.superseded)
         rivalled = [r for r in own_kernels if r.number("speedup") > 0]
         groups = [own for own in grouped(rivalled, lambda r: r.group).values() if len(own) > 1]

@@ -3,18 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from hwbench.results import cells
+from hwbench.results import cells, common
 from hwbench.results.cells import Cell
 from hwbench.results.columns import CASE, ENGINE_COLUMNS, Column
+from hwbench.results.report import Report
 from hwbench.results.result import Result
-from hwbench.results.topic import Topic
 from hwbench.store.schema import MetricSpec
-from hwbench.topics import common
 
 _UNDECLARED = MetricSpec("", "neither")
 
 
-def columns_for(results: Sequence[Result], topic: Topic) -> list[Column]:
+def columns_for(results: Sequence[Result], report: Report) -> list[Column]:
     """What names a case, the known columns, and then one for each metric that those leave out."""
     # A user may mean something else by a name that we know, and says so by describing it.
     described = {
@@ -25,8 +24,8 @@ def columns_for(results: Sequence[Result], topic: Topic) -> list[Column]:
         if spec.heading or spec.meaning or spec.format
     }
     shared = [c for c in common.COLUMNS if not any(re.fullmatch(c.covers, n) for n in described)]
-    known = _with_columns(_with_columns(ENGINE_COLUMNS, shared), topic.columns)
-    covered = re.compile("|".join(filter(None, [*(c.covers for c in known), *topic.hidden])))
+    known = _with_columns(_with_columns(ENGINE_COLUMNS, shared), report.columns)
+    covered = re.compile("|".join(filter(None, [*(c.covers for c in known), *report.hidden])))
     names = dict.fromkeys(name for result in results for name in result.record.metrics)
     further = (name for name in names if name in described or not covered.fullmatch(name))
     axes = dict.fromkeys(axis for result in results for axis in result.case.compared)
@@ -34,7 +33,7 @@ def columns_for(results: Sequence[Result], topic: Topic) -> list[Column]:
         CASE,
         *common.AXES_WITH_A_COLUMN.values(),
         *map(_axis_column, axes),
-        *(column for column in known if column.covers not in topic.hidden),
+        *(column for column in known if column.covers not in report.hidden),
         *(column for name in further for column in _declared_columns(name, results)),
     ]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults
-from hwbench.topics import all_topics
 
 Frames = dict[str, pd.DataFrame]
 
@@ -18,7 +18,7 @@ def figure_frames(devices: Sequence[DeviceResults]) -> Frames:
     """
     frames = {}
     labelled = [({"device": d.name, "position": index}, d) for index, d in enumerate(devices)]
-    for name, rows_of in (pair for topic in all_topics() for pair in topic.frames.items()):
+    for name, rows_of in (pair for report in all_reports() for pair in report.frames.items()):
         if rows := [named | row for named, device in labelled for row in rows_of(device)]:
             frames[name] = pd.DataFrame(rows).replace([math.inf, -math.inf], math.nan)
     return frames

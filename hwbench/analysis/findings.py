@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from hwbench.analysis.outliers import FEWEST_DEVICES, Outlier, device_classes
 from hwbench.results.finding import Finding
 from hwbench.results.numbers import times
+from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults
-from hwbench.topics import all_topics
 from hwbench.wording import counted
 
 _NAMED_PER_DEVICE = 4
 
 
 def findings(device: DeviceResults, view: str | None = None) -> list[Finding]:
-    """Those of every topic, or of the topics in one view of the page."""
+    """Those of every report, or of the reports in one view of the page."""
     return [
         finding
-        for topic in all_topics()
-        if topic.findings and view in (None, topic.view)
-        for finding in topic.findings(device)
+        for report in all_reports()
+        if report.findings and view in (None, report.view)
+        for finding in report.findings(device)
     ]
 
 

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hwbench.results.report import all_reports
 from hwbench.store.folders import StoredRuns, StrPath, fullness
 from hwbench.store.schema import LEADING_COLUMNS, Record, Run
-from hwbench.topics import all_topics
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,8 +63,8 @@ def _part_of(run: Run) -> _Part:
         for kind in _KINDS
     }
     rows = {record.key: to_row(run, record) for record in records}
-    for topic in all_topics():
-        for key, columns in topic.exported(records).items():
+    for report in all_reports():
+        for key, columns in report.exported(records).items():
             rows[key] |= columns
     return _Part((run.header.started, run.header.run_id), fullness(run), names, [*rows.values()])
 

@@ -8,9 +8,10 @@ from itertools import pairwise
 from hwbench.analysis.device_names import names_of
 from hwbench.analysis.frame import to_row
 from hwbench.grouping import grouped
+from hwbench.results import common
+from hwbench.results.report import declaration_in, usual_name
 from hwbench.results.result import DeviceResults, Result
 from hwbench.store.schema import OUT_OF_BUDGET, PlannedCase, Record, Run
-from hwbench.topics import common, declaration_in, usual_name
 
 # So many hosts of one class, each first used this long after the last, are a CI job's.
 _FEWEST_CHANGING_HOSTS, _BETWEEN_HOSTS = 3, timedelta(hours=12)

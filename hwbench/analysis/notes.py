@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from hwbench.results import common
+from hwbench.results.report import report_of
 from hwbench.results.result import Result
 from hwbench.store.schema import origin_in
-from hwbench.topics import common, topic_of
 from hwbench.wording import first_few
 
 _CASES_NAMED_PER_NOTE = 3
@@ -23,7 +24,7 @@ def notes_on(results: Sequence[Result]) -> list[str]:
     for result in results:
         label = "" if is_shared else result.label
         for remark in remarks_on(result):
-            variant = topic_of(result.built_in).variant(result)
+            variant = report_of(result.built_in).variant(result)
             affected.setdefault(remark, []).append(f"{label} {variant}".strip())
     return [
         f"{first_few(cases, _CASES_NAMED_PER_NOTE)}: {remark}" for remark, cases in affected.items()
@@ -53,5 +54,5 @@ def remarks_on(result: Result) -> Iterator[str]:
         yield f"imported from {'; '.join(origin)}"
     if result.superseded:
         yield f"from an earlier run ({result.day}), so compare its ratios and not its times"
-    yield from topic_of(result.built_in).remarks(result)
+    yield from report_of(result.built_in).remarks(result)
     yield from common.remarks(result)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hwbench.grouping import grouped
+from hwbench.results import common
 from hwbench.results.result import DeviceResults, Result
 from hwbench.store.schema import Run
-from hwbench.topics import common
 
 # If only two cards differ, nothing says which one is the outlier.
 FEWEST_DEVICES = 3

@@ -8,10 +8,9 @@ from hwbench.grouping import grouped
 from hwbench.results.cells import Cell
 from hwbench.results.columns import Heading, Row, Table
 from hwbench.results.finding import Finding
+from hwbench.results.report import Report, report_of
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.topic import Topic
 from hwbench.store.schema import FAILURES, Run
-from hwbench.topics import topic_of
 
 _DAY = Heading("date", "The day on which its run began, in UTC.", rank=4, numeric=False)
 _ON_VAGUE_FIGURES = "~ marks a figure whose 95% interval spans more than 25%"
@@ -19,13 +18,15 @@ _ON_VAGUE_FIGURES = "~ marks a figure whose 95% interval spans more than 25%"
 
 def device_tables(device: DeviceResults) -> list[Table]:
     """One table per benchmark. A case that was left out has no row."""
-    return [table for _, table in tables_with_topics(device)]
+    return [table for _, table in tables_with_reports(device)]
 
 
-def tables_with_topics(device: DeviceResults) -> Iterator[tuple[Topic, Table]]:
+def tables_with_reports(device: DeviceResults) -> Iterator[tuple[Report, Table]]:
     for benchmark, results in grouped(device.results, lambda r: r.record.benchmark).items():
-        topic = topic_of(results[0].built_in)
-        table = topic.table(device, benchmark) if topic.table else _by_case(device, results, topic)
+        report = report_of(results[0].built_in)
+        table = (
+            report.table(device, benchmark) if report.table else _by_case(device, results, report)
+        )
         table = _dated(table, device.runs[-1].header.started[:10])
         is_vague = any(cell.vague for row in table.rows for cell in row.values)
         notes = [*table.notes, *([Finding(_ON_VAGUE_FIGURES)] if is_vague else [])]
@@ -34,7 +35,7 @@ def tables_with_topics(device: DeviceResults) -> Iterator[tuple[Topic, Table]]:
             for index, column in enumerate(table.columns)
             if not any(row.values[index].text for row in table.rows)
         ]
-        yield topic, replace(table.without(*empty), notes=notes, results=results)
+        yield report, replace(table.without(*empty), notes=notes, results=results)
 
 
 def _dated(table: Table, newest_day: str) -> Table:
@@ -50,9 +51,9 @@ def _dated(table: Table, newest_day: str) -> Table:
     return replace(table, columns=[*table.columns, _DAY], rows=rows, notes=[note, *table.notes])
 
 
-def _by_case(device: DeviceResults, results: list[Result], topic: Topic) -> Table:
+def _by_case(device: DeviceResults, results: list[Result], report: Report) -> Table:
     tried = [result for result in results if result.record.status in ("ok", *FAILURES)]
-    columns = columns_for(tried, topic)
+    columns = columns_for(tried, report)
     rows = [
         Row([c.cell(r) for c in columns], r is group[0], [r], r.record.status in FAILURES)
         for group in grouped(tried, lambda r: (r.record.method_version, r.group)).values()

@@ -12,8 +12,6 @@ from rich.cells import cell_len
 from hwbench.analysis.answer import answer_of
 from hwbench.analysis.findings import fleet_findings
 from hwbench.analysis.tables import device_tables
-from hwbench.cli import published_table
-from hwbench.cli.code import code_of
 from hwbench.cli.details import print_table
 from hwbench.cli.terminal import literal, say, stdout, wrapped
 from hwbench.grouping import grouped
@@ -21,6 +19,7 @@ from hwbench.results.result import DeviceResults
 from hwbench.results.statement import Section, Statement, of_finding
 from hwbench.store.schema import Run
 from hwbench.wording import counted
+from hwsuites.gpus import published_table
 
 LINES, COLUMNS = 40, 100
 _GUTTER = 11
@@ -112,11 +111,11 @@ def _fitted(
     step = min(steps, key=lambda statement: statement.rank, default=None)
     for block, (device, answer) in enumerate(zip(devices, answers, strict=True), bool(fleet)):
         for statement in (s for s in answer if s.section is not Section.NEXT):
-            code = [_Line(text, "cyan") for text in code_of(statement, device.kind)]
+            code = [_Line(text, "cyan") for text in statement.code(device.kind)]
             if code and statement.section is not Section.USE and room < math.inf:
                 # One screen has room for the first choice's code alone.
                 statement, code = replace(statement, text=f"{statement.text} {_CODE_HINT}"), []
-            if statement.for_trainer and len(devices) == 1:
+            if statement.is_second_way and len(devices) == 1:
                 # A second way to apply the advice must not push its grounds off the screen.
                 room += 2 * len(code)
             parts.append(_part(block, statement))

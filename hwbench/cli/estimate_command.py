@@ -11,9 +11,9 @@ from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import InputError, choose
 from hwbench.store.folders import StoredRuns
 from hwbench.store.newest import newest_of
-from hwsuites.estimate.devices import targets
-from hwsuites.estimate.prices import parse_prices
-from hwsuites.estimate.recipes import parse_recipes
+from hwsuites.gpus.estimate.devices import targets
+from hwsuites.gpus.estimate.prices import parse_prices
+from hwsuites.gpus.estimate.recipes import parse_recipes
 from hwsuites.pretrained.locating import locate
 
 USUAL_LENGTH = 512
@@ -42,8 +42,8 @@ def print_estimate(question: Question, format: str, *, details: bool) -> None:
 
     # These load torch, for which a mistake above should not have to wait.
     from hwbench.cli.estimate_table import print_answer
-    from hwsuites.estimate.rows import estimate
-    from hwsuites.estimate.tracing import Tracer
+    from hwsuites.gpus.estimate.rows import estimate
+    from hwsuites.gpus.estimate.tracing import Tracer
 
     length = question.length or min(USUAL_LENGTH, model.positions or USUAL_LENGTH)
     tracer = Tracer(model, question.batch, length)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from hwbench.cli.answer import COLUMNS
 from hwbench.cli.terminal import print_grid, say, stdout, wrapped
 from hwbench.grouping import grouped
-from hwbench.hardware import published
 from hwbench.results.numbers import significant
 from hwbench.wording import counted, first_few, listed
 from hwsuites.convergence.recipes import RECIPES
-from hwsuites.estimate.devices import Basis, Target
-from hwsuites.estimate.recipes import keeps_its_updates, needs_hwoptim
-from hwsuites.estimate.rows import Row
-from hwsuites.estimate.tracing import Tracer
+from hwsuites.gpus import published_times
+from hwsuites.gpus.estimate.devices import Basis, Target
+from hwsuites.gpus.estimate.recipes import keeps_its_updates, needs_hwoptim
+from hwsuites.gpus.estimate.rows import Row
+from hwsuites.gpus.estimate.tracing import Tracer
 from hwsuites.pretrained.locating import Kind
 
 _GUTTER, _MOST_DEVICES = 11, 12
@@ -185,8 +185,8 @@ def _notes(
         formats = listed(sorted(lacking))
         yield "No time", f"for {formats} on a device of yours: slower there than fp32, or not run."
     yield "Not shown", "whether a recipe converges: `hwbench run finetune` tests that."
-    if any(row.basis is Basis.VENDOR for row in rows) and not published.is_installed():
-        release = f"{published.PACKAGE}=={published.CHECKED_VERSION}"
+    if any(row.basis is Basis.VENDOR for row in rows) and not published_times.is_installed():
+        release = f"{published_times.PACKAGE}=={published_times.CHECKED_VERSION}"
         yield "Narrow it", f"with published times: pip install {release}"
     if any(target.is_host and not target.filling for target in own):
         yield "Narrow it", "a new `hwbench run` also times your CPU's page faults and dropout."

@@ -4,25 +4,23 @@ import shlex
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hwbench.analysis.figure_data import Frames, figure_frames
 from hwbench.analysis.latest import latest_by_device
-from hwbench.analysis.page.content import Knowledge, page_content
+from hwbench.analysis.page.content import page_content
 from hwbench.analysis.times import time_frames
-from hwbench.cli.code import code_of
 from hwbench.cli.repeating import repeating_command
 from hwbench.errors import InputError, choose
-from hwbench.hardware.catalogue import cards
 from hwbench.results.result import DeviceResults
 from hwbench.store.files import write_whole
 from hwbench.store.folders import StoredRuns
 from hwbench.store.newest import NewestRuns, newest_of
 from hwbench.store.own_files import sealed, write_own
 from hwbench.store.schema import Run
+from hwsuites.hardware.report.ceilings import vendors_ceilings
 
 if TYPE_CHECKING:
     from hwbench.tracking.comparison import Comparison
@@ -138,8 +136,7 @@ def _page(devices: list[DeviceResults], frames: Frames, history: Mapping[str, An
     with _drawing("the page"):
         from hwdash.page import render_page
 
-    knowledge = Knowledge(code_of, repeating_command)
-    content = page_content(devices, frames, list(map(asdict, cards())), history, knowledge)
+    content = page_content(devices, frames, [*vendors_ceilings()], history, repeating_command)
     return render_page(content).encode(errors="replace")
 
 

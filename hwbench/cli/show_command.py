@@ -13,8 +13,8 @@ from hwbench.results.result import DeviceResults
 from hwbench.store.folders import StoredRuns, command_to_finish
 from hwbench.store.newest import newest_of
 from hwbench.store.own_files import own_name
-from hwbench.topics.training.advice import advise
-from hwbench.topics.training.questions import reasons_for
+from hwsuites.convergence.report.advice import advise
+from hwsuites.convergence.report.questions import reasons_for
 
 
 def show_runs(path: Path, selections: Sequence[str], *, details: bool) -> None:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from hwbench.errors import quote
+from hwbench.results import common
 from hwbench.results.numbers import NAMED_FORMATS, is_a_format
+from hwbench.results.report import built_in_declaration
 from hwbench.results.specs import ENGINE_METRICS, unjudged, with_interval
 from hwbench.store.schema import Better, Declaration, MetricSpec
-from hwbench.topics import common, topics_declaration
 
 
 def to_spec(name: str, given: Any) -> MetricSpec:
@@ -42,11 +43,11 @@ def to_spec(name: str, given: Any) -> MetricSpec:
 def completed(
     built_in: str | None, specs: Mapping[str, MetricSpec], ratios: Iterable[str]
 ) -> Declaration:
-    """With the specs of a benchmark's ratios, and with what its topic says if it has one."""
+    """With the specs of a benchmark's ratios, and with what its report says if it has one."""
     metrics: dict[str, MetricSpec] = {}
     for ratio in ratios:
         if ratio not in ENGINE_METRICS:
             spec = common.RATIOS.get(ratio, unjudged("x", "higher"))
             metrics |= with_interval(ratio + "{}", spec)
-    known = topics_declaration(built_in)
+    known = built_in_declaration(built_in)
     return replace(known, metrics={**metrics, **specs, **known.metrics})

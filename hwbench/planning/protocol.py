@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, TypeVar
 
 from hwbench.planning.declarations import completed, to_spec
+from hwbench.results.report import RESERVED
 from hwbench.store.privacy import public_name
 from hwbench.store.schema import (
     LEADING_COLUMNS,
@@ -20,7 +21,6 @@ from hwbench.store.schema import (
     Provenance,
     Record,
 )
-from hwbench.topics import is_reserved
 
 T = TypeVar("T")
 
@@ -263,7 +263,7 @@ def benchmark(
     def register(set_up: SetUp) -> SetUp:
         chosen = name or set_up.__name__
         if chosen in REGISTRY and REGISTRY[chosen].set_up.__module__ != set_up.__module__:
-            if REGISTRY[chosen].built_in is None or is_reserved(chosen):
+            if REGISTRY[chosen].built_in is None or chosen in RESERVED:
                 raise ValueError(f"there already is a benchmark {chosen!r}: pass another name")
             _displace(chosen)
         declared = Benchmark(

@@ -1,1 +1,1 @@
-"""One result, and the specs, cells, columns and findings in which any topic describes it."""
+"""One result, and the specs, cells, columns and findings in which any report describes it."""

@@ -29,7 +29,7 @@ class Column(Heading):
     _: KW_ONLY
     # A pattern for the metrics that it shows or stands for. Any other gets a column of its own.
     covers: str = ""
-    # For a topic's column, the header of the column that it follows.
+    # For a report's column, the header of the column that it follows.
     after: str = "ULP"
 
 

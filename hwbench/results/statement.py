@@ -1,11 +1,12 @@
 """One line of a device's answer."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 
+from hwbench.device_kinds import DeviceKind
 from hwbench.results.finding import Finding
 from hwbench.results.result import Result
-from hwbench.store.schema import Axes
 
 
 class Section(Enum):
@@ -33,10 +34,10 @@ class Statement:
     # When the screen is full, the highest rank goes first. 0 stays for as long as its device does.
     rank: int
     results: tuple[str, ...] = ()
-    # The axes and details of a way to train, for which the code is shown.
-    recipe: Axes | None = None
-    # Whether that code is for transformers' Trainer, and not for a plain loop.
-    for_trainer: bool = False
+    # The lines that apply its advice on a kind of device.
+    code: Callable[[DeviceKind], list[str]] = lambda kind: []
+    # Whether that code is a second way to apply the statement before it.
+    is_second_way: bool = False
     # What to type. The text then says why.
     command: str = ""
 

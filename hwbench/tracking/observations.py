@@ -6,8 +6,9 @@ from functools import cache
 from statistics import median
 from typing import NamedTuple
 
+from hwbench.results.common import TOLERANCES, Tolerance
+from hwbench.results.report import declaration_in, usual_name
 from hwbench.results.specs import ENGINE_METRICS
-from hwbench.results.topic import Tolerance
 from hwbench.store.schema import (
     FAILURES,
     NOT_THERE,
@@ -20,16 +21,13 @@ from hwbench.store.schema import (
     Record,
     Run,
 )
-from hwbench.topics import all_topics, declaration_in, usual_name
 from hwbench.tracking import gate
 from hwbench.tracking.paired import Rounds
 from hwbench.tracking.samples import TIME, Controlled, Level, Timing, on_half, timing_of
 from hwbench.tracking.units import depends_on_a_clock, normalised
 
 STATUS = "status"
-_TOLERANCES = {name: own for topic in all_topics() for name, own in topic.tolerances.items()} | {
-    STATUS: Tolerance(0.0, words=("ok", "missing", "fails"))
-}
+_TOLERANCES = TOLERANCES | {STATUS: Tolerance(0.0, words=("ok", "missing", "fails"))}
 _USUAL_TOLERANCE = Tolerance(gate.OTHER_THRESHOLD_PCT)
 # For the results that are words: their values, from best to worst.
 RANKS = {name: own.words for name, own in _TOLERANCES.items() if own.words}

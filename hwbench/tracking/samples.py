@@ -9,8 +9,8 @@ from itertools import compress, groupby
 from statistics import fmean, median
 from typing import NamedTuple
 
+from hwbench.results.report import usual_name
 from hwbench.store.schema import ON_HALF, SHARES_CODE, Record, is_disturbing
-from hwbench.topics import usual_name
 from hwbench.tracking import gate
 from hwbench.tracking.gate import Variance
 

@@ -13,10 +13,10 @@ MODULES = (
     "hwsuites.optimizer.benchmark",
     "hwsuites.embedding.benchmark",
     "hwsuites.gemm.benchmark",
-    "hwsuites.offload.benchmark",
+    "hwsuites.optimizer.offload_benchmark",
     "hwsuites.convergence.benchmarks",
-    "hwsuites.muon.benchmarks",
-    "hwsuites.sharding.benchmark",
+    "hwsuites.studies.benchmarks",
+    "hwsuites.studies.sharding_benchmark",
 )
 PRESETS = Path(__file__).parent / "presets"
 ITEMSIZES = {name: each.itemsize for name, each in FORMATS.items()}

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hwbench.hardware import published
+from hwsuites.gpus import published_times
 from tests.estimate.made_up import CONFIGS
 
 
@@ -10,7 +10,7 @@ from tests.estimate.made_up import CONFIGS
 def _only_made_up_published_times(request, monkeypatch):
     """The tests give the same figures whether or not the real package is installed."""
     if "published_package" not in request.fixturenames:
-        monkeypatch.setattr(published, "is_installed", lambda: False)
+        monkeypatch.setattr(published_times, "is_installed", lambda: False)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from hwbench.analysis.latest import latest_by_device
 from hwbench.store.folders import read_runs
-from hwsuites.estimate.devices import targets
+from hwsuites.gpus.estimate.devices import targets
 from tests.synthetic import made_up, write_run
 
 _GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 256}

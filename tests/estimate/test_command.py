@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hwbench.cli.estimate_table import _choice
-from hwsuites.estimate.rows import Row
+from hwsuites.gpus.estimate.rows import Row
 from tests.estimate.made_up import rates
 from tests.processes import CHECKOUT, output_of, python
 from tests.synthetic import write_run

@@ -7,8 +7,8 @@ import pytest
 from hwbench.analysis.latest import latest_by_device
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
-from hwsuites.estimate.devices import Basis, targets
-from hwsuites.estimate.step import Kernels
+from hwsuites.gpus.estimate.devices import Basis, targets
+from hwsuites.gpus.estimate.step import Kernels
 from tests.estimate.made_up import devices_with, filling, named, rates
 from tests.processes import CHECKOUT
 

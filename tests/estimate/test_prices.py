@@ -3,8 +3,8 @@
 import pytest
 
 from hwbench.errors import InputError
-from hwsuites.estimate.devices import targets
-from hwsuites.estimate.prices import parse_prices
+from hwsuites.gpus.estimate.devices import targets
+from hwsuites.gpus.estimate.prices import parse_prices
 from tests.estimate.made_up import devices_with, rates
 
 

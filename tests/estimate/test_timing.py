@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from hwsuites.convergence.recipes import RECIPES
-from hwsuites.estimate.devices import Basis, Filling, Products, Target
-from hwsuites.estimate.step import Kernels, Operation, Step, Work
-from hwsuites.estimate.timing import step_seconds
 from hwsuites.gemm.shapes import Shape
+from hwsuites.gpus.estimate.devices import Basis, Filling, Products, Target
+from hwsuites.gpus.estimate.step import Kernels, Operation, Step, Work
+from hwsuites.gpus.estimate.timing import step_seconds
 
 CUBE = Shape(10_000, 10_000, 10_000)
 PRODUCT = Operation(Work.PRODUCT, flops=2 * 10**12, shape=CUBE)

@@ -8,10 +8,10 @@ import torch
 import hwoptim
 from hwbench.errors import InputError
 from hwsuites.convergence.recipes import GUARDED, RECIPES
-from hwsuites.estimate.recipes import USUAL_RECIPES, state_bytes
-from hwsuites.estimate.step import Kernels, Work
-from hwsuites.estimate.tracing import Tracer
 from hwsuites.floats import DTYPES
+from hwsuites.gpus.estimate.recipes import USUAL_RECIPES, state_bytes
+from hwsuites.gpus.estimate.step import Kernels, Work
+from hwsuites.gpus.estimate.tracing import Tracer
 from hwsuites.pretrained.locating import Kind, Pretrained, locate
 
 FP32, BF16 = RECIPES["fp32"], RECIPES["bf16"]

@@ -8,8 +8,8 @@ import pytest
 from hwbench.analysis.findings import fleet_findings
 from hwbench.analysis.latest import latest_by_device
 from hwbench.planning.protocol import REGISTRY
+from hwbench.results.report import built_in_declaration
 from hwbench.store.schema import Commit, Device, Header, Plan, PlannedCase, Run, Settings
-from hwbench.topics import topics_declaration
 from tests.synthetic import made_up, write_run
 
 PROBES = ("copy", "triad", "inplace", "inplace-prefetch", "read")
@@ -111,9 +111,9 @@ def test_the_host_counts_for_every_benchmark_that_depends_on_it():
     ours = [entry for entry in REGISTRY.values() if entry.built_in]
     on_the_host = {entry.built_in for entry in ours if entry.host_clock or entry.host_bound}
     assert {"launch_latency", "transfer", "offload", "convergence"} <= on_the_host
-    # An older run stores no declaration, so the topic has to say it too.
+    # An older run stores no declaration, so the report has to say it too.
     assert on_the_host == {
-        e.built_in for e in ours if topics_declaration(e.built_in).depends_on_host
+        e.built_in for e in ours if built_in_declaration(e.built_in).depends_on_host
     }
 
 

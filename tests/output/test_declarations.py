@@ -168,7 +168,7 @@ def test_a_new_metric_of_a_built_in_benchmark_is_judged_and_its_ratios_are_not(i
     assert regressions(run(1), run(2)) == ["spill"]
 
 
-def test_a_run_brings_the_traits_of_a_benchmark_that_no_topic_knows():
+def test_a_run_brings_the_traits_of_a_benchmark_that_no_report_knows():
     declarations = {"kernel": Declaration(inputs=("corpus",))}
     base, new = (
         night(
@@ -181,7 +181,7 @@ def test_a_run_brings_the_traits_of_a_benchmark_that_no_topic_knows():
     assert [change.verdict for change in compare([base], [new], None).changes] == ["not comparable"]
 
 
-def test_a_plan_stores_what_the_topic_says_and_an_older_plan_still_resumes():
+def test_a_plan_stores_what_the_report_says_and_an_older_plan_still_resumes():
     plan = plan_of(REGISTRY["launch_latency"])
     assert plan.declarations["launch_latency"].depends_on_host
     assert REGISTRY["convergence"].declaration.metrics["loss_excess_pct"].judged is False

@@ -13,8 +13,8 @@ from hwbench.cli import terminal
 from hwbench.hardware.catalogue import vendor_details
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
-from hwbench.topics.memory.cache_steps import find_steps
 from hwsuites.hardware.benchmarks import WORKING_SETS
+from hwsuites.hardware.report.cache_steps import find_steps
 from tests.output.test_tables_and_plots import HOSTILE, plots
 from tests.page.content import content_of
 from tests.synthetic import made_up, write_run

@@ -5,9 +5,9 @@ import pytest
 from hwbench.cli import report, run_command
 from hwbench.store.folders import command_to_finish
 from hwbench.store.runfile import create_run_file, read_run
-from hwbench.topics.health import is_large
 from hwsuites.gemm.shapes import shape_named
-from hwsuites.published import published_runs
+from hwsuites.gpus.health import is_large
+from hwsuites.gpus.published_runs import published_runs
 from tests.published.made_up import H100, HEALTH, health_records, product, write_card
 from tests.synthetic import made_up
 

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 
 import hwbench
-from hwbench.hardware import published
 from hwbench.hardware.catalogue import find_card
-from hwbench.topics.health import PUBLISHED_CARDS
 from hwsuites.gemm.shapes import shape_named
+from hwsuites.gpus import published_times
+from hwsuites.gpus.health import PUBLISHED_CARDS
 from tests.page.content import content_in
 from tests.processes import CHECKOUT
 from tests.published.made_up import H100, OFF_OUR_SHAPES, rate_at
@@ -144,7 +144,7 @@ def test_the_bootstrap_installs_the_extra_when_it_is_needed(monkeypatch, argumen
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not published.is_installed(), reason="needs the extra `published`")
+@pytest.mark.skipif(not published_times.is_installed(), reason="needs the extra `published`")
 def test_the_real_page_has_ten_gpus_whose_figures_equal_the_sources(cli, tmp_path):
     from importlib.metadata import files
 

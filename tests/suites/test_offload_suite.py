@@ -2,7 +2,7 @@ import pytest
 
 from hwbench import Case
 from hwoptim.offload import links
-from hwsuites.offload.schedules import scheduled_step
+from hwsuites.optimizer.offload import scheduled_step
 
 AXES = {"shapes": "many-small", "dtype": "bf16"}
 

@@ -12,7 +12,7 @@ from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import list_presets, read_suite
 from hwbench.running.environment import describe_machine
 from hwbench.running.worker import Worker
-from hwbench.topics.training.evidence import LEAST_RATES, LEAST_SEEDS
+from hwsuites.convergence.report.evidence import LEAST_RATES, LEAST_SEEDS
 from hwsuites.convergence.sizes import NETWORKS, Network
 from hwsuites.convergence.trainer import Trainer
 from hwsuites.convergence.workloads.transformer import LanguageModel

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from hwbench import Case
 from hwsuites.convergence import outcome
-from hwsuites.convergence.bias_correction import CorrectedAdam, step_change
 from hwsuites.convergence.cases import described, training_run
 from hwsuites.convergence.history import History, train
 from hwsuites.convergence.recipes import RECIPES
@@ -22,6 +21,7 @@ from hwsuites.convergence.workloads.gru import Gru
 from hwsuites.convergence.workloads.transformer import LanguageModel
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.emulation import emulate
+from hwsuites.studies.bias_correction import CorrectedAdam, step_change
 from tests.training.toys import Experts, configuration, linear, mean_output, regression, task
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from hwbench.analysis.notes import remarks_on
 from hwbench.analysis.tables import run_facts
+from hwbench.results import common
 from hwbench.results.result import DeviceResults, Result
 from hwbench.store.codec import spell_floats
 from hwbench.store.folders import command_to_finish
 from hwbench.store.schema import OUT_OF_BUDGET, Header, PlannedCase, Run
-from hwbench.topics import common
 
 
 class Command(NamedTuple):

@@ -7,11 +7,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from hwbench.grouping import grouped
+from hwbench.results import common
+from hwbench.results.common import case_name
+from hwbench.results.report import Rate, all_reports, report_of
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.topic import Rate
-from hwbench.topics import common, topic_of
-from hwbench.topics.common import case_name
-from hwbench.topics.published import PEAKS, PRODUCTS, lined_up
 
 
 class _Likeness(NamedTuple):
@@ -26,6 +25,7 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
     timed = list(map(_timed, devices))
     untimed = [{_case(r): r for r in d.results if _lack(r)} for d in devices]
     examples = {likeness: result for own in timed for likeness, result in own.items()}
+    published = {result.id for d in devices if d.is_published for result in d.results}
     namesakes = Counter(map(_name, examples.values()))
     by_benchmark = grouped(examples.items(), lambda pair: pair[1].record.benchmark)
     return [
@@ -38,7 +38,7 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
             "variant": example.record.axes.get("impl", ""),
             "precision": common.precision(example),
             "unit": like.unit,
-            "is_published": example.built_in in (PRODUCTS, PEAKS),
+            "is_published": example.id in published,
             "may_be_warm": bool(example.values.get("may_be_warm")),
             "cells": [
                 _cell(own.get(like) or failed.get(like.case), device)
@@ -53,14 +53,15 @@ def like_cases(devices: Sequence[DeviceResults]) -> list[dict[str, Any]]:
 def _timed(device: DeviceResults) -> dict[_Likeness, Result]:
     """A measured product is also in the row of the published ones that have its shape."""
     timed = {_likeness(r, device): r for r in device.results if _rate(r).per_second > 0}
-    own = {} if device.is_published else lined_up(device)
-    for card in device.published:
-        timed |= {_likeness(r, card): own[key] for key, r in lined_up(card).items() if key in own}
+    for report in all_reports():
+        timed |= {
+            _likeness(theirs, card): own for own, card, theirs in report.like_published(device)
+        }
     return timed
 
 
 def _job(result: Result, like: _Likeness, *, is_ambiguous: bool) -> str | None:
-    job = topic_of(result.built_in).job(result)
+    job = report_of(result.built_in).job(result)
     return f"{job} [{like.conditions}]" if job and is_ambiguous else job
 
 
@@ -96,7 +97,7 @@ def _rate(result: Result) -> Rate:
     if _lack(result) or "emulated" in result.record.provenance:
         return Rate(math.nan, "")
     calls = Rate(1e3 / (result.number("median_ms") or math.nan), "call")
-    return topic_of(result.built_in).rate(result) or common.declared_rate(result) or calls
+    return report_of(result.built_in).rate(result) or common.declared_rate(result) or calls
 
 
 def _kernels_version(result: Result, device: DeviceResults) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from hwbench.analysis.tables import tables_with_topics
+from hwbench.analysis.tables import tables_with_reports
 from hwbench.results.cells import Cell
 from hwbench.results.columns import Heading, Row
 from hwbench.results.result import DeviceResults, ids_of
@@ -14,13 +14,13 @@ def sortable_tables(device: DeviceResults) -> list[dict[str, Any]]:
     return [
         {
             "title": table.title,
-            "view": topic.view,
+            "view": report.view,
             "columns": list(map(_column, table.columns)),
             "rows": list(map(_row, table.rows)),
             "notes": list(map(asdict, table.notes)),
             "results": ids_of(table.results),
         }
-        for topic, table in tables_with_topics(device)
+        for report, table in tables_with_reports(device)
     ]
 
 

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes, AxisValue, Metric
-from hwbench.topics.bias_correction import METRICS as CORRECTION_METRICS
-from hwbench.topics.training.metrics import RUN_METRICS, SCREENING_METRICS, STEP_METRICS
 from hwoptim.rules import ELEMENTWISE, RULES
 from hwsuites import ITEMSIZES, eight_bit
 from hwsuites.convergence import costs
@@ -22,8 +20,10 @@ from hwsuites.convergence.recipes import (
     USUAL_EPS,
     Configuration,
 )
+from hwsuites.convergence.report.metrics import RUN_METRICS, SCREENING_METRICS, STEP_METRICS
 from hwsuites.convergence.sizes import NETWORKS, SIZES
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
+from hwsuites.studies.bias_correction_report import METRICS as CORRECTION_METRICS
 
 _PEERS = [*TORCH_FLAGS, *eight_bit.PEERS]
 _IF_OMITTED = {"recipe": RECIPES_IF_OMITTED, "impl": ("hwoptim", *TORCH_FLAGS)}
@@ -291,6 +291,6 @@ def training_step(case: Case) -> Timed:
 )
 def bias_correction(case: Case) -> Untimed:
     """How far Adam's 1 - beta^t in float moves the step, the weights and the loss from double's."""
-    from hwsuites.convergence.bias_correction import study
+    from hwsuites.studies.bias_correction import study
 
     return study(case)

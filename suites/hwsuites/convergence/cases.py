@@ -10,7 +10,6 @@ from hwbench.accelerators import accelerator_of
 from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.store.schema import Axes, AxisValue, Record, Settings
-from hwbench.topics.training.metrics import RUN_METRICS
 from hwoptim.formats import FORMATS
 from hwoptim.rules import STOCHASTIC
 from hwsuites import eight_bit
@@ -21,6 +20,7 @@ from hwsuites.convergence.history import History, train
 from hwsuites.convergence.muon import has_3d_weights
 from hwsuites.convergence.own import is_fine_tuning
 from hwsuites.convergence.recipes import TORCH_FLAGS, Configuration
+from hwsuites.convergence.report.metrics import RUN_METRICS
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.timed_step import TimedStep
 from hwsuites.convergence.trainer import (

@@ -2,8 +2,8 @@
 
 import math
 
-from hwbench.topics.training import trials
 from hwsuites.convergence.history import History
+from hwsuites.convergence.report import trials
 from hwsuites.optimizer.own.naming import has_unknown_rule, is_users
 
 # Fixed for every workload, before any run.

@@ -7,7 +7,6 @@ from functools import partial
 
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.store.schema import Axes
-from hwbench.topics.training.headroom import FP16_LIMIT, curve_name
 from hwsuites.convergence import costs
 from hwsuites.convergence.cases import (
     described,
@@ -21,6 +20,7 @@ from hwsuites.convergence.forensics.autopsy import autopsy
 from hwsuites.convergence.forensics.overflow import SURVEYED_STEPS, Survey
 from hwsuites.convergence.history import all_finite, facts_about
 from hwsuites.convergence.recipes import Configuration
+from hwsuites.convergence.report.headroom import FP16_LIMIT, curve_name
 from hwsuites.convergence.task import Task
 from hwsuites.convergence.timed_step import TimedStep
 from hwsuites.convergence.trainer import Trainer, in_mode, set_switches

@@ -7,10 +7,14 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from hwbench.device_kinds import DeviceKind
+from hwbench.store.schema import Axes
 from hwoptim.formats import FORMATS
+from hwoptim.rules import RULES
 from hwsuites import eight_bit
 from hwsuites.convergence.recipes import (
     FIRST_LOSS_SCALE,
+    MODES,
+    RECIPES,
     TORCH_FLAGS,
     USUAL_EPS,
     Configuration,
@@ -49,6 +53,16 @@ class Loop:
 
 
 _PLAIN = Loop()
+
+
+def code_for(recipe: Axes, kind: DeviceKind, *, for_trainer: bool = False) -> list[str]:
+    """Write the lines that apply a stored run, given its axes and details."""
+    configuration = Configuration.of(recipe)
+    known = configuration.recipe in RECIPES and configuration.mode in MODES
+    if not (known and configuration.optimizer in RULES):
+        return ["# The lines that apply it need a newer hwbench."]
+    write = trainer_lines if for_trainer else torch_lines
+    return write(configuration, kind, Loop.of(recipe))
 
 
 def torch_lines(configuration: Configuration, kind: DeviceKind, loop: Loop = _PLAIN) -> list[str]:

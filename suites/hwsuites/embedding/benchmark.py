@@ -3,7 +3,6 @@
 from hwbench.planning.protocol import Case, Control, Timed, benchmark
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
-from hwbench.topics.embedding import METRICS
 from hwsuites import ITEMSIZES
 from hwsuites.embedding.implementations import (
     MORE_TABLES,
@@ -12,6 +11,7 @@ from hwsuites.embedding.implementations import (
     PROBES,
     fbgemm_generates_code,
 )
+from hwsuites.embedding.report import METRICS
 
 _BYTES_PER_INDEX = 100
 

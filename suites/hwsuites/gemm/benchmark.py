@@ -3,9 +3,9 @@
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes
-from hwbench.topics.gemm import METRICS
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 from hwsuites.gemm.generations import FP8_FORMATS, GENERATIONS, NO_GPU, parse_gpu
+from hwsuites.gemm.report import METRICS
 from hwsuites.gemm.shapes import SHAPES, parse_shape, shape_named
 
 # For each mode, the dtypes that torch has it for, those that the rough model emulates it for, and

@@ -2,11 +2,11 @@
 
 from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
 from hwbench.planning.refinements import refined
-from hwbench.topics.memory import WORKING_SET_METRICS
-from hwbench.topics.precisions import PEAK_METRICS, SUSTAINED_METRICS
-from hwbench.topics.tensor_cores import PROBE_METRICS
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 from hwsuites.gemm.generations import FP8_FORMATS
+from hwsuites.hardware.report.memory import WORKING_SET_METRICS
+from hwsuites.hardware.report.precisions import PEAK_METRICS, SUSTAINED_METRICS
+from hwsuites.hardware.report.tensor_cores import PROBE_METRICS
 
 _PRECISIONS_IF_OMITTED = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp16-accumulation")
 PRECISIONS = [*_PRECISIONS_IF_OMITTED, *FP8_FORMATS]

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from hwbench.planning.protocol import Case, Control, Timed, benchmark, in_a_graph
 from hwbench.planning.refinements import refined
 from hwbench.store.schema import Axes, AxisValue
-from hwbench.topics.optimizers import STEP_METRICS
 from hwoptim import codes
 from hwoptim.formats import FORMATS, INT8
 from hwoptim.rules import ELEMENTWISE
@@ -17,6 +16,7 @@ from hwsuites.optimizer.implementations import (
     all_at_once,
 )
 from hwsuites.optimizer.own.naming import has_unknown_rule
+from hwsuites.optimizer.report import STEP_METRICS
 from hwsuites.optimizer.shapes import IDLE_TENSORS, MATRICES, SHAPES, SHAPES_IF_OMITTED, sizes_of
 from hwsuites.rule_settings import timed_slots
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from hwbench.errors import InputError, describe
 from hwbench.results.numbers import size
-from hwbench.topics.training.words import count_of
 from hwsuites.convergence.costs import Extent, step_bytes
 from hwsuites.convergence.recipes import RECIPES
+from hwsuites.convergence.report.words import count_of
 from hwsuites.pretrained.job import Job
 from hwsuites.pretrained.locating import Kind, Pretrained, locate
 

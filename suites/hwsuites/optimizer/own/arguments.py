@@ -9,9 +9,9 @@ from pathlib import Path
 from hwbench.errors import InputError, blaming, choose
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import Grid, Suite
+from hwbench.results.common import UNKNOWN_RULE
 from hwbench.store.privacy import fingerprinted, selectable_name
 from hwbench.store.schema import Plan
-from hwbench.topics.common import UNKNOWN_RULE
 from hwsuites.importing import Elsewhere, is_import_name
 from hwsuites.optimizer.own.inspecting import rule_of, shapes_made_by
 from hwsuites.optimizer.own.naming import Named, is_users

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hwbench.errors import InputError, describe
+from hwbench.results.common import UNKNOWN_RULE
 from hwbench.store.privacy import public_part
-from hwbench.topics.common import UNKNOWN_RULE
 from hwsuites.importing import import_named
 from hwsuites.optimizer.own.naming import Named
 from hwsuites.rule_settings import STEPPING

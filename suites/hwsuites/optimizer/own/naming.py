@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from hwbench.errors import InputError, quote
-from hwbench.topics.common import UNKNOWN_RULE
+from hwbench.results.common import UNKNOWN_RULE
 from hwsuites.importing import is_import_name
 
 _LONGEST = 500

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hwbench.planning.protocol import Case, Timed, in_a_graph
-from hwbench.topics.common import UNKNOWN_RULE
+from hwbench.results.common import UNKNOWN_RULE
 from hwoptim.base import FusedOptimizer
 from hwoptim.formats import INT8
 from hwsuites.floats import DTYPES

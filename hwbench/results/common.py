@@ -1,0 +1,225 @@
+"""The axes and metrics that several reports share.
+
+The columns, the rates and the remarks here apply to any benchmark that uses these names, a user's
+included.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from hwbench.results import cells
+from hwbench.results.cells import Cell
+from hwbench.results.columns import Column, metric_column
+from hwbench.results.report import Rate
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.specs import unjudged, with_interval
+from hwbench.store.schema import MetricSpec
+
+REL_ERROR = {
+    "rel_error": MetricSpec(
+        "",
+        "lower",
+        heading="error",
+        meaning="Against float64, relative to the norm of the product or of the update.",
+        format=".1e",
+        judged=True,
+    )
+}
+ERRORS = REL_ERROR | {
+    "max_error_ulp": MetricSpec(
+        "ulp",
+        "lower",
+        heading="ULP",
+        meaning="The largest error, in units in the last place. Correct rounding gives 0.5.",
+        format="significant",
+        judged=True,
+    )
+}
+# In fp8 these two are most of `rel_error`, which there is against the operands before quantisation.
+ERROR_PARTS = {
+    "quantisation_error": MetricSpec(
+        "",
+        "lower",
+        heading="quantisation",
+        meaning="The error that rounding the operands to fp8 causes, even with exact sums.",
+        format=".1e",
+        judged=True,
+    ),
+    "accumulation_error": MetricSpec(
+        "",
+        "lower",
+        heading="accumulation",
+        meaning="The error of the sums alone, before the result is rounded to 16 bits.",
+        format=".1e",
+        judged=True,
+    ),
+}
+STATE_SIZE = {
+    "state_bytes_per_param": MetricSpec(
+        "B",
+        "lower",
+        heading="state B/param",
+        meaning="Bytes of optimizer state per parameter.",
+        format=".1f",
+        judged=True,
+    )
+}
+_PARAMS = {
+    "params_per_s": unjudged(
+        "1/s", "higher", "Gparam/s", "Billions of parameters updated per second.", "billions"
+    )
+}
+# The ratios that any benchmark can ask for by name.
+RATIOS = with_interval(
+    "slowdown{}",
+    unjudged(
+        "x",
+        "lower",
+        "time ratio",
+        "Times as long as plain hwoptim's step takes, or, for denormals, as normal numbers take.",
+        "times",
+    ),
+)
+
+COLUMNS = (
+    metric_column(_PARAMS, "params_per_s", rank=8, after="vendor peak", covers="params(_per_s)?"),
+    metric_column(STATE_SIZE, "state_bytes_per_param", rank=7, after="vendor peak"),
+    metric_column(ERRORS, "rel_error", rank=5, after="extra memory"),
+    metric_column(ERRORS, "max_error_ulp", rank=7, after="extra memory"),
+)
+# These two are for the reports that list them.
+SLOWDOWN = metric_column(RATIOS, "slowdown{}", after="wall speed-up")
+SWITCH = Column(
+    "switch",
+    "Whether any bit of the results differs from strict mode's.",
+    partial(cells.text, name="effect"),
+    rank=2,
+    numeric=False,
+)
+# What `--optimizer` and the `impl` axis put before an optimizer whose rule we do not know.
+UNKNOWN_RULE = "any"
+UNKNOWN_RULE_CAVEAT = "it is held to no rule, and checked only for finite weights that move"
+# A case's label leaves these axes out.
+AXIS_MEANINGS = {
+    "impl": "Whose kernel it is.",
+    "mode": "How a matrix product sums: strict is in fp32 throughout, reduced is torch's default.",
+    "scaling": "Whether an fp8 operand has one scale, or one for each row.",
+    "recipe": "The dtype, and how the weights are kept and updated.",
+}
+AXES_WITH_A_COLUMN = {
+    "state_dtype": Column(
+        "state",
+        "The dtype of the optimizer's moments.",
+        lambda result: Cell(state_dtype(result)),
+        numeric=False,
+    )
+}
+
+# The first that a case has counts: its metric, its unit of work, and how many of that it means.
+_RATES = (
+    ("params_per_s", "param", 1.0),
+    ("lookups_per_s", "index", 1.0),
+    ("samples_per_s", "sample", 1.0),
+    ("elements_per_s", "value", 1.0),
+    ("sustained_tflop_per_s", "FLOP", 1e12),
+    ("tflop_per_s", "FLOP", 1e12),
+    ("gb_per_s", "B", 1e9),
+)
+
+
+class Tolerance(NamedTuple):
+    """How `compare` and `track` judge a result for which the usual threshold is wrong."""
+
+    # With 0, any step for the worse is a regression.
+    threshold_pct: float
+    # The deviation between runs that is assumed, even though the same code repeats it exactly.
+    drift: float = 0.0
+    # For a detail that is a word, its values from best to worst.
+    words: tuple[str, ...] = ()
+    # The detail that says why it got worse.
+    explained_by: str = ""
+
+
+OUTCOMES = ("better", "matches", "degraded", "diverged", "non-finite")
+TOLERANCES = {
+    "nonfinite_pct": Tolerance(0.0),
+    "torch_tolerance_holds": Tolerance(0.0),
+    # A loss repeats to the last bit, until any change to the arithmetic sends it another way.
+    "final_loss": Tolerance(2.0, drift=0.01),
+    "nonfinite": Tolerance(0.0, explained_by="nan_cause"),
+    "outcome": Tolerance(0.0, words=OUTCOMES),
+}
+
+
+def precision(result: Result) -> str:
+    """The one that was asked for, or "" for a case without one."""
+    axes = result.record.axes
+    if axes.get("mode") == "tf32":
+        return "tf32"
+    recipe = str(axes.get("recipe", "")).partition("-")[0]
+    return str(axes.get("precision", axes.get("dtype", recipe)))
+
+
+def state_dtype(result: Result) -> str:
+    state = result.record.axes.get("state_dtype", "")
+    return str(result.record.axes.get("dtype", state) if state == "param" else state)
+
+
+def case_name(result: Result) -> str:
+    """With the dtype of the state, which decides how many bytes a step moves."""
+    state = state_dtype(result) and f"({state_dtype(result)} state)"
+    return " ".join(filter(None, (result.label, state, result.case.variant)))
+
+
+def has_unknown_rule(result: Result) -> bool:
+    """Such an optimizer stands in AdamW's groups, as the one that it would replace."""
+    return str(result.record.axes.get("impl")).startswith(f"{UNKNOWN_RULE}=")
+
+
+def remarks_on_its_rule(result: Result) -> Iterator[str]:
+    if has_unknown_rule(result) and result.record.status == "ok":
+        yield UNKNOWN_RULE_CAVEAT
+    if (count := result.number("left_to_adamw")) > 0:
+        yield f"it takes only matrices, so torch's fused AdamW steps {count:.0f} other tensors"
+
+
+def sentences_on_its_rule(result: Result) -> str:
+    return "".join(f" {text[0].upper()}{text[1:]}." for text in remarks_on_its_rule(result))
+
+
+def emulates_a_card(result: Result) -> bool:
+    return "gpu" in result.record.axes
+
+
+def has_no_effect(result: Result) -> bool:
+    """Whether the device ignored the case's switch."""
+    return result.values.get("effect") == "no effect"
+
+
+def ignores_its_precision(result: Result) -> bool:
+    """Such a case would show, for example, fp32's rate under tf32's name."""
+    return has_no_effect(result) and precision(result) in ("tf32", "fp16-accumulation")
+
+
+def measured_cold(device: DeviceResults, benchmark: str) -> list[Result]:
+    results = device.passed(benchmark)
+    return [r for r in results if r.measured and r.values.get("cache", "cold") == "cold"]
+
+
+def declared_rate(result: Result) -> Rate | None:
+    for metric, unit, factor in _RATES:
+        if metric in result.record.metrics:
+            return Rate(result.number(metric) * factor, unit)
+    return None
+
+
+def relative_time(result: Result) -> float:
+    """In no fixed unit, for ratios between like cases. A sustained load only has a rate."""
+    rate = result.number("sustained_tflop_per_s")
+    return 1 / rate if rate > 0 else result.number("median_ms")
+
+
+def remarks(result: Result) -> Iterator[str]:
+    if "plain torch" in str(result.values.get("backend")):
+        yield "ran in plain torch, not in a fused kernel"

@@ -1,0 +1,107 @@
+"""How a suite tells the engine what its results mean: its tables, findings and answer."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from hwbench.results.columns import Column, Table
+from hwbench.results.finding import Finding
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Statement
+from hwbench.store.schema import CaseKey, Declaration, Plan, Record
+
+FrameRow = dict[str, Any]
+# The names that no user's benchmark may take. Their oldest records lack `built_in`.
+RESERVED = ("optimizer", "bandwidth")
+
+
+class Rate(NamedTuple):
+    """Work per second, by which devices are compared. NaN for a case that has no speed."""
+
+    per_second: float
+    unit: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What one subject's results mean. Every part is optional."""
+
+    # Its built-in benchmarks, by their usual names. A new plan stores these declarations, and a
+    # run that has none is read with them.
+    benchmarks: Mapping[str, Declaration] = field(default_factory=dict)
+    # The view of the page that has its tables and findings.
+    view: str = "hardware"
+
+    # These apply to the results of its own benchmarks.
+    # A column replaces a common one that has its header.
+    columns: Sequence[Column] = ()
+    # Metrics that get no column.
+    hidden: Sequence[str] = ()
+    # In place of the table with a row for each case. It is given the benchmark's name.
+    table: Callable[[DeviceResults, str], Table] | None = None
+    remarks: Callable[[Result], Iterable[str]] = lambda result: ()
+    # Names a case within its group, in the notes under a table.
+    variant: Callable[[Result], str] = lambda result: result.case.variant
+    # The name of a piece of work for which one can ask who is fastest. Its cases do the same work.
+    job: Callable[[Result], str | None] = lambda result: None
+    # None stands for the usual rate.
+    rate: Callable[[Result], Rate | None] = lambda result: None
+
+    # These are given all of a device's results, or all of a run's records.
+    answer: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
+    # For a benchmark that is printed as soon as it ends, what follows its table then.
+    at_once: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
+    findings: Callable[[DeviceResults], Iterable[Finding]] | None = None
+    # By name, the rows of a figure's frame.
+    frames: Mapping[str, Callable[[DeviceResults], Iterable[FrameRow]]] = field(
+        default_factory=dict
+    )
+    # Further keys of a device in the page's content.
+    page: Mapping[str, Callable[[DeviceResults], object]] = field(default_factory=dict)
+    # Further columns of the export, for figures that take several records.
+    exported: Callable[[Iterable[Record]], Mapping[CaseKey, dict[str, float]]] = lambda records: {}
+    # The device's own results that repeat a published card's, each with that card and its result.
+    like_published: Callable[[DeviceResults], Iterable[tuple[Result, DeviceResults, Result]]] = (
+        lambda device: ()
+    )
+
+
+_USERS, _EMPTY, _NOTHING_DECLARED = Report(view="other"), Report(), Declaration()
+
+
+def all_reports() -> Sequence[Report]:
+    """Import the suites' reports on first use: under `--against`, each side has its own suites."""
+    reports: Sequence[Report] = import_module("hwsuites.reports").REPORTS
+    return reports
+
+
+@cache
+def report_of(built_in: str | None) -> Report:
+    if built_in is None:
+        return _USERS
+    return next((report for report in all_reports() if built_in in report.benchmarks), _EMPTY)
+
+
+def usual_name(record: Record) -> str | None:
+    """Name a record's built-in benchmark, or return None for a user's."""
+    return record.built_in or (record.benchmark if record.benchmark in RESERVED else None)
+
+
+def built_in_declaration(built_in: str | None) -> Declaration:
+    return report_of(built_in).benchmarks.get(built_in or "", _NOTHING_DECLARED)
+
+
+def declaration_in(plan: Plan, record: Record) -> Declaration:
+    """Find the declaration that the run has stored, or for an older run its report's."""
+    return plan.declarations.get(record.benchmark) or built_in_declaration(usual_name(record))
+
+
+def frame_row(result: Result, texts: Sequence[str], numbers: Sequence[str]) -> FrameRow:
+    return {
+        **{name: result.values.get(name) for name in texts},
+        **{name: result.number(name) for name in numbers},
+        "disturbed": result.disturbed,
+        "results": [result.id],
+    }

@@ -1,0 +1,32 @@
+"""What training runs show, once their seeds are taken together."""
+
+from hwbench.results.report import Report
+from hwbench.store.schema import Declaration
+from hwsuites.convergence.report.answer import training_answer
+from hwsuites.convergence.report.frames import training_summaries
+from hwsuites.convergence.report.incidence import incidences
+from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
+from hwsuites.convergence.report.table import training_table
+from hwsuites.convergence.report.trials import configuration_name
+from hwsuites.convergence.report.verdicts import advice_in_full, deaths_by_task, deaths_found
+from hwsuites.gemm.report import OVER_STRICT
+
+REPORT = Report(
+    benchmarks={
+        "convergence": Declaration(
+            RUN_METRICS | FROM_TIMING | OVER_STRICT,
+            inputs=("data_digest", "autocast"),
+            depends_on_host=True,
+            # A training run is evidence, which a narrower run of its group must not erase.
+            replaced_by_case=True,
+        ),
+    },
+    view="convergence",
+    table=training_table,
+    variant=configuration_name,
+    answer=training_answer,
+    findings=deaths_found,
+    frames={"training": training_summaries},
+    page={"advice": advice_in_full, "tasks": deaths_by_task},
+    exported=incidences,
+)

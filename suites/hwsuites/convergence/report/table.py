@@ -1,0 +1,193 @@
+"""Training runs as a table: a row for each configuration and rate, over its seeds."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from hwbench.grouping import grouped
+from hwbench.results import common
+from hwbench.results.cells import BASE, EMPTY, Cell
+from hwbench.results.columns import CASE, Heading, Row, Table
+from hwbench.results.common import OUTCOMES
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import written
+from hwbench.results.result import DeviceResults, Result, ids_of
+from hwsuites.convergence.report.evidence import autopsy
+from hwsuites.convergence.report.incidence import binomial_interval_pct
+from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
+from hwsuites.convergence.report.trials import Runs, TaskRuns, tasks_of
+
+_PHASES = ("forward", "backward", "optimizer")
+_SPECS = RUN_METRICS | FROM_TIMING
+
+
+@dataclass(frozen=True)
+class _Column(Heading):
+    cell: Callable[[Runs], Cell]
+
+
+def _column(name: str, cell: Callable[[Runs], Cell] | None = None, rank: int = 0) -> _Column:
+    """By default it shows the median over the seeds."""
+    spec = _SPECS[name]
+    cell = cell or (lambda runs: _median(runs, name, spec.format))
+    return _Column(spec.heading, spec.meaning, cell, rank=rank, better=spec.better)
+
+
+def _median(runs: Runs, name: str, format: str) -> Cell:
+    value = runs.median(name)
+    if math.isnan(value):
+        return EMPTY
+    return Cell("never" if math.isinf(value) else written(value, format), value)
+
+
+def _loss(runs: Runs) -> Cell:
+    loss = runs.mean("final_loss")
+    return EMPTY if math.isnan(loss) else Cell(written(loss, _SPECS["final_loss"].format), loss)
+
+
+def _excess(runs: Runs) -> Cell:
+    excess = runs.mean("loss_excess_pct")
+    decimals = 2 if abs(excess) < 100 else 0
+    return EMPTY if math.isnan(excess) else Cell(f"{excess:+,.{decimals}f}%", excess)
+
+
+def _outcomes(runs: Runs) -> Cell:
+    counts = {name: count for name in OUTCOMES if (count := len(runs.having(name)))}
+    if len(counts) == 1:
+        return Cell(next(iter(counts)))
+    return Cell(", ".join(f"{count} {name}" for name, count in counts.items()))
+
+
+def _nan_count(runs: Runs) -> Cell:
+    died = len(runs.having("non-finite"))
+    return Cell(f"{died}/{len(runs.results)}", died)
+
+
+def _nan_interval(runs: Runs) -> Cell:
+    low, high = binomial_interval_pct(len(runs.having("non-finite")), len(runs.results))
+    return Cell(f"{low:.0f}–{high:.0f}%", low)
+
+
+def _throughput(runs: Runs) -> Cell:
+    if runs.emulated:
+        return EMPTY
+    cell = _median(runs, "samples_per_s", _SPECS["samples_per_s"].format)
+    return cell.marked("(!) ") if runs.disturbed else cell
+
+
+def _speedup(runs: Runs) -> Cell:
+    if runs.emulated:
+        return Cell("emulated")
+    is_base = all(result.is_base for result in runs.results)
+    cell = BASE if is_base else _median(runs, "speedup", "times")
+    return cell.marked("(!) ") if runs.disturbed else cell
+
+
+def _split(runs: Runs) -> Cell:
+    shares = [runs.median(f"{phase}_pct") for phase in _PHASES]
+    if math.isnan(shares[0]):
+        return EMPTY
+    return Cell("/".join(f"{share:.0f}" for share in shares), shares[0])
+
+
+_COLUMNS = (
+    _Column(
+        "configuration",
+        "The recipe and the optimizer's implementation, with the mode and eps if they are unusual.",
+        lambda runs: Cell(runs.name + runs.at_its_own_rate),
+        numeric=False,
+    ),
+    _Column(
+        "outcome", "Of each seed's run, against its paired fp32 run.", _outcomes, numeric=False
+    ),
+    _column("nonfinite", _nan_count, rank=3),
+    _Column("NaN rate", "What those runs allow: the exact 95% interval.", _nan_interval, rank=9),
+    _column("final_loss", _loss, rank=1),
+    replace(_column("loss_excess_pct", _excess, rank=2), better="neither"),
+    _column("samples_per_s", _throughput, rank=4),
+    _Column(
+        "step speed",
+        "A whole step's speed, as a ratio to the baseline. A toy model hides most of a gain.",
+        _speedup,
+        rank=1,
+        better="higher",
+    ),
+    _column("steps_to_target", rank=5),
+    _column("seconds_to_target", rank=4),
+    _Column("fwd/bwd/opt", "Each phase's percentage of a step.", _split, rank=6),
+    _column("peak_memory_bytes", rank=1),
+    _column("lost_updates_pct", rank=5),
+    replace(_column("skipped_steps", rank=8), better="neither"),
+)
+
+
+def _by_lr(task: TaskRuns) -> Iterator[tuple[str, list[Runs]]]:
+    parts = (part for runs in task.configurations for part in runs.by_lr())
+    for lr, own in grouped(parts, lambda part: part.lr).items():
+        yield f"{task.name} lr={lr:g}", own
+
+
+def training_table(device: DeviceResults, benchmark: str) -> Table:
+    rows = [
+        Row([Cell(name), *(column.cell(runs) for column in _COLUMNS)], runs is own[0], runs.results)
+        for task in tasks_of(device)
+        for name, own in _by_lr(task)
+        for runs in own
+    ]
+    title = f"{benchmark} (seeds taken together)"
+    return Table(title, [CASE, *_COLUMNS], rows, list(_notes(device)))
+
+
+def _notes(device: DeviceResults) -> Iterator[Finding]:
+    """Each way in which runs died, and what the reader must know of the rest."""
+
+    def note(text: str, results: list[Result]) -> Finding:
+        return Finding(text, results=tuple(ids_of(results)))
+
+    for task in tasks_of(device):
+        for name, own in _by_lr(task):
+            for runs in own:
+                causes = grouped(runs.having("non-finite"), lambda r: r.values.get("nan_cause"))
+                for died in causes.values():
+                    alike = f", and {len(died) - 1} more" if died[1:] else ""
+                    seed = died[0].values.get("seed")
+                    yield note(f"{name} {runs.name}, seed {seed}{alike}: {autopsy(died[0])}", died)
+    trained = Runs([result for task in tasks_of(device) for result in task.results])
+    origins = grouped(
+        trained.having("non-finite"),
+        lambda r: (
+            r.values.get("nan_origin", r.values.get("nan_cause")),
+            r.values.get("remedy_modules"),
+        ),
+    )
+    for (cause, _), died in origins.items():
+        yield note(f"Remedy for {cause}: {died[0].values.get('nan_remedy')}", died)
+    if widened := [r for r in trained.results if r.values.get("products") == "widened"]:
+        yield note(
+            "On a CPU a run forms its 16-bit products in fp32 and rounds them once, as strict mode "
+            "does. A speed is from steps in the CPU's own 16-bit arithmetic.",
+            widened,
+        )
+    for impl, its in grouped(trained.results, lambda result: result.values["impl"]).items():
+        yield from (note(f"{impl}: {remark}", its) for remark in common.remarks_on_its_rule(its[0]))
+    caveats = grouped(trained.results, lambda result: autocast_caveat(result, device))
+    yield from (note(text, results) for text, results in caveats.items() if text)
+
+
+def autocast_caveat(result: Result, device: DeviceResults) -> str | None:
+    if not (device.kind.is_host and "autocast" in str(result.values.get("recipe"))):
+        return None
+    if "autocast" not in result.values:
+        return (
+            "An autocast run here was trained by the CPU's own rules, which keep softmax, log, "
+            "sums and norms in 16 bits. Run it again for a verdict by CUDA's."
+        )
+    if not str(result.values["autocast"]).startswith("CUDA"):
+        return (
+            "This CPU is fast in that precision, so the run was trained by its own autocast, which "
+            "keeps softmax, log, sums and norms in 16 bits where CUDA's takes them in fp32."
+        )
+    return (
+        "On a CPU an autocast run is trained by CUDA's rules, emulated: softmax, log, sums and "
+        "norms in fp32. The CPU's own autocast keeps those in 16 bits, and gave the speed."
+    )

@@ -1,0 +1,146 @@
+"""A configuration and a model, in the words of someone who trains networks."""
+
+from hwbench.results.common import UNKNOWN_RULE
+from hwbench.results.numbers import significant
+from hwbench.results.result import Result
+from hwbench.store.schema import Axes
+from hwbench.wording import listed
+
+_WAYS = {
+    "": "pure {}",
+    "autocast": "{} autocast",
+    "autocast-scaled": "{} autocast with GradScaler",
+    "autocast-guarded": "{} autocast with GradScaler",
+    "master": "{} weights with an fp32 master copy",
+    "master24": "{} weights with a 24-bit master",
+    "kahan": "{} weights with Kahan summation",
+    "stochastic": "{} weights with stochastic rounding",
+}
+_MODES = {
+    "reduced": "reduced-precision reduction",
+    "no-split-k": "no split-K",
+    "16-bit-accumulation": "fp16 accumulation",
+    "tf32": "TF32",
+    "fp8": "linear layers in fp8",
+    "fp8-fast-accumulation": "linear layers in fp8, fast accumulation",
+}
+_KERNELS = {
+    "torch-fused": "torch's fused {}",
+    "torch-foreach": "torch's foreach {}",
+    "torch-forloop": "torch's for-loop {}",
+    "hwoptim": "hwoptim's {}",
+    "hwoptim-release": "hwoptim's {} with gradient release",
+    "bitsandbytes": "bitsandbytes' {}8bit",
+    "torchao": "torchao's {}8bit",
+}
+EIGHT_BIT_PEERS = ("bitsandbytes", "torchao")
+# It ends the name of a recipe whose moments take a byte each.
+INT8_STATE = "-int8"
+_OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "rowwise-adagrad": "row-wise Adagrad"}
+_MODELS = {"gru": "GRU", "gru-nematus": "Nematus GRU", "skip-gram": "skip-gram model"}
+USUAL_EPS = 1e-8
+GUARDED = "fp16-autocast-guarded"
+
+
+def optimizer_name(optimizer: object) -> str:
+    return _OPTIMIZERS.get(str(optimizer), str(optimizer).capitalize())
+
+
+def recipe_name(result: Result) -> str:
+    """With the mode and eps, where they are unusual."""
+    values = result.values
+    name = recipe = str(values.get("recipe")).removesuffix(INT8_STATE)
+    dtype, _, way = recipe.partition("-")
+    if way in _WAYS and recipe not in ("fp32", "fp64"):
+        name = _WAYS[way].format(dtype) + " without loss scaling" * (recipe == "fp16-autocast")
+    unusual = [] if (mode := str(values.get("mode"))) == "strict" else [_MODES.get(mode, mode)]
+    if str(values.get("recipe")).endswith(INT8_STATE):
+        unusual.insert(0, "8-bit state")
+    if recipe == GUARDED:
+        unusual.append(f"{listed(str(values.get('fp32_modules', '')).split()) or 'parts'} in fp32")
+    if values.get("eps", USUAL_EPS) != USUAL_EPS:
+        unusual.append(f"eps={result.number('eps'):g}")
+    if "gpu" in values:
+        unusual.append(f"emulated {values['gpu']}")
+    return f"{name} ({', '.join(unusual)})" if unusual else name
+
+
+def kernel_name(result: Result) -> str:
+    impl = str(result.values.get("impl"))
+    optimizer = optimizer_name(result.values.get("optimizer"))
+    return _KERNELS[impl].format(optimizer) if impl in _KERNELS else users_name(impl)
+
+
+def users_name(impl: str) -> str:
+    """With its arguments, as a call."""
+    name, _, arguments = impl.removeprefix(f"{UNKNOWN_RULE}=").partition(",")
+    return f"{name}({arguments})" if arguments else name
+
+
+def telling_name(result: Result) -> str:
+    """The recipe, and the optimizer if it is the user's."""
+    return whole_name(result) if ":" in str(result.values.get("impl")) else recipe_name(result)
+
+
+def whole_name(result: Result) -> str:
+    return f"{recipe_name(result)} + {kernel_name(result)}"
+
+
+def recipe_of(result: Result) -> Axes:
+    """All that the code for it is written from."""
+    return result.record.details | result.record.axes
+
+
+def is_fine_tuning(result: Result) -> bool:
+    return "checkpoint" in result.values
+
+
+def workload_name(result: Result) -> str:
+    values = result.values
+    if not is_fine_tuning(result):
+        return str(values.get("workload"))
+    shape = f"{values.get('batch')} × {values.get('length')} tokens"
+    return f"{values.get('model')} on {values.get('data')} ({shape})"
+
+
+def is_users_model(result: Result) -> bool:
+    """It is named as module:function, or is pretrained. A user's text trains our transformer."""
+    return ":" in str(result.values.get("workload"))
+
+
+def is_users_workload(result: Result) -> bool:
+    return result.values.get("workload") not in (*_MODELS, "transformer")
+
+
+def is_a_toy(result: Result) -> bool:
+    built_in = "workload" in result.values and not is_users_model(result)
+    return built_in and result.values.get("size") != "large"
+
+
+def model_name(result: Result) -> str:
+    """Of a training run, or of a timed step."""
+    values, weights = result.values, result.number("weights")
+    facts = [f"{count_of(weights)} parameters"] if weights > 0 else []
+    if "network" in values:
+        facts = [f"{values.get('width')} wide", *facts, f"{result.number('tokens'):,.0f} tokens"]
+    name = short_model_name(result)
+    return f"{name} ({', '.join(facts)})" if facts else name
+
+
+def short_model_name(result: Result) -> str:
+    values = result.values
+    if "network" in values:
+        layers = values.get("layers")
+        return "one GPT-2 block" if layers == 1 else f"{layers} GPT-2 blocks"
+    if is_fine_tuning(result):
+        return str(values.get("model"))
+    if is_users_model(result):
+        return f"your {values.get('workload')}"
+    kind = _MODELS.get(str(values.get("workload")), "transformer")
+    name = f"a toy {kind}" if is_a_toy(result) else f"a {kind}"
+    return name + f" on {values.get('workload')}" * is_users_workload(result)
+
+
+def count_of(count: float) -> str:
+    unit, factor = next(((u, f) for u, f in (("M", 1e6), ("k", 1e3)) if count >= f), ("", 1))
+    return significant(count / factor) + unit if unit else f"{count:.0f}"

@@ -1,0 +1,115 @@
+"""Row-wise Adagrad: its speed against FBGEMM and against touching the same rows."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from hwbench.grouping import grouped
+from hwbench.results import cells, common
+from hwbench.results.columns import Column, metric_column
+from hwbench.results.numbers import percent, times
+from hwbench.results.report import Report
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.statement import Section, Statement, stated
+from hwbench.store.schema import Declaration
+from hwbench.wording import counted
+
+METRICS = common.REL_ERROR | common.STATE_SIZE
+_FROM_TIMING = {
+    **with_interval(
+        "loop_speedup{}",
+        unjudged(
+            "x",
+            "higher",
+            "vs plain loop",
+            "The speed-up over FBGEMM's plain loop, which has no generated code and one thread.",
+            "times",
+        ),
+    ),
+    **with_interval(
+        "prefetch_speedup{}",
+        unjudged(
+            "x", "higher", "vs default", "The speed-up over the default prefetch distance.", "times"
+        ),
+    ),
+    **with_interval(
+        "random_rows{}",
+        unjudged(
+            "x",
+            "higher",
+            "random rows",
+            "Share of the speed of touching the same rows in the order given, with no arithmetic.",
+        ),
+    ),
+    **with_interval(
+        "sorted_rows{}",
+        unjudged(
+            "x",
+            "higher",
+            "sorted rows",
+            "The same share, where the probe is handed its rows already sorted.",
+        ),
+    ),
+    "lookups_per_s": unjudged(
+        "1/s", "higher", "Mindex/s", "Millions of indices applied per second.", "millions"
+    ),
+}
+
+
+def _share_column(name: str, rank: int) -> Column:
+    cell = partial(cells.estimate, name=name, format=lambda share: percent(100 * share))
+    return metric_column(_FROM_TIMING, name, rank=rank, after="ceiling", cell=cell)
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    if result.values.get("stalls"):
+        yield "its generated code stalls on this CPU, which inflates the speed-ups marked *"
+    if result.number("random_rows_low") > 1 and "row_order" not in result.values:
+        yield "over 100% of random rows, which sorting the indices allows: sorted rows is the limit"
+
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    """Against the peers alone: a probe is faster than any kernel, as it does no arithmetic."""
+    ours = [
+        result
+        for result in common.measured_cold(device, "rowwise_adagrad")
+        if result.case.variant == "hwoptim default" and not result.disturbed
+    ]
+    paired = (result for result in ours if result.number("speedup") > 0 and not result.is_base)
+    fair = filter(_meets_fbgemm_at_its_best, paired)
+    for base, own in grouped(fair, lambda result: str(result.values.get("baseline"))).items():
+        gains = sorted(result.number("speedup") for result in own)
+        span = " to ".join(dict.fromkeys(map(times, (gains[0], gains[-1]))))
+        text = (
+            f"The row-wise Adagrad update alone, hwoptim against {base.removesuffix(' default')}: "
+            f"{span} its speed in fp32, over {counted(len(own), 'case')}."
+        )
+        yield stated(Section.KERNELS, text, *own, rank=6)
+
+
+def _meets_fbgemm_at_its_best(result: Result) -> bool:
+    """Its generated code is for fp32 without weight decay, and stalls on some CPUs."""
+    values = result.values
+    is_plain = values.get("dtype") == "fp32" and values.get("decay", "off") == "off"
+    return is_plain and not values.get("baseline_stalls")
+
+
+REPORT = Report(
+    benchmarks={
+        "rowwise_adagrad": Declaration(
+            METRICS | _FROM_TIMING, inputs=("distribution",), baseline_flags=("stalls",)
+        )
+    },
+    view="optimizers",
+    columns=[
+        metric_column(_FROM_TIMING, "loop_speedup{}", rank=2, after="wall speed-up"),
+        metric_column(_FROM_TIMING, "prefetch_speedup{}", rank=1, after="wall speed-up"),
+        _share_column("random_rows{}", rank=1),
+        _share_column("sorted_rows{}", rank=2),
+        metric_column(
+            _FROM_TIMING, "lookups_per_s", rank=7, after="ceiling", covers="lookups(_per_s)?"
+        ),
+    ],
+    remarks=_remarks,
+    answer=_answer,
+)

@@ -1,0 +1,292 @@
+"""Matrix products: their errors, and what each GEMM switch buys and costs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+
+from hwbench.grouping import grouped
+from hwbench.results import cells, common
+from hwbench.results.cells import Cell
+from hwbench.results.columns import Column, metric_column
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import NOTABLE_GAIN, percent, ratio, times
+from hwbench.results.report import FrameRow, Report, frame_row
+from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.store.schema import Declaration, MetricSpec
+from hwbench.wording import counted
+
+_FP8 = ("e4m3", "e5m2")
+_CHECKS = {
+    "torch_tolerance_holds": MetricSpec(
+        "",
+        "higher",
+        heading="assert_close",
+        meaning="Whether torch.testing.assert_close accepts the result, at its default tolerance.",
+        judged=True,
+    ),
+    "nonfinite_pct": MetricSpec(
+        "%",
+        "lower",
+        heading="non-finite",
+        meaning="Results that are NaN or infinite, on large inputs whose exact results are all 0.",
+        format="percent",
+        judged=True,
+    ),
+}
+METRICS = common.ERRORS | common.ERROR_PARTS | _CHECKS
+OVER_STRICT = with_interval(
+    "mode_speedup{}",
+    unjudged(
+        "x", "higher", "vs strict", "The speed-up over strict mode in the same dtype.", "times"
+    ),
+)
+
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    products = [result for result in device.passed("gemm") if result.measured]
+    defaults = [result for result in products if result.values.get("mode") == "reduced"]
+    changed = [r for r in defaults if r.values.get("effect") == "changes results"]
+    switch = "torch's allow_*_reduced_precision_reduction"
+    if changed:
+        strict = _by_product(filter(_is_strict, products))
+        for dtype, own in grouped(changed, lambda result: result.values.get("dtype")).items():
+            count = sum(result.values.get("dtype") == dtype for result in defaults)
+            yield _matters(str(dtype), count, own, strict)
+    elif defaults:
+        moved = [r for r in defaults if device.kind.has_reduction_switches and _moves_speed(r)]
+        shapes = counted(len({result.group for result in defaults}), "matmul shape")
+        text = f"Does not matter here: {switch} gave identical results on and off ({shapes})."
+        if moved:
+            speeds = _span(result.number("mode_speedup") for result in moved)
+            text = f"{switch} changed no bit ({shapes}), but gives {speeds} the speed."
+        yield Statement(Section.REDUCTION, text, rank=3, results=tuple(ids_of(defaults)))
+    elif (trained := device.passed("convergence")) and not any(
+        map(common.emulates_a_card, trained)
+    ):
+        text = f"Does not matter here: {switch} is for NVIDIA's GPUs."
+        if device.kind.has_reduction_switches:
+            text = "Not measured. `hwbench run gemm` shows whether the switch matters here."
+        yield Statement(Section.REDUCTION, text, rank=3)
+    for finding in islice(_fp8_findings(products, device), 1):
+        yield of_finding(Section.REDUCTION, finding, rank=4)
+    for finding in _findings(device) if products else ():
+        if finding.warning:
+            yield of_finding(Section.REDUCTION, finding, rank=5)
+
+
+def _matters(
+    dtype: str, count: int, changed: list[Result], strict: dict[object, Result]
+) -> Statement:
+    switch = f"Matters in {dtype}. torch's default, allow_{dtype}_reduced_precision_reduction=True,"
+    return of_finding(Section.REDUCTION, _switch(switch, count, changed, strict, "False"), rank=3)
+
+
+def _is_strict(result: Result) -> bool:
+    return result.values.get("mode") == "strict"
+
+
+def _product_of(result: Result) -> object:
+    """The same for one product in every mode."""
+    return result.group, result.values.get("dtype"), result.values.get("scaling")
+
+
+def _by_product(results: Iterable[Result]) -> dict[object, Result]:
+    return {_product_of(result): result for result in results}
+
+
+def _own_products(device: DeviceResults) -> list[Result]:
+    """Those of emulated cards have a report of their own."""
+    return [result for result in device.passed("gemm") if not common.emulates_a_card(result)]
+
+
+def _fp8_findings(products: list[Result], device: DeviceResults) -> Iterator[Finding]:
+    wide = {r.group: r for r in products if r.values.get("dtype") == "bf16" and _is_strict(r)}
+    for dtype in _FP8:
+        if not (own := [result for result in products if result.values.get("dtype") == dtype]):
+            continue
+        parts = (
+            f"{_span_of_errors(r.number(name) for r in own)} from {what}"
+            for name, what in (
+                ("quantisation_error", "quantising"),
+                ("accumulation_error", "adding"),
+            )
+            if any(result.number(name) >= 0 for result in own)
+        )
+        text = f"fp8 ({dtype}) has a relative error of {' and '.join(parts)}."
+        gains = (
+            r.number("tflop_per_s") / wide[r.group].number("tflop_per_s")
+            for r in own
+            if r.group in wide
+        )
+        if not any(result.number("median_ms") > 0 for result in own):
+            text += f" This {device.kind.noun} only converts fp8, so it has no fp8 speed."
+        elif speeds := _span(gains):
+            text += f" It runs at {speeds} the speed of bf16, not counting the quantising."
+        yield Finding(text).based_on(*own)
+
+
+def _span_of_errors(errors: Iterable[float]) -> str:
+    known = [error for error in errors if error >= 0]
+    return " to ".join(dict.fromkeys(f"{end(known):.1e}" for end in (min, max)))
+
+
+def _findings(device: DeviceResults) -> Iterator[Finding]:
+    products = _own_products(device)
+    yield from _fp8_findings([result for result in products if result.measured], device)
+    by_variant = grouped(
+        products,
+        lambda r: (not r.measured, str(r.values["mode"]), str(r.values["dtype"])),
+    )
+    idle = []
+    for (emulated, mode, dtype), results in sorted(by_variant.items()):
+        name = f"Emulated {dtype} {mode}" if emulated else f"{dtype} {mode}"
+        changed = [r for r in results if r.values.get("effect") == "changes results"]
+        if mode == "strict":
+            yield from () if emulated else _strict(dtype, results)
+            continue
+        if changed:
+            # fp32 needs no emulation to be strict, so the real product stands in.
+            bases = (by_variant.get((kind, "strict", dtype), []) for kind in (False, emulated))
+            yield _switch(name, len(results), changed, _by_product(chain(*bases)))
+        elif not emulated:
+            idle.append(name)
+        # Where there is no such switch, a gain is noise.
+        moved = [r for r in results if r not in changed and _moves_speed(r)]
+        if moved and device.kind.has_reduction_switches:
+            speeds = _span(result.number("mode_speedup") for result in moved)
+            yield Finding(
+                f"{name} changes no bit of {counted(len(moved), 'product')}, "
+                f"but gives {speeds} the speed of strict mode."
+            ).based_on(*moved)
+    if idle:
+        yield Finding(f"These switches had no effect on any product's bits: {', '.join(idle)}.")
+
+
+def _moves_speed(result: Result) -> bool:
+    low, high = result.number("mode_speedup_low"), result.number("mode_speedup_high")
+    return low > NOTABLE_GAIN or high < 1 / NOTABLE_GAIN
+
+
+def _strict(dtype: str, results: list[Result]) -> Iterator[Finding]:
+    rivals = [result for result in results if not result.is_base and result.number("speedup") > 0]
+    if rivals := sorted(rivals, key=lambda result: result.number("speedup")):
+        ends = (f"{times(r.number('speedup'))} ({r.label})" for r in (rivals[0], rivals[-1]))
+        speeds = " to ".join(dict.fromkeys(ends))
+        yield Finding(f"{dtype} products run at {speeds} the speed of fp32.").based_on(*results)
+    narrow = [
+        result
+        for result in results
+        if result.values.get("rounded_partials")
+        or result.number("nonfinite_pct") > 0
+        or result.values.get("accumulator") in ("fp16", "bf16")
+    ]
+    if narrow:
+        yield Finding(
+            f"Even in strict mode, {dtype} sums were rounded to 16 bits, or overflowed, in "
+            f"{len(narrow)} of {len(results)} products, such as {narrow[0].label}.",
+            warning=True,
+        )
+
+
+def _switch(
+    name: str,
+    count: int,
+    changed: list[Result],
+    strict: dict[object, Result],
+    rival: str = "strict mode",
+) -> Finding:
+    pairs = [(r, strict[_product_of(r)]) for r in changed if _product_of(r) in strict]
+    # In fp8 the quantisation would hide what the mode does.
+    is_fp8 = changed[0].values.get("dtype") in _FP8
+    error, noun = ("accumulation_error", "accumulation error") if is_fp8 else ("rel_error", "error")
+    errors = (a.number(error) / b.number(error) for a, b in pairs if b.number(error) > 0)
+    against = [
+        f"{span} the {what}"
+        for what, span in (
+            ("speed", _span(result.number("mode_speedup") for result in changed)),
+            (noun, _span(errors)),
+        )
+        if span
+    ]
+    text = f"{name} changes {len(changed)} of {counted(count, 'product')}"
+    if against:
+        text += f", to {' and '.join(against)} of {rival}"
+    if (overflow := max(result.number("nonfinite_pct") for result in changed)) > 0:
+        text += f". With large values, up to {percent(overflow)} of the results are inf or NaN"
+    return Finding(f"{text}.").based_on(*changed)
+
+
+def _span(ratios: Iterable[float]) -> str:
+    known = [value for value in ratios if value > 0]
+    if not known:
+        return ""
+    return "–".join(dict.fromkeys((ratio(min(known)), ratio(max(known))))) + "x"
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    is_untimed = result.record.status == "ok" and "median_ms" not in result.record.metrics
+    if is_untimed and result.measured and result.values.get("dtype") in _FP8:
+        yield "no time, because this device only converts fp8, and multiplies in a wider format"
+
+
+def _tolerance_holds(result: Result) -> Cell:
+    return cells.metric(
+        result, "torch_tolerance_holds", lambda holds: "passes" if holds else "fails"
+    )
+
+
+def _sums(result: Result) -> Cell:
+    values = result.values
+    parts = [str(values["accumulator"])] if "accumulator" in values else []
+    if values.get("rounded_partials"):
+        parts.append(f"{values.get('splits', 'some')} rounded")
+    if inputs := values.get("rounded_inputs"):
+        parts.append(f"{inputs} inputs")
+    return Cell(", ".join(parts))
+
+
+def _errors(device: DeviceResults) -> Iterator[FrameRow]:
+    for result in _own_products(device):
+        row = frame_row(result, ("dtype", "mode", "effect"), ("rel_error", "tflop_per_s"))
+        if row["rel_error"] > 0 and (row["tflop_per_s"] > 0 or not result.measured):
+            named = {"case": result.label, "precision": common.precision(result)}
+            yield row | named | {"emulated": not result.measured}
+
+
+REPORT = Report(
+    benchmarks={
+        "gemm": Declaration(
+            METRICS | OVER_STRICT, inputs=("distribution", "m", "n", "k", "library")
+        )
+    },
+    view="gemm",
+    columns=[
+        metric_column(OVER_STRICT, "mode_speedup{}", rank=2, after="wall speed-up"),
+        # The error is a product's main figure, so a narrow terminal keeps it.
+        metric_column(METRICS, "rel_error", rank=1, after="extra memory"),
+        *(
+            metric_column(METRICS, name, rank=2, after="extra memory")
+            for name in common.ERROR_PARTS
+        ),
+        replace(
+            metric_column(METRICS, "torch_tolerance_holds", rank=5, cell=_tolerance_holds),
+            better="neither",
+        ),
+        metric_column(METRICS, "nonfinite_pct", rank=3),
+        Column(
+            "summed in",
+            "What crafted inputs showed: the accumulator, about how many partial sums were rounded "
+            "to 16 bits, and what the inputs were rounded to.",
+            _sums,
+            rank=3,
+            numeric=False,
+        ),
+        common.SWITCH,
+    ],
+    remarks=_remarks,
+    answer=_answer,
+    findings=_findings,
+    frames={"gemm": _errors},
+)

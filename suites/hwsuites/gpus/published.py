@@ -1,0 +1,98 @@
+"""Matrix products that NVIDIA has timed on real cards, and which of ours stand beside them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hwbench.results.columns import ENGINE_COLUMNS
+from hwbench.results.report import FrameRow, Report, frame_row
+from hwbench.results.result import DeviceResults, Result
+from hwbench.store.schema import Declaration, origin_in
+
+# They are stored under the names of our benchmarks, whose shapes they have. These usual names
+# keep them from the reports of those, which draw conclusions about the user's own device.
+PRODUCTS, PEAKS = "published_gemm", "published_peak_gemm"
+DECLARATION = Declaration(inputs=("m", "n", "k", "kernel", "method"))
+# The one precision in which hwbench times the same work, and how it does so.
+SHARED_PRECISION = "bf16"
+_TORCHS_DEFAULT = {"impl": "torch", "dtype": SHARED_PRECISION, "mode": "reduced"}
+MEAN_TIME = replace(ENGINE_COLUMNS[0], meaning="Mean device time of one call.", after="±%")
+
+Sizes = tuple[float, ...]
+
+
+def sizes_of(result: Result) -> Sizes:
+    return tuple(map(result.number, "mnk"))
+
+
+def own_products(device: DeviceResults) -> list[Result]:
+    """The plain products that hwbench timed on a GPU, with a cold cache and torch's defaults."""
+    return [
+        result
+        for result in device.passed("gemm")
+        if result.measured and not device.kind.is_host
+        if _TORCHS_DEFAULT.items() <= result.values.items()
+        if result.values.get("op") != "bmm" and result.values.get("cache", "cold") == "cold"
+        if result.number("median_ms") > 0
+    ]
+
+
+def own_layers(device: DeviceResults) -> dict[Sizes, Result]:
+    """Those in the published layout. Of two for one shape, the one in a CUDA graph is closer."""
+    layers = [result for result in own_products(device) if result.values.get("op") == "linear"]
+    layers.sort(key=lambda result: result.values.get("cuda_graph") == "on")
+    return {sizes_of(result): result for result in layers}
+
+
+def lined_up(device: DeviceResults) -> dict[tuple[Sizes, str], Result]:
+    """By shape and precision, what a device has to set beside published cards."""
+    own = {(sizes, SHARED_PRECISION): result for sizes, result in own_layers(device).items()}
+    return own | {(sizes_of(r), str(r.values["dtype"])): r for r in device.passed(PRODUCTS)}
+
+
+def _like_published(device: DeviceResults) -> Iterator[tuple[Result, DeviceResults, Result]]:
+    own = {} if device.is_published else lined_up(device)
+    for card in device.published:
+        yield from ((own[key], card, r) for key, r in lined_up(card).items() if key in own)
+
+
+def remarks(result: Result) -> Iterator[str]:
+    if result.values.get("may_be_warm"):
+        yield "so small that the L2 cache may have served it, so do not rank it with a cold time"
+
+
+def origin_of(device: DeviceResults) -> str:
+    facts = device.details
+    return (
+        f"Imported from {facts.get('source')}, and timed by its authors with "
+        f"{facts.get('software')}: {facts.get('method')}."
+    )
+
+
+def _rates(device: DeviceResults) -> Iterator[FrameRow]:
+    """For the page, which ranks the published cards and the user's own by shape."""
+    rows = [(precision, result) for (_, precision), result in lined_up(device).items()]
+    rows += [(str(result.values["precision"]), result) for result in device.passed(PEAKS)]
+    for precision, result in rows if device.published else ():
+        yield frame_row(result, ("shapes", "kernel"), ("tflop_per_s", "median_ms")) | {
+            "precision": precision,
+            "size": "×".join(f"{size:.0f}" for size in sizes_of(result)),
+            "is_best": result.built_in == PEAKS,
+            "may_be_warm": bool(result.values.get("may_be_warm")),
+        }
+
+
+REPORT = Report(
+    benchmarks={PRODUCTS: DECLARATION},
+    view="gemm",
+    remarks=remarks,
+    columns=[MEAN_TIME],
+    like_published=_like_published,
+    frames={"published": _rates},
+    page={
+        "published": lambda device: (
+            {"origin": origin_of(device), "facts": origin_in(device.details)}
+            if device.is_published
+            else None
+        )
+    },
+)

@@ -1,0 +1,1 @@
+"""What the hardware benchmarks' results mean. No torch is imported here."""

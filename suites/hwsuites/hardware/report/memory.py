@@ -1,0 +1,96 @@
+"""Memory and caches: bandwidth, by the size of the working set and by the number of workers."""
+
+import math
+from collections.abc import Iterator
+
+from hwbench.results.cells import rate_with_spread
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import binary_size, percent, significant
+from hwbench.results.report import FrameRow, Report
+from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.store.schema import Declaration, MetricSpec
+from hwsuites.hardware.report.cache_steps import find_steps, reported_caches, undisturbed_curve
+
+WORKING_SET_METRICS = {"working_set_bytes": MetricSpec("B", "neither")}
+
+# A step shows only with a plateau on each side, and only if the sizes are close together.
+_MARGIN, _FEWEST_SIZES = 3, 8
+
+
+def best_bandwidth(device: DeviceResults) -> Result | None:
+    cold = [r for r in device.passed("bandwidth") if r.values.get("cache") == "cold"]
+    timed = [result for result in cold if result.number("gb_per_s") > 0]
+    return max(timed, key=lambda result: result.number("gb_per_s"), default=None)
+
+
+def _findings(device: DeviceResults) -> Iterator[Finding]:
+    if best := best_bandwidth(device):
+        rate = rate_with_spread(best, "gb_per_s", "GB/s")
+        yield Finding(f"Memory delivers {rate} ({best.case.variant}).").based_on(best)
+    yield from _caches(device)
+    for result in device.passed("bandwidth_scaling"):
+        if result.case.variant == "all" and result.number("speedup") > 0:
+            worker = device.kind.worker_noun
+            share = percent(100 / result.number("speedup"))
+            yield Finding(f"One {worker} reads at {share} of the rate of all.").based_on(result)
+
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    return (of_finding(Section.HARDWARE, finding, rank=9) for finding in _caches(device))
+
+
+def _caches(device: DeviceResults) -> Iterator[Finding]:
+    curve, reported = undisturbed_curve(device), reported_caches(device)
+    if len(curve) < _FEWEST_SIZES:
+        return
+    unseen = {
+        level: size
+        for level, size in reported.items()
+        if _MARGIN * curve[0][0] <= size <= curve[-1][0] / _MARGIN
+    }
+    for step in find_steps(curve):
+        level = next((level for level, size in unseen.items() if step.agrees_with(size)), None)
+        verdict = "where the system reports no cache"
+        if level:
+            verdict = f"which agrees with the reported {level} of {binary_size(unseen.pop(level))}"
+        yield Finding(
+            f"Reads slow from {significant(step.rate_before)} to {significant(step.rate_after)} "
+            f"GB/s at about {binary_size(step.size)}, {verdict}."
+        ).based_on(*device.passed("working_set"))
+    for level, size in unseen.items():
+        yield Finding(
+            f"No step shows near the reported {level} of {binary_size(size)}. "
+            "Other tenants may be sharing it, or the next level may be nearly as fast."
+        )
+
+
+def _working_sets(device: DeviceResults) -> Iterator[FrameRow]:
+    """`kind` is "median" or "fast" for a curve, "step" for a measured step, or a cache's level."""
+    curve, results = undisturbed_curve(device), device.passed("working_set")
+    points = [("median", r.number("working_set_bytes"), r.number("gb_per_s")) for r in results]
+    points += [("fast", size, rate) for size, rate in curve]
+    points += [
+        ("step", s.size, 2 / (1 / s.rate_before + 1 / s.rate_after)) for s in find_steps(curve)
+    ]
+    points += [(level, size, math.nan) for level, size in reported_caches(device).items()]
+    disturbed = any(result.disturbed for result in results)
+    for kind, size, rate in points if curve else ():
+        own = ids_of(r for r in results if r.number("working_set_bytes") == size)
+        point = {"kind": kind, "bytes": size, "gb_per_s": rate}
+        yield point | {"disturbed": disturbed, "results": own or ids_of(results)}
+
+
+REPORT = Report(
+    benchmarks={
+        "bandwidth": Declaration(),
+        # These two count threads on a CPU, and on a GPU blocks of threads or the whole card.
+        "working_set": Declaration(WORKING_SET_METRICS, differs_on_a_cpu=True),
+        "bandwidth_scaling": Declaration(differs_on_a_cpu=True),
+    },
+    hidden=["working_set_bytes"],
+    job=lambda result: "Streaming memory" if result.built_in == "bandwidth" else None,
+    answer=_answer,
+    findings=_findings,
+    frames={"working_sets": _working_sets},
+)

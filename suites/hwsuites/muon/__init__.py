@@ -1,1 +1,0 @@
-"""A study of Muon's Newton-Schulz products: their precision and their reduction mode."""

@@ -1,1 +1,0 @@
-"""Stepping on the host for a model on a GPU."""

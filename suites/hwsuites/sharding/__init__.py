@@ -1,1 +1,0 @@
-"""An optimizer step on shards, as under FSDP2."""

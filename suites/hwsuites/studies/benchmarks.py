@@ -1,0 +1,97 @@
+"""The declarations of the Newton-Schulz study."""
+
+from collections.abc import Sequence
+
+from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
+from hwbench.planning.refinements import refined
+from hwbench.store.schema import Axes, AxisValue
+from hwsuites.convergence.axes import PARSERS, with_numeric_lr
+from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
+from hwsuites.studies.newton_schulz_report import MATRIX_METRICS, TRAINING_METRICS
+
+# The dtypes that torch has each mode for.
+_MODES = {
+    "strict": ("fp32", "fp16", "bf16"),
+    "tf32": ("fp32",),
+    "reduced": ("fp16", "bf16"),
+    "16-bit-accumulation": ("fp16",),
+}
+_ARITHMETIC: dict[str, Sequence[AxisValue]] = {
+    "gpu": [NO_GPU, *GENERATIONS],
+    "dtype": _MODES["strict"],
+    "mode": list(_MODES),
+}
+_IF_OMITTED = {"dtype": ("fp32", "fp16", "bf16")}
+
+
+def _valid(axes: Axes) -> bool:
+    dtype, mode, gpu = (str(axes[name]) for name in ("dtype", "mode", "gpu"))
+    inputs = "tf32" if mode == "tf32" else dtype
+    return dtype in _MODES[mode] and (gpu == NO_GPU or inputs in GENERATIONS[gpu].blocks)
+
+
+def _trial(case: Case) -> None:
+    from hwsuites.studies.newton_schulz import set_switches
+
+    set_switches(case)
+
+
+def _call_seconds(case: Case) -> float:
+    from hwsuites.studies.newton_schulz import predicted_seconds
+
+    return predicted_seconds(case)
+
+
+@refined(
+    compared=("dtype", "mode"),
+    if_omitted=_IF_OMITTED,
+    unstated={"gpu": NO_GPU},
+    ratios={"speedup": {"dtype": "fp32", "mode": "strict"}},
+    valid=_valid,
+    trial=_trial,
+    call_seconds=_call_seconds,
+    parsers={"gpu": parse_gpu},
+    cache=["warm"],
+)
+@benchmark(
+    axes={"width": [64, 256, 768, 2048], **_ARITHMETIC},
+    defaults={"gpu": NO_GPU},
+    metrics=MATRIX_METRICS,
+    # The block that gives the gradient, with its activations.
+    memory=lambda case: 800 * case["width"] ** 2,
+)
+def newton_schulz(case: Case) -> Timed | Untimed:
+    """Muon's iteration on a real gradient: its error, how orthogonal it gets, and its speed."""
+    from hwsuites.studies.newton_schulz import one_matrix
+
+    return one_matrix(case)
+
+
+@refined(
+    compared=("dtype", "mode", "gpu"),
+    if_omitted=_IF_OMITTED,
+    unstated={"gpu": NO_GPU},
+    valid=_valid,
+    trial=_trial,
+    least_seconds=lambda axes: 3.0,
+    parsers=PARSERS | {"gpu": parse_gpu},
+    resolved=with_numeric_lr,
+    cache=["warm"],
+)
+@benchmark(
+    axes={
+        "workload": ["gru", "transformer"],
+        "size": ["brief", "small", "large"],
+        "steps": ["usual"],
+        "lr": ["usual", "tenth"],
+        "seed": [0, 1, 2],
+        **_ARITHMETIC,
+    },
+    defaults={"size": "small", "steps": "usual", "lr": "usual", "gpu": NO_GPU},
+    metrics=TRAINING_METRICS,
+)
+def newton_schulz_training(case: Case) -> Untimed:
+    """An fp32 model's loss under Muon, beside that of the same run with float64 products."""
+    from hwsuites.studies.newton_schulz import training
+
+    return training(case)

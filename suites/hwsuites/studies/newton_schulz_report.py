@@ -1,0 +1,102 @@
+"""What the precision and the reduction mode of Muon's products do to its update, and the loss."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hwbench.grouping import grouped
+from hwbench.results import common
+from hwbench.results.finding import Finding
+from hwbench.results.numbers import times
+from hwbench.results.report import Report
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.specs import unjudged
+from hwbench.results.statement import Section, of_finding
+from hwbench.store.schema import Declaration, MetricSpec
+from hwbench.wording import first_few
+from hwsuites.convergence.report.metrics import RUN_METRICS
+from hwsuites.convergence.report.trials import Runs
+
+MATRIX_METRICS = common.REL_ERROR | {
+    "orthogonality_error": unjudged(
+        "",
+        "lower",
+        "from orthogonal",
+        "The root mean square distance of the update's singular values from 1.",
+        ".3f",
+    ),
+    "exact_orthogonality_error": unjudged(
+        "", "neither", "in float64", "That distance after the same iteration in float64.", ".3f"
+    ),
+    "largest_singular_value": unjudged(
+        "", "neither", "largest", "The update's largest singular value.", ".3f"
+    ),
+}
+TRAINING_METRICS = {
+    "final_loss": replace(RUN_METRICS["final_loss"], meaning="The final held-out loss."),
+    "loss_excess_pct": unjudged(
+        "%",
+        "lower",
+        "vs float64 %",
+        "How far the loss is above that with float64 products.",
+        "+.3f",
+    ),
+    "margin_pct": MetricSpec("%", "neither"),
+}
+_MODES = {"reduced": " reduced", "16-bit-accumulation": " with fp16 accumulation"}
+
+
+def _arithmetic(result: Result) -> str:
+    name = common.precision(result) + _MODES.get(str(result.values.get("mode")), "")
+    return f"emulated {name}" if common.emulates_a_card(result) else name
+
+
+def _updates(device: DeviceResults) -> Iterator[Finding]:
+    """Each arithmetic at its worst, over the matrices and the cards."""
+    if results := device.passed("newton_schulz"):
+        kinds = grouped(results, _arithmetic)
+        worst = {name: max(Runs(own).numbers("rel_error")) for name, own in kinds.items()}
+        errors = (f"{100 * worst[n]:.2g}% in {n}" for n in sorted(worst, key=worst.__getitem__))
+        text = f"Muon's update is this far from float64's, at most: {', '.join(errors)}."
+        yield Finding(text).based_on(*results)
+
+
+def _speeds(device: DeviceResults) -> Iterator[Finding]:
+    timed = [result for result in device.passed("newton_schulz") if result.number("speedup") > 0]
+    widest = max((result.number("width") for result in timed), default=0)
+    if len(own := [result for result in timed if result.number("width") == widest]) > 1:
+        best = max(own, key=lambda result: result.number("speedup"))
+        gain = "" if best.is_base else f", {times(best.number('speedup'))} as fast as in fp32"
+        text = f"Muon's products at width {widest:.0f} are fastest in {_arithmetic(best)}{gain}."
+        yield Finding(text).based_on(best)
+
+
+def _losses(device: DeviceResults) -> Iterator[Finding]:
+    if not (runs := device.passed("newton_schulz_training")):
+        return
+    matching, emulated = Runs(Runs(runs).having("matches")), sum(map(common.emulates_a_card, runs))
+    text = f"{len(matching.results)} of {len(runs)} runs of Muon"
+    text += f" ({emulated} emulated)" * bool(emulated) + " match those with float64 products"
+    if excesses := matching.numbers("loss_excess_pct"):
+        text += f", ending within {max(map(abs, excesses)):.2g}% of their loss"
+    if strays := [result for result in runs if result.values.get("outcome") != "matches"]:
+        names = dict.fromkeys(f"{_arithmetic(r)} is {r.values.get('outcome')}" for r in strays)
+        text += f". Of the others, {first_few(list(names), 3)}"
+    yield Finding(f"{text}.").based_on(*runs)
+
+
+def _findings(device: DeviceResults) -> Iterator[Finding]:
+    yield from _losses(device)
+    yield from _speeds(device)
+    yield from _updates(device)
+
+
+REPORT = Report(
+    benchmarks={
+        "newton_schulz": Declaration(MATRIX_METRICS, inputs=("data_digest",)),
+        "newton_schulz_training": Declaration(TRAINING_METRICS, inputs=("data_digest",)),
+    },
+    view="optimizers",
+    hidden=["margin_pct"],
+    answer=lambda device: (of_finding(Section.REDUCTION, f, rank=6) for f in _findings(device)),
+    findings=_findings,
+)
