@@ -9,6 +9,7 @@ from hwbench.grouping import grouped
 from hwbench.results import common
 from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.speed import Speed
 from hwbench.results.statement import Section, Statement
 from hwbench.store.schema import FAILURES, Run
 from hwbench.wording import counted, first_few
@@ -77,7 +78,7 @@ def _other_results(device: DeviceResults, spoken_of: set[str]) -> Iterator[State
 
 def _clear_winner(group: list[Result]) -> str | None:
     best, *others = sorted(group, key=lambda result: -result.number("speedup"))
-    is_clear = all(best.number("speedup_low") > other.number("speedup_high") for other in others)
+    is_clear = all(Speed.of(best).beats(Speed.of(other)) for other in others)
     return best.case.variant if is_clear and not best.disturbed else None
 
 

@@ -4,8 +4,6 @@ import math
 import re
 from collections.abc import Callable
 
-# A speed-up below this is a tie, however narrow its interval.
-NOTABLE_GAIN = 1.05
 _DEFAULT_FORMAT = ".4g"
 # The part of Python's formats that has no width. A run file could ask for a billion columns.
 _PYTHON_FORMAT = re.compile(r"\+?,?(\.1?[0-9])?[efg%]")

@@ -17,9 +17,9 @@ from hwbench.analysis.page.details import (
 )
 from hwbench.analysis.page.like_cases import like_cases
 from hwbench.analysis.page.sortable import sortable_tables
-from hwbench.results.numbers import NOTABLE_GAIN
 from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults, short_hash
+from hwbench.results.speed import NOTABLE_GAIN
 
 
 def page_content(

@@ -9,10 +9,11 @@ from hwbench.results import cells, common
 from hwbench.results.cells import Cell
 from hwbench.results.columns import Column, metric_column
 from hwbench.results.finding import Finding
-from hwbench.results.numbers import NOTABLE_GAIN, percent, ratio, times
+from hwbench.results.numbers import percent, ratio, times
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.specs import unjudged, with_interval
+from hwbench.results.speed import LEVEL, Speed
 from hwbench.results.statement import Section, Statement, of_finding
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.wording import counted
@@ -165,8 +166,7 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
 
 
 def _moves_speed(result: Result) -> bool:
-    low, high = result.number("mode_speedup_low"), result.number("mode_speedup_high")
-    return low > NOTABLE_GAIN or high < 1 / NOTABLE_GAIN
+    return not Speed.of(result, "mode_speedup").ties(LEVEL)
 
 
 def _strict(dtype: str, results: list[Result]) -> Iterator[Finding]:

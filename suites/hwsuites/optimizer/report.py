@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from hwbench.grouping import grouped
 from hwbench.results import common
-from hwbench.results.numbers import NOTABLE_GAIN, times
+from hwbench.results.numbers import times
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.speed import LEVEL, Speed
 from hwbench.results.statement import Section, Statement, stated
 from hwbench.store.schema import FAILURES, Declaration
 from hwbench.wording import counted
@@ -142,12 +143,11 @@ def _fastest_rival(group: list[Result]) -> Result:
 
 
 def _outcome(rival: Result) -> str:
-    gain, low, high = (rival.number(f"speedup{part}") for part in ("", "_low", "_high"))
-    verdict = "a tie"
-    if low > 1 and gain >= NOTABLE_GAIN:
-        verdict = f"{times(gain)} as fast"
-    elif high < 1 and gain <= 1 / NOTABLE_GAIN:
-        verdict = f"{times(1 / gain)} slower"
+    speed, verdict = Speed.of(rival), "a tie"
+    if speed.beats(LEVEL):
+        verdict = f"{times(speed.median)} as fast"
+    elif LEVEL.beats(speed):
+        verdict = f"{times(1 / speed.median)} slower"
     return f"{verdict} in {common.state_dtype(rival)}"
 
 

@@ -10,9 +10,10 @@ from hwbench.results.numbers import times
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
+from hwbench.results.speed import LEVEL, Speed
 from hwbench.results.statement import Section, of_finding
 from hwbench.store.schema import Declaration, MetricSpec
-from hwbench.wording import first_few
+from hwbench.wording import first_few, listed
 from hwsuites.convergence.report.metrics import RUN_METRICS
 from hwsuites.convergence.report.trials import Runs
 
@@ -65,9 +66,14 @@ def _speeds(device: DeviceResults) -> Iterator[Finding]:
     widest = max((result.number("width") for result in timed), default=0)
     if len(own := [result for result in timed if result.number("width") == widest]) > 1:
         best = max(own, key=lambda result: result.number("speedup"))
-        gain = "" if best.is_base else f", {times(best.number('speedup'))} as fast as in fp32"
-        text = f"Muon's products at width {widest:.0f} are fastest in {_arithmetic(best)}{gain}."
-        yield Finding(text).based_on(best)
+        ties = [result for result in own if not Speed.of(best).beats(Speed.of(result))]
+        names = listed(list(dict.fromkeys(map(_arithmetic, [best, *ties]))))
+        text = f"Muon's products at width {widest:.0f} are fastest in {names}"
+        if len(ties) > 1:
+            text += " (a tie)"
+        if Speed.of(best).beats(LEVEL):
+            text += f", {times(best.number('speedup'))} as fast as in fp32"
+        yield Finding(f"{text}.").based_on(best)
 
 
 def _losses(device: DeviceResults) -> Iterator[Finding]:

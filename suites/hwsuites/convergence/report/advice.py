@@ -6,18 +6,12 @@ from typing import NamedTuple
 
 from hwbench.grouping import grouped
 from hwbench.results import common
-from hwbench.results.numbers import NOTABLE_GAIN
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.speed import LEVEL, NOTABLE_GAIN, Speed
 from hwbench.store.schema import FAILURES
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.evidence import Verdict, is_scattered, verdict_on
-from hwsuites.convergence.report.speeds import (
-    LEVEL,
-    Speed,
-    is_probably_faster,
-    speed_of,
-    wins_every_round,
-)
+from hwsuites.convergence.report.speeds import is_probably_faster, speed_of, wins_every_round
 from hwsuites.convergence.report.trials import Runs, TaskRuns, configuration_name, tasks_of
 
 # From the simplest. Whatever is not listed comes last.

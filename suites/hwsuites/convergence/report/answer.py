@@ -7,8 +7,9 @@ from functools import partial
 
 from hwbench.grouping import grouped
 from hwbench.results import common
-from hwbench.results.numbers import NOTABLE_GAIN, ratio, times
+from hwbench.results.numbers import ratio, times
 from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.speed import NOTABLE_GAIN
 from hwbench.results.statement import Section, Statement, stated
 from hwbench.wording import counted, first_few, listed, span_of
 from hwsuites.convergence.report import screened, words

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from hwbench.results.numbers import NOTABLE_GAIN, ratio, size
+from hwbench.results.numbers import ratio, size
 from hwbench.results.result import DeviceResults
+from hwbench.results.speed import LEVEL, NOTABLE_GAIN
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.advice import Advice, Candidate
 from hwsuites.convergence.report.answer import choice
 from hwsuites.convergence.report.incidence import binomial_interval_pct
 from hwsuites.convergence.report.rivals import contest
-from hwsuites.convergence.report.speeds import LEVEL, speed_of
+from hwsuites.convergence.report.speeds import speed_of
 from hwsuites.convergence.report.table import autocast_caveat
 from hwsuites.convergence.report.trials import configuration_name
 

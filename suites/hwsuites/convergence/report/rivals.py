@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from hwbench.grouping import grouped
 from hwbench.results import common
-from hwbench.results.numbers import NOTABLE_GAIN, times
+from hwbench.results.numbers import times
 from hwbench.results.result import Result, ids_of
+from hwbench.results.speed import LEVEL, Speed
 from hwbench.results.statement import Section, Statement
 from hwbench.wording import counted, listed
 from hwsuites.convergence.report import words
@@ -109,11 +110,11 @@ def _pace(both: _Contest, candidate: Candidate, rule: str) -> str:
     counts = f"{steps:.0f} steps against {theirs:.0f}"
     if candidate.speed is None:
         return f"reaches {rule}'s loss in {counts}"
-    gain = theirs / steps * candidate.speed.median
-    pace = "in the same time"
-    if gain >= NOTABLE_GAIN:
-        pace = f"{times(gain)} as fast"
-    elif gain <= 1 / NOTABLE_GAIN:
-        pace = f"{times(1 / gain)} slower"
+    gain = Speed(*(theirs / steps * part for part in candidate.speed))
+    pace = "in a time that is not clearly different"
+    if gain.beats(LEVEL):
+        pace = f"{times(gain.median)} as fast"
+    elif LEVEL.beats(gain):
+        pace = f"{times(1 / gain.median)} slower"
     each = f"each {times(candidate.speed.median)} as fast"
     return f"reaches {rule}'s loss {pace} ({counts}, {each})"

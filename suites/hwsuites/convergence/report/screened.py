@@ -8,12 +8,13 @@ from hwbench.grouping import grouped
 from hwbench.results import common
 from hwbench.results.numbers import significant, size, times
 from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.speed import LEVEL
 from hwbench.results.statement import Section, Statement, stated
 from hwbench.wording import listed
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.evidence import cause_in_brief
 from hwsuites.convergence.report.headroom import FP16_LIMIT, SAFE_HEADROOM, modules_of
-from hwsuites.convergence.report.speeds import LEVEL, is_probably_faster, speed_of
+from hwsuites.convergence.report.speeds import is_probably_faster, speed_of
 from hwsuites.convergence.report.trials import Runs
 
 

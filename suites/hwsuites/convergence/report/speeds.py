@@ -1,33 +1,14 @@
 """A configuration's speed over its runs."""
 
 import statistics
-from typing import NamedTuple
 
-from hwbench.results.numbers import NOTABLE_GAIN, ratio
+from hwbench.results.speed import LEVEL, NOTABLE_GAIN, Speed
 from hwsuites.convergence.report.trials import Runs
 
 # Two equals give the same winner in this many rounds 3% of the time.
 _FEWEST_ROUNDS = 6
 # Threads that wait for a core can make equal steps look a fifth apart, in every round.
 _PLAIN_GAIN = 1.5
-
-
-class Speed(NamedTuple):
-    """The median and the range of the runs' paired ratios, or one run's 95% interval."""
-
-    median: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{ratio(self.median)}x ({ratio(self.low)}–{ratio(self.high)})"
-
-    def beats(self, other: "Speed") -> bool:
-        """Whether it is clearly faster. Anything less is a tie."""
-        return self.low > other.high and self.median >= NOTABLE_GAIN * other.median
-
-
-LEVEL = Speed(1.0, 1.0, 1.0)
 
 
 def speed_of(
