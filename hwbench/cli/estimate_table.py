@@ -11,7 +11,7 @@ from hwbench.wording import counted, first_few, listed
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.gpus import published_times
 from hwsuites.gpus.estimate.devices import Basis, Target
-from hwsuites.gpus.estimate.recipes import keeps_its_updates, needs_hwoptim
+from hwsuites.gpus.estimate.recipes import keeps_its_updates
 from hwsuites.gpus.estimate.rows import Row
 from hwsuites.gpus.estimate.tracing import Tracer
 from hwsuites.pretrained.locating import Kind
@@ -64,7 +64,7 @@ def _choice(rows: Sequence[Row]) -> Row:
         return min(sound, key=lambda row: row.memory_bytes)
     longest = _WORTH_ANOTHER_OPTIMIZER * min(map(_middle, fitting))
     close = [row for row in fitting if _middle(row) <= longest]
-    return min(close, key=lambda row: (needs_hwoptim(RECIPES[row.recipe]), _middle(row)))
+    return min(close, key=lambda row: (RECIPES[row.recipe].needs_hwoptim, _middle(row)))
 
 
 def _middle(row: Row) -> float:
@@ -122,7 +122,7 @@ def _print_recipes(rows: Sequence[Row]) -> None:
     for name, own in grouped(rows, lambda row: row.recipe).items():
         fitting = [row for row in own if row.fits]
         smallest = min(fitting, key=lambda r: (r.device_memory_bytes, _middle(r)), default=None)
-        note = "needs hwoptim" if needs_hwoptim(RECIPES[name]) else ""
+        note = "needs hwoptim" if RECIPES[name].needs_hwoptim else ""
         lines.append(
             (
                 name,

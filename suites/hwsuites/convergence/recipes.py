@@ -26,6 +26,14 @@ USUAL_EPS = 1e-8
 # torch's 65536 is infinite in fp16, and the steps spent on halving it would tell in a short run.
 FIRST_LOSS_SCALE = 4096.0
 GUARDED = "fp16-autocast-guarded"
+# The ways to update a narrow weight, from the simplest.
+_UPDATES = {
+    "nearest": "pure {}",
+    "master": "{} weights with an fp32 master copy",
+    "master24": "{} weights with a 24-bit master",
+    "kahan": "{} weights with Kahan summation",
+    "stochastic": "{} weights with stochastic rounding",
+}
 
 
 class Recipe(NamedTuple):
@@ -41,6 +49,33 @@ class Recipe(NamedTuple):
     @property
     def products(self) -> str:
         return self.autocast or self.weights
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether its weights are narrow, and small updates to them are rounded away."""
+        return FORMATS[self.weights].is_narrow and self.weight_update == "nearest"
+
+    @property
+    def needs_hwoptim(self) -> bool:
+        return self.weight_update != "nearest" or self.int8_state
+
+    @property
+    def words(self) -> str:
+        """Name its precision as someone who trains networks would."""
+        if self.autocast and self.scaled:
+            return f"{self.autocast} autocast with GradScaler"
+        if self.autocast == "fp16":
+            return "fp16 autocast without loss scaling"
+        if self.autocast:
+            return f"{self.autocast} autocast"
+        is_narrow = FORMATS[self.weights].is_narrow
+        return _UPDATES[self.weight_update].format(self.weights) if is_narrow else self.weights
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """Sort the recipes that ask less of a user first."""
+        update, autocast = list(_UPDATES).index(self.weight_update), bool(self.autocast)
+        return self.int8_state, update, autocast, autocast and self.scaled, self.guarded
 
     def state_bytes(self, slots: int) -> float:
         """For each parameter of a large tensor: its slots, and any low bits."""
@@ -175,8 +210,7 @@ class Configuration:
             return None
         if parts.int8_state or parts.fp32_state:
             return INT8.name if parts.int8_state else "fp32"
-        is_pure = parts.weight_update == "nearest" and FORMATS[parts.weights].is_narrow
-        return parts.weights if is_pure else None
+        return parts.weights if parts.is_pure else None
 
     @property
     def _has_eps(self) -> bool:

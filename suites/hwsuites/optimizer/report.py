@@ -12,10 +12,10 @@ from hwbench.results.speed import LEVEL, Speed
 from hwbench.results.statement import Section, Statement, stated
 from hwbench.store.schema import FAILURES, Declaration
 from hwbench.wording import counted
+from hwoptim.formats import INT8
+from hwsuites import eight_bit
 from hwsuites.convergence.report.trade_offs import IN_FP32, trade_offs
 from hwsuites.convergence.report.words import (
-    EIGHT_BIT_PEERS,
-    INT8_STATE,
     optimizer_name,
     users_name,
 )
@@ -26,7 +26,6 @@ OFFLOAD_METRICS = common.REL_ERROR
 _TIME = ("median_ms", "median_low_ms", "median_high_ms")
 _SPEEDUP = ("speedup", "speedup_low", "speedup_high")
 _SLOWDOWN = ("slowdown", "slowdown_low", "slowdown_high")
-_INT8 = INT8_STATE.removeprefix("-")
 
 
 def _optimizer_steps(device: DeviceResults) -> Iterator[FrameRow]:
@@ -51,7 +50,7 @@ def _on_8_bit_state(device: DeviceResults) -> Iterator[Statement]:
     steps = [
         result
         for result in common.measured_cold(device, "optimizer")
-        if common.state_dtype(result) == _INT8 and not result.superseded
+        if common.state_dtype(result) == INT8.name and not result.superseded
     ]
     groups = grouped(steps, lambda result: result.group).values()
 
@@ -63,7 +62,7 @@ def _on_8_bit_state(device: DeviceResults) -> Iterator[Statement]:
     if not (ours := by_impl.get("hwoptim")):
         return
     claims, cited = [], [ours]
-    peers = (by_impl[name] for name in EIGHT_BIT_PEERS if name in by_impl)
+    peers = (by_impl[name] for name in eight_bit.PEERS if name in by_impl)
     if closest := min(
         (peer for peer in peers if peer.number("slowdown") > 0),
         key=lambda peer: peer.number("slowdown"),

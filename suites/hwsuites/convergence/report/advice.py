@@ -9,6 +9,7 @@ from hwbench.results import common
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.speed import LEVEL, NOTABLE_GAIN, Speed
 from hwbench.store.schema import FAILURES
+from hwsuites.convergence.recipes import USUAL_EPS
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.evidence import Verdict, is_scattered, verdict_on
 from hwsuites.convergence.report.speeds import is_probably_faster, speed_of, wins_every_round
@@ -16,16 +17,6 @@ from hwsuites.convergence.report.trials import Runs, TaskRuns, configuration_nam
 
 # From the simplest. Whatever is not listed comes last.
 _STOCK_FIRST = ("torch-fused", "torch-foreach", "torch-forloop", "hwoptim")
-_PLAIN_FIRST = (
-    "",
-    "autocast",
-    "autocast-scaled",
-    "autocast-guarded",
-    "master",
-    "master24",
-    "kahan",
-    "stochastic",
-)
 # torch's default is reduced.
 _MODES_FIRST = ("reduced", "strict")
 # As shares of the best one's memory and speed.
@@ -71,7 +62,7 @@ class Candidate:
 
     @property
     def is_plain_fp32(self) -> bool:
-        return _is_plain_fp32(self.runs)
+        return words.is_plain_fp32(self.runs.first)
 
     @property
     def memory(self) -> float:
@@ -165,13 +156,12 @@ def _complexity(candidate: Candidate) -> tuple[object, ...]:
         return order.index(str(value)) if value in order else len(order)
 
     values = candidate.runs.first.values
-    recipe = str(values.get("recipe"))
-    plainer = recipe.removesuffix(words.INT8_STATE)
-    way = recipe != plainer, place(plainer.partition("-")[2], _PLAIN_FIRST)
+    recipe = words.recipe_row(candidate.runs.first)
+    way = recipe is None, recipe.complexity if recipe else ()
     kernel = place(values.get("impl"), _STOCK_FIRST)
-    unusual_eps = values.get("eps") != words.USUAL_EPS
+    unusual_eps = values.get("eps") != USUAL_EPS
     # Of two that are as simple, bf16 sorts before fp16, whose range is the narrower.
-    rest = place(values.get("mode"), _MODES_FIRST), recipe
+    rest = place(values.get("mode"), _MODES_FIRST), str(values.get("recipe"))
     return not candidate.is_stock, unusual_eps, way, kernel, *rest
 
 
@@ -236,12 +226,10 @@ def _is_unfinished(result: Result, device: DeviceResults) -> bool:
     return words.is_users_model(result) and result.values.get("workload") in workloads
 
 
-def _is_plain_fp32(runs: Runs) -> bool:
-    return words.recipe_name(runs.first) == "fp32"
-
-
 def _fails_in_fp32(task: TaskRuns) -> bool:
-    kinds = [verdict_on(runs).kind for runs in task.configurations if _is_plain_fp32(runs)]
+    kinds = [
+        verdict_on(runs).kind for runs in task.configurations if words.is_plain_fp32(runs.first)
+    ]
     return set(kinds) == {"rejected"}
 
 

@@ -203,7 +203,7 @@ def _failures(advice: Advice) -> Iterator[Statement]:
             naming = words.whole_name if any(c.matches for c in own) else words.recipe_name
             failures.append((naming(runs.first), runs))
     # The plain recipes come first, because those are what people try.
-    failures.sort(key=lambda pair: (not pair[0].startswith("pure"), len(pair[0])))
+    failures.sort(key=lambda pair: (not words.is_pure(pair[1].first), len(pair[0])))
     for place, (name, runs) in enumerate(failures):
         call = _CASTS.get(name, "")
         text, results = f"{name}{call}: {failure_in_brief(runs)}.", tuple(ids_of(runs.results))
@@ -274,8 +274,8 @@ def _no_faster(advice: Advice) -> Iterator[Statement]:
 
 
 def _short_name(candidate: Candidate) -> str:
-    name = words.recipe_name(candidate.runs.first)
-    return words.whole_name(candidate.runs.first) if name == "fp32" else name
+    naming = words.whole_name if candidate.is_plain_fp32 else words.recipe_name
+    return naming(candidate.runs.first)
 
 
 def _convergence(advice: Advice, judged: Candidate | None) -> Statement:

@@ -12,6 +12,7 @@ from hwbench.wording import counted, listed
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.advice import Advice
 from hwsuites.convergence.report.trials import TaskRuns
+from hwsuites.eight_bit import PEERS
 
 
 class _Contest(NamedTuple):
@@ -36,7 +37,7 @@ class _Contest(NamedTuple):
 
 
 def on_eight_bit_peers(advice: Advice) -> Iterator[Statement]:
-    for peer in words.EIGHT_BIT_PEERS:
+    for peer in PEERS:
         contests = [own for task in advice.tasks if (own := _contest(task, peer)).pairs]
         sides = grouped(contests, lambda contest: contest.is_lost)
         parts = [

@@ -7,6 +7,7 @@ from hwbench.results import common
 from hwbench.results.result import Result, ids_of
 from hwbench.results.statement import Section, Statement
 from hwbench.wording import counted, listed
+from hwsuites.convergence.recipes import GUARDED
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.evidence import worst_excess_pct
 from hwsuites.convergence.report.trials import Runs
@@ -36,7 +37,7 @@ def remedy_among(results: Sequence[Result]) -> Iterator[Statement]:
         modules, text = str(first.values["remedy_modules"]), str(first.values.get("nan_remedy"))
     else:
         return
-    recipe = words.recipe_of(first) | {"recipe": words.GUARDED, "fp32_modules": modules}
+    recipe = words.recipe_of(first) | {"recipe": GUARDED, "fp32_modules": modules}
     text = f"To train in fp16: {text[0].lower()}{text[1:]}"
     yield Statement(
         Section.OR, text, rank=1, results=tuple(ids_of(grounds)), code=partial(code_for, recipe)

@@ -75,11 +75,11 @@ def choice_so_far(screening: Screening) -> Statement:
     """For a job of which nothing has been trained."""
     text = f"For {words.workload_name(screening.first)}, provisional: no loss is checked yet."
     # A few steps cannot show what is wrong with pure 16-bit training.
-    plausible = [r for r in screening.timed if not words.recipe_name(r).startswith("pure")]
+    plausible = [r for r in screening.timed if not words.is_pure(r)]
     plausible = [r for r in plausible if not common.has_unknown_rule(r)]
     if not plausible:
         return Statement(Section.USE, f"{text} No recipe passed its screening.", rank=0)
-    plain = [r for r in plausible if r.is_base and words.recipe_name(r) == "fp32"]
+    plain = [r for r in plausible if r.is_base and words.is_plain_fp32(r)]
     faster = [r for r in plausible if (speed := speed_of(Runs([r]))) and speed.beats(LEVEL)]
     each = (Runs([result]) for result in plausible)
     likely = [own.first for own in each if is_probably_faster(own, speed_of(own, disturbed=True))]

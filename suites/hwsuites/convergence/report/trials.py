@@ -9,9 +9,10 @@ from itertools import pairwise
 
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults, Result
+from hwsuites.convergence.recipes import USUAL_EPS
 
 _AXES = ("optimizer", "recipe", "impl", "mode", "seed")
-_AT_DEFAULT = {"mode": "strict", "eps": 1e-8, "size": "small", "steps": "usual"}
+_AT_DEFAULT = {"mode": "strict", "eps": USUAL_EPS, "size": "small", "steps": "usual"}
 
 
 @dataclass(frozen=True)

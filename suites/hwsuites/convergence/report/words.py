@@ -5,17 +5,8 @@ from hwbench.results.numbers import significant
 from hwbench.results.result import Result
 from hwbench.store.schema import Axes
 from hwbench.wording import listed
+from hwsuites.convergence.recipes import RECIPES, USUAL_EPS, Recipe
 
-_WAYS = {
-    "": "pure {}",
-    "autocast": "{} autocast",
-    "autocast-scaled": "{} autocast with GradScaler",
-    "autocast-guarded": "{} autocast with GradScaler",
-    "master": "{} weights with an fp32 master copy",
-    "master24": "{} weights with a 24-bit master",
-    "kahan": "{} weights with Kahan summation",
-    "stochastic": "{} weights with stochastic rounding",
-}
 _MODES = {
     "reduced": "reduced-precision reduction",
     "no-split-k": "no split-K",
@@ -33,36 +24,46 @@ _KERNELS = {
     "bitsandbytes": "bitsandbytes' {}8bit",
     "torchao": "torchao's {}8bit",
 }
-EIGHT_BIT_PEERS = ("bitsandbytes", "torchao")
-# It ends the name of a recipe whose moments take a byte each.
-INT8_STATE = "-int8"
 _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "rowwise-adagrad": "row-wise Adagrad"}
 _MODELS = {"gru": "GRU", "gru-nematus": "Nematus GRU", "skip-gram": "skip-gram model"}
-USUAL_EPS = 1e-8
-GUARDED = "fp16-autocast-guarded"
 
 
 def optimizer_name(optimizer: object) -> str:
     return _OPTIMIZERS.get(str(optimizer), str(optimizer).capitalize())
 
 
+def recipe_row(result: Result) -> Recipe | None:
+    """Look its recipe up. One from a later hwbench has no row."""
+    return RECIPES.get(str(result.values.get("recipe")))
+
+
+def is_pure(result: Result) -> bool:
+    return (recipe := recipe_row(result)) is not None and recipe.is_pure
+
+
+def is_plain_fp32(result: Result) -> bool:
+    return recipe_row(result) == RECIPES["fp32"] and not _unusual(result)
+
+
 def recipe_name(result: Result) -> str:
-    """With the mode and eps, where they are unusual."""
-    values = result.values
-    name = recipe = str(values.get("recipe")).removesuffix(INT8_STATE)
-    dtype, _, way = recipe.partition("-")
-    if way in _WAYS and recipe not in ("fp32", "fp64"):
-        name = _WAYS[way].format(dtype) + " without loss scaling" * (recipe == "fp16-autocast")
+    """Name its recipe, with the mode and eps where they are unusual."""
+    recipe, unusual = recipe_row(result), _unusual(result)
+    name = recipe.words if recipe else str(result.values.get("recipe"))
+    return f"{name} ({', '.join(unusual)})" if unusual else name
+
+
+def _unusual(result: Result) -> list[str]:
+    values, recipe = result.values, recipe_row(result)
     unusual = [] if (mode := str(values.get("mode"))) == "strict" else [_MODES.get(mode, mode)]
-    if str(values.get("recipe")).endswith(INT8_STATE):
+    if recipe and recipe.int8_state:
         unusual.insert(0, "8-bit state")
-    if recipe == GUARDED:
+    if recipe and recipe.guarded:
         unusual.append(f"{listed(str(values.get('fp32_modules', '')).split()) or 'parts'} in fp32")
     if values.get("eps", USUAL_EPS) != USUAL_EPS:
         unusual.append(f"eps={result.number('eps'):g}")
     if "gpu" in values:
         unusual.append(f"emulated {values['gpu']}")
-    return f"{name} ({', '.join(unusual)})" if unusual else name
+    return unusual
 
 
 def kernel_name(result: Result) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from hwbench.errors import InputError, choose
-from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import RECIPES, Recipe
 
 
@@ -21,12 +20,7 @@ def can_be_estimated(recipe: Recipe) -> bool:
 
 def keeps_its_updates(recipe: Recipe) -> bool:
     """Whether it has what its formats need in order to train as fp32 does."""
-    rounds_them_away = FORMATS[recipe.weights].is_narrow and recipe.weight_update == "nearest"
-    return not rounds_them_away and (recipe.scaled or recipe.products != "fp16")
-
-
-def needs_hwoptim(recipe: Recipe) -> bool:
-    return recipe.weight_update != "nearest" or recipe.int8_state
+    return not recipe.is_pure and (recipe.scaled or recipe.products != "fp16")
 
 
 def state_bytes(recipe: Recipe) -> float:

@@ -9,7 +9,7 @@ from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import Recipe
 from hwsuites.gemm.shapes import Shape
 from hwsuites.gpus.estimate.devices import Basis, Filling, Products, Target
-from hwsuites.gpus.estimate.recipes import needs_hwoptim, state_bytes
+from hwsuites.gpus.estimate.recipes import state_bytes
 from hwsuites.gpus.estimate.step import Kernels, Operation, Step, Work
 
 
@@ -139,7 +139,7 @@ def _update_seconds(parameters: int, recipe: Recipe, target: Target) -> float:
     scaling = 2 * weight / target.bytes_per_s if recipe.scaled else 0
     # The update reads the gradient, and reads and writes the weight and its state.
     moved = 3 * weight + 2 * state_bytes(recipe)
-    impl = "hwoptim" if needs_hwoptim(recipe) else "torch-fused"
+    impl = "hwoptim" if recipe.needs_hwoptim else "torch-fused"
     if rate := target.updates_per_s.get((impl, recipe.weights)):
         # The timed step had both moments in the weight's format, which makes seven such moves.
         return parameters * (moved / (7 * weight) / rate + scaling)
