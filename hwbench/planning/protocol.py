@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -124,7 +124,71 @@ SetUp = TypeVar("SetUp", bound=Callable[[Case], Timed | Untimed])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class Refinements:
+    """What the built-in benchmarks can declare beyond the public `benchmark`, through `Refined`."""
+
+    # The axes whose values are sampled together, as one group.
+    compared: tuple[str, ...] = ("impl",)
+    # For an axis that has no default and can grow, the values that a suite file gets by leaving it
+    # out. They never change, so a stored file keeps its cases.
+    if_omitted: Mapping[str, Sequence[AxisValue]] = field(default_factory=dict)
+    # A case lacks each of these axes where it has this value, and so is what it was without it.
+    unstated: Mapping[str, AxisValue] = field(default_factory=dict)
+    # Whether a combination of axis values means anything. The others are no cases.
+    valid: Callable[[Axes], bool] = lambda axes: True
+    # For an axis that takes more than its listed values, what reads one from a suite file. It
+    # returns None for text that is not meant as such a value.
+    parsers: Mapping[str, Callable[[str], AxisValue | None]] = field(default_factory=dict)
+    # Replaces an axis value that depends on the others, such as a usual rate.
+    resolved: Callable[[Axes], Axes] = lambda axes: axes
+
+    # For each paired ratio, such as "speedup", the axis values that turn a case into its baseline.
+    ratios: Mapping[str, Axes] = field(default_factory=dict)
+    # Further metrics of a timed case, from those of its check and its timing.
+    derived: Callable[[Mapping[str, Metric]], dict[str, Metric]] = lambda metrics: {}
+    # Benchmarks whose best probe is sampled beside this one's. Where one compares an axis other
+    # than `impl`, a case picks its probe with a detail of that name.
+    ceilings: Sequence[str] = ()
+    # Whether a ceiling is worth sampling beside a case.
+    is_limited_by: Callable[[str, Axes], bool] = lambda ceiling, axes: True
+    # Binds a control to the buffers that a group shares. In a run of several passes it is sampled
+    # beside the group, in place of the ceiling.
+    control: Callable[[Case], Control] | None = None
+
+    # The part of `memory` that is a case's own, and that it holds while the rest of its group runs.
+    kept_memory: Callable[[Case], int] = lambda case: 0
+    # Predicts one call, in the worker. A case over `max_call_s` is skipped.
+    call_seconds: Callable[[Case], float] = lambda case: 0.0
+    # For some cases, a limit in place of `max_call_s`.
+    call_limit: Callable[[Axes], float | None] = lambda axes: None
+    # For `--dry-run`, a quick call that raises as the set-up would for a case that cannot run here.
+    trial: Callable[[Case], object] = lambda case: None
+    # The time that a case takes whatever the settings. Such a case is left out of later passes.
+    least_seconds: Callable[[Axes], float] = lambda axes: 0.0
+    # For `--dry-run`, predicts the whole case from a trial in the worker.
+    run_seconds: Callable[[Case], float] = lambda case: 0.0
+
+    # Benchmarks whose records so far its set-up gets from `stored_for`. If it names itself, each
+    # case is stored as soon as it is checked, and its group gets those too.
+    builds_on: Sequence[str] = ()
+    # It runs to its end whatever `--budget` says, and is printed at once.
+    outlasts_budget: bool = False
+    # Its check is slow, repeats exactly, and is not needed by `run`. When two versions are measured
+    # in turn, only the first pass calls it.
+    checked_once: bool = False
+    # Time the call on the host even on a GPU, because the host has a part in it. A cold case then
+    # has both caches flushed.
+    host_clock: bool = False
+    # Its main figure depends on the host, so the workers of other GPUs wait while it runs. They do
+    # so for `host_clock` too.
+    host_bound: bool = False
+    # Its calls run on any number of torch's threads, so that beside other work its ratios can come
+    # from the cores that are free. With `host_clock`, so can its set-up.
+    any_threads: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(Refinements):
     name: str
     summary: str
     set_up: Callable[[Case], Timed | Untimed]
@@ -132,37 +196,12 @@ class Benchmark:
     defaults: Mapping[str, AxisValue]
     specs: Mapping[str, MetricSpec]
     peers: Sequence[str]
-    ceilings: Sequence[str]
     memory: Callable[[Case], int]
     method_version: int
     # False where there is no such axis, or where the benchmark has its own of that name.
     has_graph_axis: bool = False
-    # A case lacks each of these axes where it has this value, and so is what it was without it.
-    unstated: Mapping[str, AxisValue] = field(default_factory=dict)
     # A user's control is also timed in a run of one pass. Ours give way to their ceilings there.
     always_controlled: bool = False
-    # The rest is set by `refined`, which describes it.
-    compared: tuple[str, ...] = ("impl",)
-    if_omitted: Mapping[str, Sequence[AxisValue]] = field(default_factory=dict)
-    ratios: Mapping[str, Axes] = field(default_factory=dict)
-    valid: Callable[[Axes], bool] = lambda axes: True
-    kept_memory: Callable[[Case], int] = lambda case: 0
-    call_seconds: Callable[[Case], float] = lambda case: 0.0
-    trial: Callable[[Case], object] = lambda case: None
-    least_seconds: Callable[[Axes], float] = lambda axes: 0.0
-    run_seconds: Callable[[Case], float] = lambda case: 0.0
-    call_limit: Callable[[Axes], float | None] = lambda axes: None
-    builds_on: Sequence[str] = ()
-    outlasts_budget: bool = False
-    checked_once: bool = False
-    host_clock: bool = False
-    any_threads: bool = False
-    host_bound: bool = False
-    control: Callable[[Case], Control] | None = None
-    is_limited_by: Callable[[str, Axes], bool] = lambda ceiling, axes: True
-    parsers: Mapping[str, Callable[[str], AxisValue | None]] = field(default_factory=dict)
-    resolved: Callable[[Axes], Axes] = lambda axes: axes
-    derived: Callable[[Mapping[str, Metric]], dict[str, Metric]] = lambda metrics: {}
 
     def stated(self, axes: Axes) -> Axes:
         """The axes as a case holds them."""
@@ -286,6 +325,35 @@ def benchmark(
         return set_up
 
     return register
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refined(Refinements):
+    """Refine a benchmark. It stands above `@benchmark`, on a function of the benchmark's name."""
+
+    # The cache states that can be measured, the default first.
+    cache: Sequence[str] = CACHE_STATES
+    # Whether it has the `cuda_graph` axis.
+    graphs: bool = False
+    # Whether the set-up is quick enough to be its own `trial`.
+    tries_set_up: bool = False
+
+    def __call__(self, set_up: SetUp) -> SetUp:
+        plain = REGISTRY[set_up.__name__]
+        given = {each.name: getattr(self, each.name) for each in fields(Refinements)}
+        given["ceilings"] = [*plain.ceilings, *self.ceilings]
+        if self.tries_set_up:
+            given["trial"] = set_up
+        axes = {**plain.axes, "cache": self.cache}
+        defaults = {**plain.defaults, "cache": self.cache[0]}
+        if self.graphs:
+            given["unstated"] = {**plain.unstated, **self.unstated}
+        else:
+            del axes[GRAPH_AXIS], defaults[GRAPH_AXIS]
+        REGISTRY[plain.name] = replace(
+            plain, axes=axes, defaults=defaults, has_graph_axis=self.graphs, **given
+        )
+        return set_up
 
 
 def _with_public_values(declared: Benchmark) -> Benchmark:

@@ -15,8 +15,7 @@ from hwbench.device_kinds import NVIDIA
 from hwbench.errors import InputError, is_out_of_memory
 from hwbench.planning.cases import expand, make_plan
 from hwbench.planning.discovery import load_benchmarks
-from hwbench.planning.protocol import REGISTRY
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import REGISTRY, Refined
 from hwbench.planning.suite_file import Suite, grid_of
 from hwbench.running import host, measuring
 from hwbench.running.events import Begun, Setback
@@ -65,7 +64,7 @@ def declare(monkeypatch):
         del REGISTRY[set_up.__name__]
         benchmark(axes=refinements.pop("axes", {}))(set_up)
         if refinements:
-            refined(**refinements)(set_up)
+            Refined(**refinements)(set_up)
         return REGISTRY[set_up.__name__]
 
     return declare

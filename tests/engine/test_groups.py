@@ -8,7 +8,7 @@ import torch
 from hwbench import Timed, benchmark
 from hwbench.planning import protocol
 from hwbench.planning.cases import expand
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Refined
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring
 from hwbench.running.switches import current_switches, switched_to
@@ -40,12 +40,12 @@ def measure(clock, monkeypatch):
     def memory(case):
         return work(1, bytes_moved=1e7)
 
-    @refined(compared=("precision",), cache=["warm"])
+    @Refined(compared=("precision",), cache=["warm"])
     @benchmark(axes={"precision": ["fp32", "bf16"]})
     def peak(case):
         return work(1, flops=1e9 if case["precision"] == "fp32" else 4e9)
 
-    @refined(
+    @Refined(
         compared=("dtype", "kind"),
         ratios={"speedup": {"dtype": "fp32"}, "slowdown": {"kind": "plain"}},
         call_seconds=lambda case: WORK[case["dtype"], case["kind"]][0] / 1e3,
@@ -123,7 +123,7 @@ def beside_other_work(clock, monkeypatch):
         monkeypatch.setattr(module, "CpuWait", Wait)
     monkeypatch.setattr(contention, "_trial_wait_pct", wait_pct)
 
-    @refined(any_threads=True)
+    @Refined(any_threads=True)
     @benchmark(axes={"impl": ["fast", "slow"]}, peers=["slow"])
     def pair(case):
         def run():

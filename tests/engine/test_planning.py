@@ -261,7 +261,7 @@ WITH_AXES_OMITTED = {
 
 @pytest.mark.parametrize("name", WITH_AXES_OMITTED)
 def test_a_new_value_does_not_join_an_axis_that_a_stored_suite_file_leaves_out(name):
-    """If this fails, keep the new value out with `refined(if_omitted=...)`."""
+    """If this fails, keep the new value out with `Refined(if_omitted=...)`."""
     cases = [case.axes for case in expand(grid_of(protocol.REGISTRY[name], {}))]
     digest = hashlib.sha256(repr(cases).encode()).hexdigest()[:8]
     assert (len(cases), digest) == WITH_AXES_OMITTED[name]

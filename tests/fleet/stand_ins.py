@@ -11,7 +11,7 @@ from pathlib import Path
 
 import hwbench
 from hwbench.hardware import host
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Refined
 
 HOST = os.environ.get("STAND_IN_HOST")
 CARDS = [card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
@@ -61,7 +61,7 @@ def relay(case):
     return _nothing(with_ray="ray" in sys.modules, told=os.environ.get("HWBENCH_TOLD", ""))
 
 
-@refined(host_bound=True)
+@Refined(host_bound=True)
 @hwbench.benchmark(axes={})
 def solo(case):
     """Needs the host to itself."""

@@ -14,8 +14,7 @@ from hwbench import Timed, benchmark
 from hwbench.errors import InputError
 from hwbench.planning import protocol
 from hwbench.planning.cases import make_plan
-from hwbench.planning.protocol import Control, Untimed
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Control, Refined, Untimed
 from hwbench.planning.suite_file import read_suite
 from hwbench.running import driver, measuring
 from hwbench.running.headers import Launch, new_header
@@ -71,7 +70,7 @@ def project(clock, monkeypatch, tmp_path):
     def memory(case):
         return Timed(run=lambda: clock.spend(1e-3), check=lambda: None, bytes_moved=1000)
 
-    @refined(control=control)
+    @Refined(control=control)
     @benchmark(
         axes={"impl": ["ours", "flaky", "untimed", "peer"]},
         metrics={"error": ("", "lower"), "size": ("", "neither")},

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark
 from hwbench.store.schema import Axes, AxisValue, Metric
 from hwoptim.rules import ELEMENTWISE, RULES
 from hwsuites import ITEMSIZES, eight_bit
@@ -122,7 +121,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     return {"seconds_to_target": Metric(steps * ms / 1e3, "s", "lower")} | _peak_memory(metrics)
 
 
-@refined(
+@Refined(
     compared=("recipe", "impl", "mode", "eps", "gpu"),
     unstated={"gpu": NO_GPU},
     ratios={
@@ -165,7 +164,7 @@ def _try_screening(case: Case) -> None:
     require_real_arithmetic(Configuration.of(case.axes), case.device)
 
 
-@refined(
+@Refined(
     compared=("recipe", "impl", "mode", "eps"),
     ratios={"speedup": _BASELINE | {"eps": USUAL_EPS}, "mode_speedup": {"mode": "strict"}},
     if_omitted=_IF_OMITTED,
@@ -232,7 +231,7 @@ def _wide_seconds(case: Case) -> float:
     return 0.0 if network.layers == 1 and own > wide / 2 else network.flops / min(wide, own)
 
 
-@refined(
+@Refined(
     compared=("recipe", "impl", "mode"),
     ratios={"speedup": _BASELINE, "mode_speedup": {"mode": "strict"}},
     if_omitted=_IF_OMITTED | {"network": ("gpt2-block", "gpt2-small", "gpt2-medium")},
@@ -267,7 +266,7 @@ def training_step(case: Case) -> Timed:
     return wide_step(case, _stepping(case.axes))
 
 
-@refined(
+@Refined(
     compared=("correction",),
     call_seconds=_step_seconds,
     least_seconds=_run_seconds,

@@ -1,7 +1,6 @@
 """The row-wise Adagrad benchmark's declaration."""
 
-from hwbench.planning.protocol import Case, Control, Timed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Control, Refined, Timed, benchmark
 from hwbench.store.schema import Axes
 from hwsuites import ITEMSIZES
 from hwsuites.embedding.implementations import (
@@ -43,7 +42,7 @@ def _trial(case: Case) -> None:
     try_small_table(case)
 
 
-@refined(
+@Refined(
     trial=_trial,
     compared=("impl", "prefetch"),
     ratios={

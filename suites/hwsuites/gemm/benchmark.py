@@ -1,7 +1,6 @@
 """The GEMM benchmark's declaration."""
 
-from hwbench.planning.protocol import Case, Timed, Untimed, benchmark, in_a_graph
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark, in_a_graph
 from hwbench.store.schema import Axes
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 from hwsuites.gemm.generations import FP8_FORMATS, GENERATIONS, NO_GPU, parse_gpu
@@ -65,7 +64,7 @@ def _trial(case: Case) -> None:
     require_support(case)
 
 
-@refined(
+@Refined(
     trial=_trial,
     compared=("dtype", "scaling", "mode", "impl"),
     if_omitted={"dtype": DTYPES_IF_OMITTED},

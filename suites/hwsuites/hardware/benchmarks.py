@@ -1,7 +1,6 @@
 """The declarations of the benchmarks that characterise a device."""
 
-from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark
 from hwsuites import DTYPES_IF_OMITTED, ITEMSIZES
 from hwsuites.gemm.generations import FP8_FORMATS
 from hwsuites.hardware.report.memory import WORKING_SET_METRICS
@@ -24,7 +23,7 @@ WORKING_SETS = {
 TRANSFER_SIZES = {"4KiB": 4 << 10, "1MiB": 1 << 20, "256MiB": 256 << 20}
 
 
-@refined(trial="set-up", graphs=True)
+@Refined(tries_set_up=True, graphs=True)
 @benchmark(axes={"impl": ["copy", "triad", "inplace", "inplace-prefetch", "read"]})
 def bandwidth(case: Case) -> Timed:
     """Streaming over buffers far larger than the cache."""
@@ -34,7 +33,7 @@ def bandwidth(case: Case) -> Timed:
     return streams.probe(case["impl"])
 
 
-@refined(compared=("size",), trial="set-up", cache=["warm"])
+@Refined(compared=("size",), tries_set_up=True, cache=["warm"])
 @benchmark(axes={"size": list(WORKING_SETS)}, metrics=WORKING_SET_METRICS)
 def working_set(case: Case) -> Timed:
     """Reading one buffer over and over, by its size: the caches show as steps."""
@@ -43,7 +42,9 @@ def working_set(case: Case) -> Timed:
     return reread(case, int(WORKING_SETS[case["size"]]))
 
 
-@refined(compared=("workers",), ratios={"speedup": {"workers": 1}}, trial="set-up", cache=["cold"])
+@Refined(
+    compared=("workers",), ratios={"speedup": {"workers": 1}}, tries_set_up=True, cache=["cold"]
+)
 @benchmark(axes={"workers": [1, 2, 4, 8, 16, 32, 64, 128, "all"]})
 def bandwidth_scaling(case: Case) -> Timed:
     """Reading from memory, by the number of CPU threads or GPU thread blocks."""
@@ -59,7 +60,7 @@ def _try_precision(case: Case) -> None:
         require_fp8_units(case.device)
 
 
-@refined(
+@Refined(
     compared=("precision",),
     if_omitted={"precision": _PRECISIONS_IF_OMITTED},
     ratios={"speedup": {"precision": "fp32"}},
@@ -75,7 +76,7 @@ def peak_gemm(case: Case) -> Timed:
 
 
 # The bursts and their rests take 3 s.
-@refined(
+@Refined(
     compared=("precision",),
     if_omitted={"precision": _PRECISIONS_IF_OMITTED},
     trial=_try_precision,
@@ -94,7 +95,7 @@ def sustained(case: Case) -> Untimed:
     return burst_and_soak(case)
 
 
-@refined(compared=("inputs",), trial="set-up", cache=["warm"])
+@Refined(compared=("inputs",), tries_set_up=True, cache=["warm"])
 @benchmark(axes={"inputs": ["fp16", "bf16", "tf32", *FP8_FORMATS]}, metrics=PROBE_METRICS)
 def tensor_cores(case: Case) -> Untimed:
     """How the tensor cores add up, found with crafted inputs, and which generation does that."""
@@ -103,7 +104,7 @@ def tensor_cores(case: Case) -> Untimed:
     return probe_of(case["inputs"], case.device)
 
 
-@refined(compared=("launch",), host_bound=True, trial="set-up", cache=["warm"])
+@Refined(compared=("launch",), host_bound=True, tries_set_up=True, cache=["warm"])
 @benchmark(axes={"launch": ["single", "queued", "graph", "thread-pool"]})
 def launch_latency(case: Case) -> Timed:
     """Starting work that takes no time itself."""
@@ -112,11 +113,11 @@ def launch_latency(case: Case) -> Timed:
     return launches(case["launch"], case.device)
 
 
-@refined(
+@Refined(
     compared=("host_memory",),
     ratios={"speedup": {"host_memory": "pageable"}},
     host_clock=True,
-    trial="set-up",
+    tries_set_up=True,
     cache=["warm"],
 )
 @benchmark(
@@ -137,7 +138,7 @@ def transfer(case: Case) -> Timed:
     return copy_across(case, TRANSFER_SIZES[case["size"]])
 
 
-@refined(compared=("dtype", "direction"), trial="set-up")
+@Refined(compared=("dtype", "direction"), tries_set_up=True)
 @benchmark(axes={"dtype": ["fp16", "bf16"], "direction": ["from-fp32", "to-fp32"]})
 def conversion(case: Case) -> Timed:
     """Converting between fp32 and 16 bits: from memory when cold, within the cache when warm."""
@@ -146,7 +147,7 @@ def conversion(case: Case) -> Timed:
     return convert(case)
 
 
-@refined(compared=("fill",), trial="set-up", cache=["cold"])
+@Refined(compared=("fill",), tries_set_up=True, cache=["cold"])
 @benchmark(axes={"fill": ["existing", "new", "dropout-mask"]}, memory=lambda case: 128 << 20)
 def filling(case: Case) -> Timed:
     """Writing a large tensor: one that exists, a new one, or a mask of random draws."""
@@ -155,7 +156,7 @@ def filling(case: Case) -> Timed:
     return fill(case)
 
 
-@refined(
+@Refined(
     compared=("dtype", "inputs"),
     if_omitted={"dtype": DTYPES_IF_OMITTED},
     ratios={"slowdown": {"inputs": "normal"}},

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from hwbench.planning.protocol import Case, Control, Timed, benchmark, in_a_graph
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Control, Refined, Timed, benchmark, in_a_graph
 from hwbench.store.schema import Axes, AxisValue
 from hwoptim import codes
 from hwoptim.formats import FORMATS, INT8
@@ -101,7 +100,7 @@ def _call_seconds(case: Case) -> float:
     return predicted_seconds(case)
 
 
-@refined(
+@Refined(
     trial=_trial,
     if_omitted={
         "optimizer": ("adamw", "lion"),

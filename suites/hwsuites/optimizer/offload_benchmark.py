@@ -1,7 +1,6 @@
 """The offload benchmark's declaration."""
 
-from hwbench.planning.protocol import Case, Timed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, benchmark
 from hwoptim.rules import ELEMENTWISE
 from hwsuites.optimizer.report import OFFLOAD_METRICS
 from hwsuites.optimizer.shapes import sizes_of
@@ -17,7 +16,7 @@ def _require_a_gpu(case: Case) -> None:
         raise NotImplementedError("a model on the CPU has nothing to offload")
 
 
-@refined(
+@Refined(
     trial=_require_a_gpu,
     if_omitted={"optimizer": ("adamw", "lion")},
     ratios={"speedup": {"impl": "step-then-copy"}},

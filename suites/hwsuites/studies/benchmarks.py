@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark
 from hwbench.store.schema import Axes, AxisValue
 from hwsuites.convergence.axes import PARSERS, with_numeric_lr
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
@@ -42,7 +41,7 @@ def _call_seconds(case: Case) -> float:
     return predicted_seconds(case)
 
 
-@refined(
+@Refined(
     compared=("dtype", "mode"),
     if_omitted=_IF_OMITTED,
     unstated={"gpu": NO_GPU},
@@ -67,7 +66,7 @@ def newton_schulz(case: Case) -> Timed | Untimed:
     return one_matrix(case)
 
 
-@refined(
+@Refined(
     compared=("dtype", "mode", "gpu"),
     if_omitted=_IF_OMITTED,
     unstated={"gpu": NO_GPU},

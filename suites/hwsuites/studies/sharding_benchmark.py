@@ -1,7 +1,6 @@
 """The sharded step's declaration."""
 
-from hwbench.planning.protocol import Case, Timed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, benchmark
 from hwsuites import ITEMSIZES
 from hwsuites.optimizer.shapes import sizes_of
 from hwsuites.studies.sharding_report import METRICS
@@ -16,7 +15,7 @@ def _trial(case: Case) -> None:
     require_support(case)
 
 
-@refined(
+@Refined(
     trial=_trial,
     host_bound=True,
     ratios={"slowdown": {"impl": "hwoptim-local"}},
