@@ -49,7 +49,7 @@ from hwsuites.pretrained.arguments import (
 )
 from hwsuites.pretrained.locating import HUB_PREFIX
 
-DEFAULT_SUITE, _WIDER_SUITE = "quick", "survey"
+DEFAULT_SUITE = "quick"
 DEFAULT_OUT = Path("hwbench-runs")
 # A shell adds the signal's number to this.
 _KILLED_BY_A_SIGNAL = 128
@@ -273,26 +273,10 @@ def _plan(request: Request) -> Plan:
 
 
 def plan_of(request: Request, inspector: Worker) -> Plan:
-    name = request.suite_name
-    try:
-        return _plan_of_suite(name, request, inspector.call)
-    except InputError as error:
-        if name.casefold() != DEFAULT_SUITE or not (request.select or request.optimizers):
-            raise
-        # Scripts and published pages select cases from the default suite that only this one has.
-        try:
-            plan = _plan_of_suite(_WIDER_SUITE, request, inspector.call)
-        except InputError:
-            raise error from None
-        remark(f"{DEFAULT_SUITE} has no such case, so this runs {_WIDER_SUITE}")
-        return plan
-
-
-def _plan_of_suite(name: str, request: Request, elsewhere: Elsewhere) -> Plan:
     modules = list(dict.fromkeys(map(named_module, request.benchmarks)))
-    suite = find_suite(name, list_presets(hwsuites.PRESETS), modules)
-    suite = _with_models_and_data(suite, request, elsewhere)
-    suite = with_optimizers(suite, request.optimizers, elsewhere, remark)
+    suite = find_suite(request.suite_name, list_presets(hwsuites.PRESETS), modules)
+    suite = _with_models_and_data(suite, request, inspector.call)
+    suite = with_optimizers(suite, request.optimizers, inspector.call, remark)
     return make_plan(suite, request.select)
 
 

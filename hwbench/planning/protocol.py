@@ -221,9 +221,9 @@ class Benchmark(Refinements):
 
     @property
     def built_in(self) -> str | None:
-        """For one of our own benchmarks, its usual name."""
+        """Its name, if it is one of our own benchmarks."""
         is_ours = self.set_up.__module__.startswith("hwsuites.")
-        return self.name.removeprefix(DISPLACED) if is_ours else None
+        return self.name if is_ours else None
 
 
 REGISTRY: dict[str, Benchmark] = {}
@@ -231,19 +231,11 @@ REGISTRY: dict[str, Benchmark] = {}
 USER_MODELS: dict[str, list[list[int]]] = {}
 # Its `workloads`, likewise.
 USER_WORKLOADS: dict[str, dict[str, float]] = {}
-# A user's benchmark keeps its name when a built-in one takes it too, and ours gets this prefix.
-DISPLACED = "hwbench."
 
 
-def registered(name: str, *, prefer_ours: bool) -> Benchmark:
-    return REGISTRY[DISPLACED + name if prefer_ours and DISPLACED + name in REGISTRY else name]
-
-
-def _displace(name: str) -> None:
-    REGISTRY[DISPLACED + name] = replace(REGISTRY.pop(name), name=DISPLACED + name)
+def _forget_ceiling(name: str) -> None:
     for ours in [entry for entry in REGISTRY.values() if entry.built_in]:
-        ceilings = [DISPLACED + name if ceiling == name else ceiling for ceiling in ours.ceilings]
-        REGISTRY[ours.name] = replace(ours, ceilings=ceilings)
+        REGISTRY[ours.name] = replace(ours, ceilings=[own for own in ours.ceilings if own != name])
 
 
 def benchmark(
@@ -304,7 +296,8 @@ def benchmark(
         if chosen in REGISTRY and REGISTRY[chosen].set_up.__module__ != set_up.__module__:
             if REGISTRY[chosen].built_in is None or chosen in RESERVED:
                 raise ValueError(f"there already is a benchmark {chosen!r}: pass another name")
-            _displace(chosen)
+            # A user's benchmark replaces ours, and is no ceiling for the rest of them.
+            _forget_ceiling(chosen)
         declared = Benchmark(
             name=chosen,
             summary=(inspect.getdoc(set_up) or "").partition("\n")[0],

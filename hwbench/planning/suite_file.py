@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import product
@@ -10,7 +11,7 @@ from typing import Any
 
 from hwbench.errors import HOW_TO_UPGRADE, InputError, choose, quote
 from hwbench.planning.discovery import benchmarks_of, required_benchmarks_of, users_benchmarks
-from hwbench.planning.protocol import REGISTRY, Benchmark, registered
+from hwbench.planning.protocol import REGISTRY, Benchmark
 from hwbench.planning.thresholds import to_thresholds
 from hwbench.store.files import refuse_git_leftovers
 from hwbench.store.schema import Axes, AxisValue, Settings, Thresholds
@@ -116,7 +117,7 @@ def _choose_loaded(name: object, choices: Iterable[str], what: str) -> str:
 
 
 def read_suite(path: Path, *, preset: bool = False) -> Suite:
-    """A preset means the built-in benchmarks, even where a user's have their names."""
+    """Read a suite file. A preset goes without the benchmarks that a user's have replaced."""
     if path.stat().st_size > MAX_SUITE_FILE_KIB << 10:
         raise InputError(f"{path}: over the limit of {MAX_SUITE_FILE_KIB} KiB for a suite file")
     try:
@@ -161,23 +162,35 @@ def _to_suite(name: str, document: dict[str, Any], preset: bool) -> Suite:
     if not (tables and isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
         raise InputError("add a table headed [[benchmark]], in double brackets")
 
+    if preset:
+        tables = _still_built_in(tables)
     grids = []
     for number, table in enumerate(tables, 1):
         try:
-            grids.append(_to_grid(table, preset))
+            grids.append(_to_grid(table))
         except InputError as error:
             raise InputError(f"[[benchmark]] {number}: {error}") from None
-    thresholds = to_thresholds(document.get("thresholds", {}), preset=preset)
+    thresholds = to_thresholds(document.get("thresholds", {}))
     settings = _to_settings(document.get("settings", {}))
     return Suite(name, settings, grids, thresholds=thresholds, is_preset=preset)
 
 
-def _to_grid(table: dict[str, Any], preset: bool) -> Grid:
+def _still_built_in(tables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    kept = [table for table in tables if REGISTRY[table["name"]].built_in]
+    if replaced := dict.fromkeys(table["name"] for table in tables if table not in kept):
+        cause = f"your benchmark replaces hwbench's {', '.join(replaced)}. Rename it to have both"
+        if not kept:
+            raise InputError(cause)
+        warnings.warn(f"a part of the preset is left out, as {cause}", stacklevel=1)
+    return kept
+
+
+def _to_grid(table: dict[str, Any]) -> Grid:
     name = next((value for key, value in table.items() if key.casefold() == "name"), None)
     if name is None:
         _known_keys(table, ["name", *(a for b in REGISTRY.values() for a in b.axes)], "key")
         raise InputError(f"add a name, one of: {', '.join(REGISTRY)}")
-    benchmark = registered(_choose_loaded(name, REGISTRY, "benchmark"), prefer_ours=preset)
+    benchmark = REGISTRY[_choose_loaded(name, REGISTRY, "benchmark")]
     given = _known_keys(table, ["name", *benchmark.axes], "key")
     grid = grid_of(benchmark, given)
     if grid.size <= _MOST_COMBINATIONS_CHECKED:

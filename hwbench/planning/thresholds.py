@@ -3,19 +3,19 @@
 from typing import Any
 
 from hwbench.errors import InputError, choose, quote
-from hwbench.planning.protocol import REGISTRY, Benchmark, registered
+from hwbench.planning.protocol import REGISTRY, Benchmark
 from hwbench.store.schema import Thresholds
 
 _EXAMPLE = "as in [thresholds.BENCHMARK] and then median_ms = 8"
 
 
-def to_thresholds(tables: Any, *, preset: bool) -> Thresholds:
+def to_thresholds(tables: Any) -> Thresholds:
     if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
         raise InputError(f"thresholds need a table for each benchmark, {_EXAMPLE}")
     thresholds: Thresholds = {}
     for given, table in tables.items():
         name = choose(given, REGISTRY, "benchmark in [thresholds]")
-        benchmark = registered(name, prefer_ours=preset)
+        benchmark = REGISTRY[name]
         own = thresholds.setdefault(benchmark.name, {})
         for key, percent in table.items():
             metric = choose(key, _metrics_with_a_direction(benchmark), f"metric of {name}")

@@ -103,7 +103,6 @@ def test_the_optimizers_preset_covers_every_model_precision_and_implementation()
         for name, plan in plans.items()
     }
     assert impls["optimizers"] == impls["full"] == set(IMPLEMENTATIONS)
-    assert impls["survey"] == usual
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def test_a_broken_plugin_is_left_out(project):
     assert "left out the benchmarks in no_such_module" in finished.stderr
 
 
-def test_a_users_benchmark_keeps_a_name_that_a_built_in_one_has_too(project):
+def test_a_users_benchmark_replaces_a_built_in_one_of_its_name(project):
     (project.folder / "mine.py").write_text(
         "import hwbench\n@hwbench.benchmark(axes={'n': [1, 2]})\ndef peak_gemm(case): ...\n"
     )
@@ -253,4 +253,5 @@ for grid in read_suite(hwsuites.PRESETS / "quick.toml", preset=True).grids:
 """
     lines = output_of(code, env=environment(project.folder), cwd=project.folder).splitlines()
     assert lines[0] == "n cache cuda_graph"
-    assert {"hwbench.peak_gemm peak_gemm", "gemm gemm bandwidth hwbench.peak_gemm"} <= set(lines)
+    assert "gemm gemm bandwidth" in lines
+    assert not any("peak_gemm" in line for line in lines)

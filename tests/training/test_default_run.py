@@ -5,7 +5,6 @@ import torch
 
 import hwsuites
 from hwbench import Case
-from hwbench.cli import run_command
 from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
@@ -90,11 +89,10 @@ def test_a_dry_run_counts_only_what_will_run(dry_run):
     assert "Left out: 3 too slow\n3 cases on " in listed
 
 
-def test_a_selection_from_the_released_default_suite_still_runs(dry_run):
+def test_a_selection_that_the_default_suite_lacks_names_one_that_has_it(dry_run):
     listed = dry_run("--select", "optimizer=lion", "--select", "benchmark=optimizer")
-    assert listed.returncode == 0
-    assert f"{run_command.DEFAULT_SUITE} has no such case, so this runs survey" in listed.stderr
-    assert dry_run("--select", "optimizer=lino").returncode == 2
+    assert listed.returncode == 2
+    assert "Use the `full` preset" in listed.stderr
 
 
 def test_the_timed_step_attends_through_sdpa_and_is_the_judged_model(step):
