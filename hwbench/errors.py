@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -47,16 +47,21 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def choose(given: object, choices: Iterable[T], what: str) -> T:
-    """The choice that `given` spells, in any letter case, or an error with the nearest one."""
+    """Find the choice that `given` spells, in any letter case, or raise an error that lists them."""
     by_name = {str(choice).casefold(): choice for choice in choices}
     name = str(given).strip().casefold()
     if name in by_name:
         return by_name[name]
-    (nearest,) = difflib.get_close_matches(name[:_LONGEST_QUOTE], by_name, n=1, cutoff=0)
-    raise InputError(
-        f"unknown {what} {quote(given)}: did you mean {by_name[nearest]!r}? "
-        f"Valid: {', '.join(map(str, by_name.values()))}"
-    )
+    # torch's names of formats are near ours only once they are shortened.
+    hint = near_miss(name.replace("bfloat", "bf").replace("float", "fp"), by_name)
+    valid = ", ".join(map(str, by_name.values()))
+    raise InputError(f"unknown {what} {quote(given)}{hint} Valid: {valid}")
+
+
+def near_miss(spelling: str, choices: Mapping[str, object]) -> str:
+    """End a sentence with the choice that was probably meant, if one is spelt nearly so."""
+    near = difflib.get_close_matches(spelling[:_LONGEST_QUOTE], choices, n=1)
+    return f": did you mean {choices[near[0]]!r}?" if near else "."
 
 
 @contextmanager

@@ -113,6 +113,8 @@ def test_the_optimizers_preset_covers_every_model_precision_and_implementation()
         ('"bf16"', '"bfloat16"', "unknown dtype 'bfloat16': did you mean 'bf16'?"),
         ('"fp32"', '"float32"', "did you mean 'fp32'?"),
         ('"fp32"', '["fp32"]', "unknown dtype ['fp32']"),
+        ('"fp32"', '"float16"', "did you mean 'fp16'?"),
+        ('"fp32"', '"qlora"', "unknown dtype 'qlora'. Valid: "),
         ('"gpt2"', '"gpt-2"', "did you mean 'gpt2'?"),
         ('"gpt2"', "[]", "shapes is empty"),
         ('"gpt2"', "gpt2", "line 8"),

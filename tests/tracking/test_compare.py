@@ -260,7 +260,7 @@ def test_a_lost_device_is_missing_from_a_folder_but_not_from_a_file(cli, tmp_pat
     [
         ("Another GPU", [], "no device is on both sides"),
         ("Made-up CPU", ["--threshold", "nan"], "must be a percentage"),
-        ("Made-up CPU", ["--format", "md"], "did you mean 'markdown'"),
+        ("Made-up CPU", ["--format", "md"], "format 'md'. Valid: table, markdown"),
     ],
 )
 def test_bad_input(compared, device, options, message):

@@ -1,11 +1,10 @@
 """Read `--price NAME=DOLLARS_PER_HOUR`, with a card's name as people type it."""
 
-import difflib
 import math
 import re
 from collections.abc import Sequence
 
-from hwbench.errors import InputError, blaming, quote
+from hwbench.errors import InputError, blaming, near_miss, quote
 from hwsuites.gpus.estimate.devices import Target
 
 _BRANDS = {"nvidia", "geforce", "tesla", "gb", "gib"}
@@ -45,11 +44,8 @@ def _named(name: str, targets: Sequence[Target]) -> list[Target]:
     ]
     if not found:
         names = {" ".join(words[0]): each for each, words in spellings.items()}
-        nearest = difflib.get_close_matches(" ".join(wanted)[:60], names, n=1, cutoff=0)
-        raise InputError(
-            f"no device is called {quote(name)}: did you mean {names[nearest[0]]!r}? "
-            f"Known: {'; '.join(spellings)}"
-        )
+        hint = near_miss(" ".join(wanted), names)
+        raise InputError(f"no device is called {quote(name)}{hint} Known: {'; '.join(spellings)}")
     if len(found) > 1 and (found[0].is_host or len({t.aliases for t in found}) > 1):
         raise InputError(f"{quote(name)} could be any of these, so name one: {_names(found)}")
     return found
