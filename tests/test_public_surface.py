@@ -90,7 +90,7 @@ def test_commands_and_flags():
         "--budget --optimizer --model --workload",
         "advise": "paths --details",
         "estimate": "--model runs --batch --length --recipe --price --format --details",
-        "list": "",
+        "list": "name",
         "info": "",
         "show": "path --select --details",
         "export": "path --format --out",

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,16 +11,28 @@ import typer
 from hwbench.analysis.export import EXPORTERS
 from hwbench.analysis.frame import rows_at
 from hwbench.cli.streams import guard_streams
-from hwbench.cli.terminal import print_grid, remark, say
+from hwbench.cli.terminal import remark, say
 from hwbench.errors import BAD_INPUT, FAILED, InputError, choose
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.files import explained, write_whole
-from hwbench.store.runfile import SUFFIX
+from hwbench.store.runfile import DEFAULT_OUT, SUFFIX
 from hwbench.version import __version__
 from hwoptim.rules import ELEMENTWISE
 
+# "\b" keeps the lines of a paragraph as they are.
+_JOBS = """Measure which GPU, optimizer kernel and precision is fastest, and if training survives it.
+
+\b
+Measure this device   hwbench run
+Fine-tune a model     hwbench run finetune --model hf://NAME
+Choose a GPU          hwbench estimate --model hf://NAME
+Check a node          hwbench run health --device all
+Gate a change         hwbench run --benchmark MODULE --against main
+"""
+_MEASURE, _READ, _GATE = "Measure", "Read the results", "Catch regressions"
+
 app = typer.Typer(
-    help="Measure which optimizer kernel and precision is fastest here, and how exact it is.",
+    help=_JOBS,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -76,6 +89,7 @@ Workloads = Annotated[
         "CSV. Can be repeated.",
     ),
 ]
+_USUAL = str(DEFAULT_OUT)
 _SUITE_HELP = "A preset, a TOML file, or the name of your benchmark."
 _BUILD_HELP = "A shell command that builds each copy of the repository in place."
 _INCONCLUSIVE_HELP = "Exit with status 1 also if a result is inconclusive, or a run is incomplete."
@@ -87,6 +101,12 @@ def _for_the_job(meaning: str, default: str) -> object:
 
 def _for_a_comparison(*names: str, **details: Any) -> object:
     return typer.Option(*names, rich_help_panel="Against a revision", **details)
+
+
+def _command(panel: str, example: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Declare a command by an example of it, whose first word is its name."""
+    name = example.split()[0]
+    return app.command(name, rich_help_panel=panel, epilog=f"Example: hwbench {example}")
 
 
 def _print_version(wanted: bool) -> None:
@@ -104,7 +124,7 @@ def _options(
     """Declare the options that come before any command."""
 
 
-@app.command()
+@_command(_MEASURE, "run optimizers --select dtype=bf16 --budget 300")
 def run(
     suite: Annotated[
         str | None, typer.Argument(help=_SUITE_HELP, show_default="quick, or all of --benchmark")
@@ -116,7 +136,7 @@ def run(
     select: Selection = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where results go.", show_default="hwbench-runs"),
+        typer.Option(metavar="DIR", help="Where results go.", show_default=_USUAL),
     ] = None,
     budget: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Stop measuring after this long.")
@@ -125,7 +145,7 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Finish an interrupted run.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List the cases and estimate their time.")
+        bool, typer.Option("--dry-run", help="Estimate the time, and list the cases.")
     ] = False,
     optimizer: Optimizers = None,
     model: Models = None,
@@ -200,36 +220,19 @@ def run(
         raise typer.Exit(FAILED)
 
 
-@app.command(name="list")
-def list_() -> None:
-    """List the presets, and the benchmarks with their axes."""
-    import hwsuites
-    from hwbench.planning.cases import make_plan
-    from hwbench.planning.discovery import load_benchmarks
-    from hwbench.planning.protocol import REGISTRY
-    from hwbench.planning.suite_file import list_presets, read_suite
+@_command(_MEASURE, "list gemm")
+def list_(
+    name: Annotated[
+        str | None, typer.Argument(help="A preset or a benchmark.", show_default=False)
+    ] = None,
+) -> None:
+    """List what can be run, or the cases of one preset or the axes of one benchmark."""
+    from hwbench.cli.list_command import print_list
 
-    load_benchmarks(hwsuites.MODULES)
-    presets = [
-        (
-            name,
-            str(len(make_plan(read_suite(path, preset=True)).cases)),
-            path.read_text().splitlines()[0][2:],
-        )
-        for name, path in list_presets(hwsuites.PRESETS).items()
-    ]
-    print_grid(("preset", "cases", "what it measures"), presets)
-    for benchmark in REGISTRY.values():
-        say("")
-        say(f"{benchmark.name}: {benchmark.summary}", "bold")
-        axes = [
-            (axis, str(benchmark.defaults.get(axis, "all")), ", ".join(map(str, values)))
-            for axis, values in benchmark.axes.items()
-        ]
-        print_grid(("axis", "default", "values"), axes)
+    print_list(name)
 
 
-@app.command()
+@_command(_MEASURE, "info")
 def info() -> None:
     """Describe the devices and the software that a run would use."""
     from hwbench.results.numbers import size
@@ -245,9 +248,11 @@ def info() -> None:
     say(", ".join(f"{name} {version}" for name, version in machine.packages.items()))
 
 
-@app.command()
+@_command(_READ, "show --select benchmark=optimizer")
 def show(
-    path: RunPath,
+    path: Annotated[
+        Path | None, typer.Argument(help="A run file, or a folder of them.", show_default=_USUAL)
+    ] = None,
     select: Annotated[
         list[str] | None,
         typer.Option(
@@ -261,21 +266,24 @@ def show(
     """Print the answer from each device's newest results."""
     from hwbench.cli.show_command import show_runs
 
-    show_runs(path, select or [], details=details)
+    show_runs(path or _usual_folder(), select or [], details=details)
 
 
-@app.command()
+@_command(_READ, "advise --details")
 def advise(
-    paths: Annotated[list[Path], typer.Argument(help="Run files, or folders of them.")],
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Run files, or folders of them.", show_default=_USUAL),
+    ] = None,
     details: Details = False,
 ) -> None:
     """Name the fastest way to train that matches fp32. --details judges every recipe."""
     from hwbench.cli.show_command import advise_on
 
-    advise_on(paths, details=details)
+    advise_on(paths or [_usual_folder()], details=details)
 
 
-@app.command()
+@_command(_MEASURE, "estimate --model hf://openai-community/gpt2 --price H100=2.50")
 def estimate(
     model: Annotated[
         str, typer.Option(metavar="hf://NAME|FOLDER", help="The model. Only its config is read.")
@@ -299,7 +307,9 @@ def estimate(
         typer.Option(metavar="NAME=DOLLARS_PER_HOUR", help="A device's rent. Can be repeated."),
     ] = None,
     format: Annotated[str, typer.Option(metavar="table|json", help="The output format.")] = "table",
-    details: Details = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Print a row for every device and recipe.")
+    ] = False,
 ) -> None:
     """Estimate which GPUs a model's training step fits on, how long it takes and what it costs."""
     from hwbench.cli.estimate_command import Question, print_estimate
@@ -308,7 +318,7 @@ def estimate(
     print_estimate(question, format, details=details)
 
 
-@app.command()
+@_command(_READ, "export hwbench-runs --out results.csv")
 def export(
     path: RunPath,
     format: Annotated[str, typer.Option(metavar="csv|json", help="The output format.")] = "csv",
@@ -325,12 +335,19 @@ def export(
         write_whole(_writable(out, [path]), data)
 
 
-@app.command()
+@_command(_READ, "plot hwbench-runs --out figures --format pdf")
 def plot(
     paths: Annotated[list[Path], typer.Argument(help="Run files, or folders of them.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the plots go.")],
     format: Annotated[str, typer.Option(metavar="png|svg|pdf", help="The file format.")] = "png",
-    threshold: Threshold = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PCT",
+            help="The slowdown that a plot of before and after marks as allowed.",
+            show_default="the suite's, or 5",
+        ),
+    ] = None,
 ) -> None:
     """Draw the main figures of each device's newest results, for a paper."""
     from hwbench.cli.report import write_plots
@@ -339,7 +356,7 @@ def plot(
         say(f"Plot: {path}")
 
 
-@app.command()
+@_command(_READ, "dashboard hwbench-runs --out page.html")
 def dashboard(
     paths: Annotated[list[Path], typer.Argument(help="Run files, or folders of them.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")],
@@ -351,7 +368,7 @@ def dashboard(
     say(f"Page: {out.resolve()}")
 
 
-@app.command()
+@_command(_GATE, "compare base new --threshold 3")
 def compare(
     base: RunPath,
     new: RunPath,
@@ -367,7 +384,7 @@ def compare(
     raise typer.Exit(compare_runs(base, new, Judging.of(threshold, format, fail_inconclusive)))
 
 
-@app.command()
+@_command(_GATE, "bisect v1.2 main --benchmark bench")
 def bisect(
     good: Annotated[str, typer.Argument(help="A git revision from before the regression.")],
     bad: Annotated[str, typer.Argument(help="A later one that has it.")],
@@ -404,7 +421,7 @@ def bisect(
         raise typer.Exit(FAILED)
 
 
-@app.command()
+@_command(_GATE, "track history --format markdown")
 def track(
     path: Annotated[Path, typer.Argument(help="A folder of runs.")],
     threshold: Threshold = None,
@@ -421,7 +438,7 @@ def track(
     raise typer.Exit(track_history(path, threshold, format, acknowledge or [], reason))
 
 
-@app.command(name="import")
+@_command(_READ, "import out.json --out history")
 def import_(
     files: Annotated[
         list[Path] | None,
@@ -451,6 +468,15 @@ def import_(
 
     if not import_files(files or [], out, date=date, commit=commit, published=published):
         raise typer.Exit(BAD_INPUT)
+
+
+def _usual_folder() -> Path:
+    if not DEFAULT_OUT.is_dir():
+        raise InputError(
+            f"there is no folder {DEFAULT_OUT} here. Measure with `hwbench run`, or name a run file "
+            "or a folder of them"
+        )
+    return DEFAULT_OUT
 
 
 def _writable(out: Path, inputs: list[Path]) -> Path:

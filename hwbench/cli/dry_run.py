@@ -25,10 +25,11 @@ def print_cases(run: Run, begun: Begun, budget: float | None) -> None:
             axes = " ".join(f"{axis}={value}" for axis, value in case.axes.items())
             cost = left_out.get(case.key) or f"{seconds / len(running):.1f}"
             rows.append((case.benchmark, axes, f"{memory_needed(case, device) / 1e9:.2f}", cost))
-    print_grid(("benchmark", "axes", "GB", "seconds"), rows)
+    limit = f", which --budget cuts to {budget:g} s" if budget and budget < total else ""
+    count = counted(len(rows) - len(left_out), "case")
+    say(f"{count} on {device.device_class}: roughly {total:.0f} s{limit} (an estimate)", "bold")
     if left_out:
         reasons = (f"{count} {why}" for why, count in Counter(left_out.values()).items())
         say(f"Left out: {', '.join(reasons)}")
-    limit = f", which --budget cuts to {budget:g} s" if budget and budget < total else ""
-    count = counted(len(rows) - len(left_out), "case")
-    say(f"{count} on {device.device_class}: roughly {total:.0f} s{limit} (an estimate)")
+    say("")
+    print_grid(("benchmark", "axes", "GB", "seconds"), rows)

@@ -35,7 +35,7 @@ from hwbench.store.files import write_whole
 from hwbench.store.folders import each_readable_run, run_files_in
 from hwbench.store.newest import newest_of
 from hwbench.store.privacy import public_part
-from hwbench.store.runfile import SUFFIX, read_run
+from hwbench.store.runfile import DEFAULT_OUT, SUFFIX, read_run
 from hwbench.store.schema import Plan, Run
 from hwsuites.convergence.arguments import files_of, require_workloads, with_workloads
 from hwsuites.importing import Elsewhere, is_import_name
@@ -50,7 +50,6 @@ from hwsuites.pretrained.arguments import (
 from hwsuites.pretrained.locating import HUB_PREFIX
 
 DEFAULT_SUITE = "quick"
-DEFAULT_OUT = Path("hwbench-runs")
 # A shell adds the signal's number to this.
 _KILLED_BY_A_SIGNAL = 128
 

@@ -18,6 +18,7 @@ from hwbench.store.files import append_durably, naming, refuse_git_leftovers, wr
 from hwbench.store.own_files import own_name
 from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
 
+DEFAULT_OUT = Path("hwbench-runs")
 SUFFIX = ".jsonl"
 MAX_RUN_FILE_MIB = 256
 _START_WITHIN_BYTES = 1000

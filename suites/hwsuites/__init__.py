@@ -19,6 +19,8 @@ MODULES = (
     "hwsuites.studies.sharding_benchmark",
 )
 PRESETS = Path(__file__).parent / "presets"
+# The presets that answer one question of research, and give no advice.
+STUDIES = ("bias-correction", "fp16-nan", "newton-schulz", "tensor-cores")
 ITEMSIZES = {name: each.itemsize for name, each in FORMATS.items()}
 # What a `dtype` axis that a suite file leaves out stands for. A new format must not join it.
 DTYPES_IF_OMITTED = ("fp64", "fp32", "fp16", "bf16")

@@ -221,7 +221,8 @@ def test_the_count_of_progress_moves_with_each_pass(project):
 def test_a_dry_run_lists_cases_and_writes_nothing(project):
     finished = project.run(project.suite(["good", "huge"], n=[1, 2]), "--dry-run")
     assert finished.stdout.count("impl=good") == 2
-    assert "Left out: 2 will not fit\n2 cases on" in finished.stdout
+    assert finished.stdout.startswith("2 cases on")
+    assert "\nLeft out: 2 will not fit\n" in finished.stdout
     assert not (project.folder / "hwbench-runs").exists()
 
 

@@ -86,7 +86,8 @@ def dry_run(cli, monkeypatch):
 def test_a_dry_run_counts_only_what_will_run(dry_run):
     listed = dry_run("--select", "benchmark=gemm", "--select", "dtype=bf16").stdout
     assert "llama-mlp-up-4096" in listed
-    assert "Left out: 3 too slow\n3 cases on " in listed
+    assert listed.startswith("3 cases on ")
+    assert "\nLeft out: 3 too slow\n" in listed
 
 
 def test_a_selection_that_the_default_suite_lacks_names_one_that_has_it(dry_run):

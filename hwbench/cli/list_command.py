@@ -1,0 +1,61 @@
+"""`hwbench list`: what can be run, on one screen, or all about one name."""
+
+from collections import Counter
+from pathlib import Path
+
+import hwsuites
+from hwbench.cli.terminal import paragraph, print_grid, say
+from hwbench.errors import choose
+from hwbench.planning.cases import make_plan
+from hwbench.planning.discovery import load_benchmarks, users_benchmarks
+from hwbench.planning.protocol import REGISTRY, Benchmark
+from hwbench.planning.suite_file import list_presets, read_suite
+from hwbench.wording import counted
+
+
+def print_list(name: str | None) -> None:
+    load_benchmarks(hwsuites.MODULES)
+    presets = list_presets(hwsuites.PRESETS)
+    if name is None:
+        _print_all(presets)
+        return
+    # A name such as `gemm` is both.
+    name = choose(name, [*presets, *REGISTRY], "preset or benchmark")
+    if name in presets:
+        _print_preset(name, presets[name])
+    if name in REGISTRY:
+        _print_benchmark(REGISTRY[name])
+
+
+def _print_all(presets: dict[str, Path]) -> None:
+    usual = [name for name in presets if name not in hwsuites.STUDIES]
+    for heading, names in ("preset", usual), ("study", hwsuites.STUDIES):
+        print_grid((heading, "what it measures"), [(n, _summary(presets[n])) for n in names])
+        say("")
+    built_in = ", ".join(name for name, entry in REGISTRY.items() if entry.built_in)
+    paragraph(f"Benchmarks, for suite files and --select: {built_in}.")
+    for entry in users_benchmarks():
+        say(f"{entry.name}: {entry.summary}")
+    say("To run a preset or a study: hwbench run NAME. For its cases or axes: hwbench list NAME")
+
+
+def _summary(preset: Path) -> str:
+    """Read the comment on its first line."""
+    return preset.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+
+
+def _print_preset(name: str, path: Path) -> None:
+    say(f"Preset {name}: {_summary(path)}", "bold")
+    counts = Counter(case.benchmark for case in make_plan(read_suite(path, preset=True)).cases)
+    paragraph(", ".join(f"{counted(n, 'case')} of {each}" for each, n in counts.items()) + ".")
+    say(f"For each case and its time here: hwbench run {name} --dry-run")
+    say("")
+
+
+def _print_benchmark(benchmark: Benchmark) -> None:
+    say(f"Benchmark {benchmark.name}: {benchmark.summary}", "bold")
+    axes = [
+        (axis, str(benchmark.defaults.get(axis, "all")), ", ".join(map(str, values)))
+        for axis, values in benchmark.axes.items()
+    ]
+    print_grid(("axis", "default", "values"), axes)
