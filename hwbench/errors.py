@@ -47,7 +47,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def choose(given: object, choices: Iterable[T], what: str) -> T:
-    """Find the choice that `given` spells, in any letter case, or raise an error that lists them."""
+    """Find the choice that `given` spells, in any letter case, or raise and list them."""
     by_name = {str(choice).casefold(): choice for choice in choices}
     name = str(given).strip().casefold()
     if name in by_name:

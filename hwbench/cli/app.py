@@ -20,7 +20,7 @@ from hwbench.version import __version__
 from hwoptim.rules import ELEMENTWISE
 
 # "\b" keeps the lines of a paragraph as they are.
-_JOBS = """Measure which GPU, optimizer kernel and precision is fastest, and if training survives it.
+_JOBS = """Which GPU, optimizer kernel and precision is fastest, and does training survive it?
 
 \b
 Measure this device   hwbench run
@@ -473,8 +473,8 @@ def import_(
 def _usual_folder() -> Path:
     if not DEFAULT_OUT.is_dir():
         raise InputError(
-            f"there is no folder {DEFAULT_OUT} here. Measure with `hwbench run`, or name a run file "
-            "or a folder of them"
+            f"there is no folder {DEFAULT_OUT} here. Measure with `hwbench run`, or name a run "
+            "file or a folder of them"
         )
     return DEFAULT_OUT
 
