@@ -7,9 +7,8 @@ from hwbench.accelerators import accelerator_of, available_devices
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
 from hwbench.running.environment import describe_machine
-from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.clocks import synchronised_timer
-from hwbench.timing.statistics import paired_ratio
+from hwbench.timing.clocks import CacheFlusher, synchronised_timer
+from hwbench.timing.sampling import paired_ratio
 
 load_benchmarks(hwsuites.MODULES)
 

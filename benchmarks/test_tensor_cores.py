@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from hwbench.timing.statistics import paired_ratio
+from hwbench.timing.sampling import paired_ratio
 from hwsuites.gemm.emulation import tensor_core_mm
 
 

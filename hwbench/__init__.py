@@ -1,6 +1,6 @@
 """Benchmarks that check a kernel before they time it. `__all__` is the whole public interface."""
 
-from hwbench.analysis.frame import load
+from hwbench.analysis.export import load
 from hwbench.planning.protocol import Case, Timed, benchmark
 from hwbench.store.schema import MetricSpec
 from hwbench.version import __version__

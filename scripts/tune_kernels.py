@@ -33,9 +33,8 @@ from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY, Case, Timed
 from hwbench.planning.suite_file import grid_of
 from hwbench.store.schema import Settings
-from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.sampling import Reading, sample_interleaved
-from hwbench.timing.statistics import Estimate, paired_ratio
+from hwbench.timing.clocks import CacheFlusher
+from hwbench.timing.sampling import Estimate, Reading, paired_ratio, sample_interleaved
 
 Sizes = tuple[tuple[str, int], ...]
 _SAMPLING = Settings(sample_s=2, min_samples=9)

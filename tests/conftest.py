@@ -11,7 +11,7 @@ import torch
 
 from hwbench.cli import terminal
 from hwbench.cli.app import main
-from hwbench.hardware.limits import allowed_cpus
+from hwbench.hardware.host import allowed_cpus
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.timing import clocks, sampling
 from hwbench.timing.sampling import Reading

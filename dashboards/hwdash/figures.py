@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hwdash import gemm_figure, hardware_figures
-from hwdash.device_figure import devices_side_by_side
+from hwdash.hardware_figures import devices_side_by_side
 from hwdash.optimizer_figures import optimizer_figures
 from hwdash.style import STYLE
 from hwdash.time_figures import time_figures

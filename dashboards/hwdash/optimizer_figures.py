@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from hwdash.colours import colour_of
-from hwdash.paging import Paging
 from hwdash.style import (
     GUIDE,
+    Paging,
     add_legend,
     impl_style,
     name_panel,

@@ -1,8 +1,8 @@
 """What all figures share, so that a precision or a kernel looks the same in each."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -92,3 +92,27 @@ def add_legend(figure: Figure) -> None:
         if across == 1 or legend.get_window_extent().width <= figure.bbox.width:
             return
         legend.remove()
+
+
+class Paging(NamedTuple):
+    # The columns whose equal values stay on one page.
+    together: list[str]
+    # The column that has a value for each row of the figure.
+    row: str
+    most_rows: int
+
+    def figures(
+        self, name: str, data: pd.DataFrame, draw: Callable[[pd.DataFrame], Figure]
+    ) -> Iterator[tuple[str, Figure]]:
+        """The first page has the plain name, and the others a number after it."""
+        pages: list[list[pd.DataFrame]] = []
+        room = 0
+        for _, block in data.groupby(self.together, sort=False):
+            rows = block[self.row].nunique()
+            if rows > room:
+                pages.append([])
+                room = self.most_rows
+            pages[-1].append(block)
+            room -= rows
+        for number, blocks in enumerate(pages, 1):
+            yield (f"{name}-{number}" if number > 1 else name), draw(pd.concat(blocks).sort_index())

@@ -14,8 +14,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from hwdash.colours import REGRESSION_COLOUR, device_colour
 from hwdash.markers import SHAPES, SHAPES_IN_TURN
-from hwdash.paging import Paging
-from hwdash.style import GUIDE, add_legend, plain_log_ticks, warning
+from hwdash.style import GUIDE, Paging, add_legend, plain_log_ticks, warning
 
 _BY_SIZE, _BY_CASE = Paging(["line"], "line", 6), Paging(["line"], "line", 40)
 _UNITS = (("s", 1e3), ("ms", 1.0), ("µs", 1e-3), ("ns", 1e-6))

@@ -9,8 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hwdash.colours import colour_of, device_colour
-from hwdash.paging import Paging
-from hwdash.style import GUIDE, warning
+from hwdash.style import GUIDE, Paging, warning
 
 # Curves that match lie on each other, so every other one is dashed.
 _LINES = ("-", "--")

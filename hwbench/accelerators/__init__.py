@@ -5,7 +5,7 @@ import torch
 from hwbench.accelerators.base import Accelerator
 from hwbench.accelerators.cpu import Cpu
 from hwbench.accelerators.cuda import Nvidia, Rocm
-from hwbench.hardware.limits import usable_threads
+from hwbench.hardware.host import usable_threads
 from hwbench.store.schema import Device
 
 CLASSES: tuple[type[Accelerator], ...] = (Cpu, Nvidia, Rocm)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hwbench.accelerators.base import Accelerator, Sizes
 from hwbench.device_kinds import CPU
-from hwbench.hardware import cpu, host, limits
+from hwbench.hardware import host
 from hwbench.store.privacy import anonymous_id
 from hwbench.store.schema import Device
 from hwbench.timing.clocks import Clock, CpuClock
@@ -46,18 +46,18 @@ class Cpu(Accelerator):
         return [cls.kind.torch_type]
 
     def describe(self, threads: int) -> Device:
-        name = cpu.model_name()
+        name = host.model_name()
         return Device(
             device_class=f"{name}, {counted(threads, 'thread')}",
             id=anonymous_id(host.machine_name() + name),
             spec=self.spec,
             memory_bytes=psutil.virtual_memory().total,
-            cache_bytes=cpu.last_level_cache_bytes(),
+            cache_bytes=host.last_level_cache_bytes(),
             threads=threads,
             details={
-                **limits.host_details(),
+                **host.host_details(),
                 "simd": torch.backends.cpu.get_cpu_capability(),
-                **{f"l{level}_bytes": size for level, size in cpu.cache_levels().items()},
+                **{f"l{level}_bytes": size for level, size in host.cache_levels().items()},
             },
         )
 
@@ -74,10 +74,10 @@ class Cpu(Accelerator):
         return CpuClock()
 
     def cache_bytes(self) -> int:
-        return cpu.last_level_cache_bytes() or _ASSUMED_CACHE_BYTES
+        return host.last_level_cache_bytes() or _ASSUMED_CACHE_BYTES
 
     def free_memory(self) -> int:
-        return limits.free_host_memory()
+        return host.free_host_memory()
 
     def peak_extra_bytes(self, run: Callable[[], object]) -> int:
         """It counts NumPy's and Python's allocations as well as torch's."""

@@ -8,7 +8,7 @@ import torch
 
 from hwbench.accelerators.base import Accelerator, T
 from hwbench.device_kinds import NVIDIA, ROCM
-from hwbench.hardware import catalogue, cpu, limits
+from hwbench.hardware import catalogue, host
 from hwbench.hardware.nvml import Card
 from hwbench.store.privacy import anonymous_id
 from hwbench.store.schema import AxisValue, Device
@@ -50,8 +50,8 @@ class _TorchCuda(Accelerator):
                 **details,
                 "l2_bytes": gpu.L2_cache_size,
                 **catalogue.vendor_details(gpu.name),
-                "host_cpu": cpu.model_name(),
-                **limits.host_details(),
+                "host_cpu": host.model_name(),
+                **host.host_details(),
             },
         )
 

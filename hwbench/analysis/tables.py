@@ -1,19 +1,29 @@
-"""Results as tables of text, for the terminal and the page alike."""
+"""Results as tables of text, with their columns and notes, for the terminal and the page."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from hwbench.analysis.columns import columns_for
 from hwbench.grouping import grouped
+from hwbench.results import cells, common
 from hwbench.results.cells import Cell
-from hwbench.results.columns import Heading, Row, Table
-from hwbench.results.finding import Finding
+from hwbench.results.columns import CASE, ENGINE_COLUMNS, Column, Heading, Row, Table
 from hwbench.results.report import Report, report_of
 from hwbench.results.result import DeviceResults, Result
-from hwbench.store.schema import FAILURES, Run
+from hwbench.results.statement import Finding
+from hwbench.store.schema import FAILURES, MetricSpec, Run, origin_in
+from hwbench.wording import first_few
 
 _DAY = Heading("date", "The day on which its run began, in UTC.", rank=4, numeric=False)
 _ON_VAGUE_FIGURES = "~ marks a figure whose 95% interval spans more than 25%"
+_UNDECLARED = MetricSpec("", "neither")
+_CASES_NAMED_PER_NOTE = 3
+_FLAGS = {
+    "throttled_pct": "sampled while the GPU was throttled",
+    "host_bound_pct": "device time includes waiting for the host",
+    "other_processes": "(!) other processes were using the card",
+    "serves_a_display": "the card also serves a display, so keep the screen still during a run",
+}
 
 
 def device_tables(device: DeviceResults) -> list[Table]:
@@ -86,3 +96,102 @@ def _cache_state(device: DeviceResults, benchmark: str) -> str:
     defaults = [run.header.plan.axis_defaults.get(benchmark, {}) for run in device.runs]
     warm = any(axes.get("cache") == "warm" for axes in defaults)
     return "warm cache" if warm else "cold cache unless marked warm"
+
+
+def columns_for(results: Sequence[Result], report: Report) -> list[Column]:
+    """What names a case, the known columns, and then one for each metric that those leave out."""
+    # A user may mean something else by a name that we know, and says so by describing it.
+    described = {
+        name
+        for result in results
+        if not result.built_in
+        for name, spec in result.declaration.metrics.items()
+        if spec.heading or spec.meaning or spec.format
+    }
+    shared = [c for c in common.COLUMNS if not any(re.fullmatch(c.covers, n) for n in described)]
+    known = _with_columns(_with_columns(ENGINE_COLUMNS, shared), report.columns)
+    covered = re.compile("|".join(filter(None, [*(c.covers for c in known), *report.hidden])))
+    names = dict.fromkeys(name for result in results for name in result.record.metrics)
+    further = (name for name in names if name in described or not covered.fullmatch(name))
+    axes = dict.fromkeys(axis for result in results for axis in result.case.compared)
+    return [
+        CASE,
+        *common.AXES_WITH_A_COLUMN.values(),
+        *map(_axis_column, axes),
+        *(column for column in known if column.covers not in report.hidden),
+        *(column for name in further for column in _declared_columns(name, results)),
+    ]
+
+
+def _with_columns(base: Iterable[Column], added: Sequence[Column]) -> list[Column]:
+    columns = [column for column in base if all(column.header != own.header for own in added)]
+    for column in reversed(added):
+        columns.insert([other.header for other in columns].index(column.after) + 1, column)
+    return columns
+
+
+def _axis_column(axis: str) -> Column:
+    def cell(result: Result) -> Cell:
+        return Cell(str(result.record.axes.get(axis, "")))
+
+    return Column(axis, common.AXIS_MEANINGS.get(axis, ""), cell, numeric=False)
+
+
+def _declared_columns(name: str, results: Sequence[Result]) -> Iterator[Column]:
+    """One for each heading that the runs gave the metric, because a heading may name a unit."""
+
+    def spec_of(result: Result) -> MetricSpec:
+        return result.declaration.metrics.get(name, _UNDECLARED)
+
+    examples = {spec_of(r).heading: r for r in results if name in r.record.metrics}
+    for heading, example in examples.items():
+
+        def cell(result: Result, heading: str = heading) -> Cell:
+            spec = spec_of(result)
+            return cells.metric(result, name, spec.format) if spec.heading == heading else Cell()
+
+        metric = example.record.metrics[name]
+        unit = f" Unit: {metric.unit}." if metric.unit else ""
+        meaning = (spec_of(example).meaning + unit).lstrip()
+        yield Column(heading or name, meaning, cell, rank=5, better=metric.better)
+
+
+def notes_on(results: Sequence[Result]) -> list[str]:
+    affected: dict[str, list[str]] = {}
+    # A label that all the rows share says nothing, and a fine-tuning job's is long.
+    is_shared = len(results) > 1 and len({result.label for result in results}) == 1
+    for result in results:
+        label = "" if is_shared else result.label
+        for remark in remarks_on(result):
+            variant = report_of(result.built_in).variant(result)
+            affected.setdefault(remark, []).append(f"{label} {variant}".strip())
+    return [
+        f"{first_few(cases, _CASES_NAMED_PER_NOTE)}: {remark}" for remark, cases in affected.items()
+    ]
+
+
+def remarks_on(result: Result) -> Iterator[str]:
+    record, values = result.record, result.values
+    if record.status != "ok":
+        yield f"{record.status}: {record.reason}"
+    yield from (remark for flag, remark in _FLAGS.items() if values.get(flag))
+    if values.get("throttle_reasons", "none") != "none":
+        yield f"under steady load, held back by: {values['throttle_reasons']}"
+    if values.get("other_workers"):
+        yield "other GPUs' workers shared the host, which can lengthen wall times"
+    if values.get("power_includes_preparation"):
+        yield "? marks power and energy that include the untimed preparation of each call"
+    elif values.get("power_reliable") is False:
+        yield "? marks power from a shared card, or from too short a power_s or --budget"
+    if record.excess_wait_pct > 0:
+        yield "(!) other work took the cores, so do not trust these: run them again"
+    if result.number("ceiling_low_pct") > 100:
+        yield "over 100%: it beat the probe that sets the ceiling, so the true one is higher"
+    elif result.number("ceiling_pct") >= 100.5:
+        yield "over 100% by noise: it is level with the probe that sets the ceiling"
+    if record.provenance == "imported" and (origin := origin_in(record.details)):
+        yield f"imported from {'; '.join(origin)}"
+    if result.superseded:
+        yield f"from an earlier run ({result.day}), so compare its ratios and not its times"
+    yield from report_of(result.built_in).remarks(result)
+    yield from common.remarks(result)

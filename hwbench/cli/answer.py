@@ -19,7 +19,7 @@ from hwbench.results.result import DeviceResults
 from hwbench.results.statement import Section, Statement, of_finding
 from hwbench.store.schema import Run
 from hwbench.wording import counted
-from hwsuites.gpus import published_table
+from hwsuites.gpus import published
 
 LINES, COLUMNS = 40, 100
 _GUTTER = 11
@@ -81,10 +81,10 @@ def _published(cards: Sequence[DeviceResults], *, is_brief: bool) -> list[_Line]
     """Beside the user's own devices, they leave the screen to those."""
     if is_brief:
         return [_Line(f"For the {len(cards)} published GPUs here: show --select device=published")]
-    notes = (line for text in published_table.origins(cards) for line in wrapped(text, _width()))
+    notes = (line for text in published.origins(cards) for line in wrapped(text, _width()))
     return [
-        _Line(published_table.TITLE, "bold underline"),
-        *map(_Line, [*published_table.ranking(cards), "", *notes, ""]),
+        _Line(published.TITLE, "bold underline"),
+        *map(_Line, [*published.ranking(cards), "", *notes, ""]),
     ]
 
 

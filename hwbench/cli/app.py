@@ -8,10 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hwbench.analysis.export import EXPORTERS
-from hwbench.analysis.frame import rows_at
-from hwbench.cli.streams import guard_streams
-from hwbench.cli.terminal import remark, say
+from hwbench.analysis.export import EXPORTERS, rows_at
+from hwbench.cli.terminal import guard_streams, remark, say
 from hwbench.errors import BAD_INPUT, FAILED, InputError, choose
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.files import explained, write_whole

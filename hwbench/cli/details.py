@@ -1,4 +1,4 @@
-"""Print every table and finding, as wide as the terminal allows."""
+"""Print tables and findings as wide as the terminal allows, during a run or after it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -8,13 +8,13 @@ from rich.cells import cell_len
 from rich.console import JustifyMethod
 
 from hwbench.analysis.findings import findings, fleet_findings
-from hwbench.analysis.notes import notes_on
-from hwbench.analysis.tables import device_tables, run_facts
+from hwbench.analysis.latest import latest_by_device
+from hwbench.analysis.tables import device_tables, notes_on, run_facts, tables_with_reports
 from hwbench.cli.terminal import empty_table, literal, paragraph, say, stdout
 from hwbench.results.cells import EMPTY
 from hwbench.results.columns import CASE, Heading, Row, Table
-from hwbench.results.finding import Finding
 from hwbench.results.result import DeviceResults
+from hwbench.results.statement import Finding
 from hwbench.store.schema import Run
 
 _GAP = 2
@@ -117,3 +117,20 @@ def _print_rows(table: Table, rows: Sequence[Row], *, with_header: bool) -> None
 def _widths(table: Table) -> list[int]:
     lines = [[column.header for column in table.columns], *(row.cells for row in table.rows)]
     return [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
+
+
+def print_stage(run: Run, benchmark: str) -> None:
+    (device,) = latest_by_device([run])
+    own = (result for result in device.results if result.record.benchmark == benchmark)
+    device = replace(device, results=[r for r in own if r.record.status != "unsupported"])
+    paragraph(device.name, "bold underline")
+    for report, table in tables_with_reports(device):
+        print_table(table)
+        say("")
+        for statement in report.at_once(device):
+            paragraph(f"{statement.section.value}: {statement.text}")
+            if code := statement.code(device.kind):
+                for line in ("", *code, ""):
+                    say(line, "cyan")
+    say("")
+    stdout.file.flush()

@@ -9,11 +9,10 @@ import typer
 
 from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import InputError, choose
-from hwbench.store.folders import StoredRuns
-from hwbench.store.newest import newest_of
+from hwbench.store.folders import StoredRuns, newest_of
 from hwsuites.gpus.estimate.devices import targets
 from hwsuites.gpus.estimate.prices import parse_prices
-from hwsuites.gpus.estimate.recipes import parse_recipes
+from hwsuites.gpus.estimate.step import parse_recipes
 from hwsuites.pretrained.locating import locate
 
 USUAL_LENGTH = 512

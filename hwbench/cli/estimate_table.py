@@ -11,8 +11,8 @@ from hwbench.wording import counted, first_few, listed
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.gpus import published_times
 from hwsuites.gpus.estimate.devices import Basis, Target
-from hwsuites.gpus.estimate.recipes import keeps_its_updates
 from hwsuites.gpus.estimate.rows import Row
+from hwsuites.gpus.estimate.step import keeps_its_updates
 from hwsuites.gpus.estimate.tracing import Tracer
 from hwsuites.pretrained.locating import Kind
 

@@ -9,8 +9,8 @@ from hwbench.errors import InputError
 from hwbench.running.importing import import_runs
 from hwbench.running.importing.placing import Place
 from hwbench.store.codec import encode
+from hwbench.store.files import write_own
 from hwbench.store.folders import StoredRuns, command_to_finish, shortfall_of
-from hwbench.store.own_files import write_own
 from hwbench.store.runfile import SUFFIX, create_run_file, read_run, run_path
 from hwbench.store.schema import Header, Run
 from hwbench.tracking.environments import environment_of
@@ -76,7 +76,7 @@ def _import_published(out: Path) -> None:
     from hwbench.analysis.latest import latest_by_device
     from hwbench.cli.answer import print_answer
     from hwbench.cli.report import dashboard_of, or_elsewhere
-    from hwbench.store.newest import newest_of
+    from hwbench.store.folders import newest_of
     from hwsuites.gpus.published_runs import published_runs
 
     runs = published_runs()

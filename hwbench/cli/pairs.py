@@ -21,7 +21,7 @@ from hwbench.planning.discovery import (
     search_from_here,
 )
 from hwbench.planning.protocol import REGISTRY
-from hwbench.running.devices import parse_device
+from hwbench.running.jobs import parse_device
 from hwbench.running.orphans import scratch_folder
 from hwbench.running.pairing.alternation import Budget, Unsettled
 from hwbench.running.pairing.arena import Arena

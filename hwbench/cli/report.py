@@ -15,10 +15,8 @@ from hwbench.analysis.times import time_frames
 from hwbench.cli.repeating import repeating_command
 from hwbench.errors import InputError, choose
 from hwbench.results.result import DeviceResults
-from hwbench.store.files import write_whole
-from hwbench.store.folders import StoredRuns
-from hwbench.store.newest import NewestRuns, newest_of
-from hwbench.store.own_files import sealed, write_own
+from hwbench.store.files import sealed, write_own, write_whole
+from hwbench.store.folders import NewestRuns, StoredRuns, newest_of
 from hwbench.store.schema import Run
 from hwsuites.hardware.report.ceilings import vendors_ceilings
 
@@ -59,7 +57,7 @@ def dashboard_of(paths: Sequence[Path]) -> bytes:
     from hwbench.analysis.page.timelines import timelines
     from hwbench.tracking.acknowledgements import read_acknowledgements
     from hwbench.tracking.history import histories
-    from hwbench.tracking.reading import read_history
+    from hwbench.tracking.series import read_history
 
     folders = dict.fromkeys(path if path.is_dir() else path.parent for path in paths)
     acknowledged = [entry for folder in folders for entry in read_acknowledgements(folder)]

@@ -23,17 +23,14 @@ from hwbench.errors import InputError
 from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks, load_named, named_module, search_from_here
 from hwbench.planning.suite_file import ALL_NAMED, Suite, find_suite, list_presets
-from hwbench.running.cluster.address import parse_address
-from hwbench.running.cluster.connection import require_ray
-from hwbench.running.devices import parse_device
+from hwbench.running.cluster.connection import parse_address, require_ray
 from hwbench.running.events import Begun, Event, Setback
 from hwbench.running.headers import Launch, require_same_plan
 from hwbench.running.host import work_on
-from hwbench.running.jobs import Job
+from hwbench.running.jobs import Job, parse_device
 from hwbench.running.worker import Worker
 from hwbench.store.files import write_whole
-from hwbench.store.folders import each_readable_run, run_files_in
-from hwbench.store.newest import newest_of
+from hwbench.store.folders import each_readable_run, newest_of, run_files_in
 from hwbench.store.privacy import public_part
 from hwbench.store.runfile import DEFAULT_OUT, SUFFIX, read_run
 from hwbench.store.schema import Plan, Run

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from hwbench.cli.details import print_stage
 from hwbench.cli.progress import RunProgress
-from hwbench.cli.stage import print_stage
 from hwbench.cli.terminal import remark
 from hwbench.planning.protocol import REGISTRY
 from hwbench.running.events import (

@@ -10,9 +10,8 @@ from hwbench.cli.answer import print_answer
 from hwbench.cli.details import print_details
 from hwbench.cli.terminal import paragraph, say
 from hwbench.results.result import DeviceResults
-from hwbench.store.folders import StoredRuns, command_to_finish
-from hwbench.store.newest import newest_of
-from hwbench.store.own_files import own_name
+from hwbench.store.files import own_name
+from hwbench.store.folders import StoredRuns, command_to_finish, newest_of
 from hwsuites.convergence.report.advice import advise
 from hwsuites.convergence.report.questions import reasons_for
 

@@ -26,10 +26,9 @@ from hwbench.tracking.acknowledgements import (
 from hwbench.tracking.comparison import Comparison, compare
 from hwbench.tracking.environments import environment_of, require_an_order
 from hwbench.tracking.history import OPEN, History, histories, with_acknowledged
-from hwbench.tracking.markdown import to_markdown
 from hwbench.tracking.observations import STATUS
 from hwbench.tracking.outcome import outcome_of, outcome_of_history
-from hwbench.tracking.reports import Report, Section, comparison_report, history_report
+from hwbench.tracking.reports import Report, Section, comparison_report, history_report, to_markdown
 from hwbench.tracking.series import gather
 
 _FORMATS = ("table", "markdown", "json")

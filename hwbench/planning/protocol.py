@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 CACHE_STATES = ("cold", "warm")
 GRAPH_AXIS, GRAPH_OFF, GRAPH_ON = "cuda_graph", "off", "on"
+LISTENERS: list[Callable[[str], None]] = []
 
 
 def in_a_graph(axes: Mapping[str, AxisValue]) -> bool:
@@ -374,3 +375,9 @@ def _with_public_values(declared: Benchmark) -> Benchmark:
         memory=given_whole(declared.memory),
         control=declared.control and given_whole(declared.control),
     )
+
+
+def tell_progress(text: str) -> None:
+    """It also restarts the case's timeout. Never call it from code that is being timed."""
+    for listener in LISTENERS:
+        listener(text)

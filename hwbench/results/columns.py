@@ -6,9 +6,9 @@ from functools import partial
 
 from hwbench.results import cells
 from hwbench.results.cells import Cell
-from hwbench.results.finding import Finding
 from hwbench.results.result import Result
 from hwbench.results.specs import ENGINE_METRICS
+from hwbench.results.statement import Finding
 from hwbench.store.schema import Better, MetricSpec
 
 

@@ -7,9 +7,8 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from hwbench.results.columns import Column, Table
-from hwbench.results.finding import Finding
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Statement
+from hwbench.results.statement import Finding, Statement
 from hwbench.store.schema import CaseKey, Declaration, Plan, Record
 
 FrameRow = dict[str, Any]

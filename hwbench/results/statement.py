@@ -1,12 +1,23 @@
-"""One line of a device's answer."""
+"""The sentences about a device: a finding under its tables, and a line of its answer."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 
 from hwbench.device_kinds import DeviceKind
-from hwbench.results.finding import Finding
-from hwbench.results.result import Result
+from hwbench.results.result import Result, ids_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    warning: bool = False
+    results: tuple[str, ...] = ()
+
+    def based_on(self, *results: Result) -> "Finding":
+        """A sentence is read without its table, so it must carry the table's doubts."""
+        doubt = " (!) Other work disturbed this." if any(r.disturbed for r in results) else ""
+        return Finding(self.text + doubt, self.warning, tuple(ids_of(results)))
 
 
 class Section(Enum):

@@ -1,9 +1,11 @@
 """Set a case up and check it alone, before anything is timed."""
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ from hwbench.planning.protocol import (
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import Switches, current_switches, seed_generators, switched_to
 from hwbench.store.schema import RESULT_ULP, AxisValue, Metric, PlannedCase, Provenance
+
+# A run records the versions of these, and a control vouches for nothing across an upgrade.
+_LIBRARIES = {*sys.stdlib_module_names, "hwbench", "torch", "numpy", "numba", "llvmlite", "triton"}
 
 
 class WrongResultError(Exception):
@@ -163,3 +168,27 @@ def _values_of(work: Timed | Untimed) -> Mapping[str, float]:
     if values is not None and not isinstance(values, Mapping):
         raise TypeError("a check must assert, and return None or a dict of metrics")
     return values or {}
+
+
+def functions_run_by(run: Callable[[], object]) -> set[Hashable]:
+    """Those in Python, and the entry points of extensions, on this thread."""
+    seen = set[Hashable]()
+
+    def note(frame: FrameType, event: str, function: object) -> None:
+        own: object
+        if event == "call":
+            module, own = frame.f_globals.get("__name__"), frame.f_code
+        elif event == "c_call":
+            module, own = getattr(function, "__module__", None), function
+        else:
+            return
+        if module and str(module).partition(".")[0] not in _LIBRARIES:
+            seen.add(own)
+
+    usual = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        run()
+    finally:
+        sys.setprofile(usual)
+    return seen

@@ -8,15 +8,23 @@ from functools import partial
 
 from hwbench.device_kinds import kind_of
 from hwbench.errors import InputError
-from hwbench.running.devices import why_unusable
 from hwbench.running.driver import Driver
-from hwbench.running.events import Advanced, Begun, Event, GroupStarted, Measured, Notice, Setback
+from hwbench.running.events import (
+    Advanced,
+    Begun,
+    Event,
+    GroupStarted,
+    Measured,
+    Notice,
+    Outbox,
+    Setback,
+    merged,
+)
 from hwbench.running.foresight import durations, left_out
 from hwbench.running.headers import Launch, require_same_code, with_code
-from hwbench.running.jobs import Job, assign
+from hwbench.running.jobs import Job, assign, why_unusable
 from hwbench.running.sharing import SharedHost
 from hwbench.running.sources import ImportedCode
-from hwbench.running.threads import Outbox, merged
 from hwbench.running.worker import Worker, WorkerError
 from hwbench.store.schema import Device, PlannedCase, Record, Run
 

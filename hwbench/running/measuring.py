@@ -20,8 +20,7 @@ from hwbench.planning.estimates import memory_shortfall, time_excess
 from hwbench.planning.protocol import REGISTRY, STORED, USER_MODELS, USER_WORKLOADS, Case, Timed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import metrics, passes, records
-from hwbench.running.calls import functions_run_by
-from hwbench.running.checking import Checked, WrongResultError, check_case
+from hwbench.running.checking import Checked, WrongResultError, check_case, functions_run_by
 from hwbench.running.sensors import Sensors
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.running.tasks import CEILING, ENGINE, Activity, Failure, GroupTask, bare_record
@@ -37,8 +36,7 @@ from hwbench.store.schema import (
     Status,
     is_disturbing,
 )
-from hwbench.timing.cache import CacheFlusher
-from hwbench.timing.clocks import Clock, HostClock, ThreadClock
+from hwbench.timing.clocks import CacheFlusher, Clock, HostClock, ThreadClock
 from hwbench.timing.contention import CpuWait, FreeCores
 from hwbench.timing.graphs import CaptureError
 from hwbench.timing.sampling import Reading, sample_interleaved

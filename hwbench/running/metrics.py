@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from hwbench.planning.protocol import Timed
 from hwbench.results.specs import ENGINE_METRICS
 from hwbench.store.schema import Metric, MetricSpec
-from hwbench.timing.sampling import Reading
-from hwbench.timing.statistics import Estimate, median_with_interval, paired_ratio
+from hwbench.timing.sampling import Estimate, Reading, median_with_interval, paired_ratio
 
 Metrics = dict[str, Metric]
 Readings = Sequence[Reading]

@@ -7,7 +7,7 @@ from hwbench.hardware.nvml import Card
 from hwbench.hardware.telemetry import Watch
 from hwbench.planning.protocol import Timed
 from hwbench.store.schema import AxisValue, Metric
-from hwbench.timing.loops import seconds_per_call
+from hwbench.timing.clocks import seconds_per_call
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 from hwbench.errors import InputError, describe
-from hwbench.planning.progress import LISTENERS
+from hwbench.planning.protocol import LISTENERS
 from hwbench.running.orphans import end_with_parent, killing_all_it_started
 from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask, Interim, Machine
 from hwbench.store.schema import OUT_OF_BUDGET, Device, Record

@@ -14,8 +14,7 @@ from cattrs import BaseValidationError, transform_error
 
 from hwbench.errors import HOW_TO_UPGRADE, InputError
 from hwbench.store.codec import T, decode, encode
-from hwbench.store.files import append_durably, naming, refuse_git_leftovers, write_whole
-from hwbench.store.own_files import own_name
+from hwbench.store.files import append_durably, naming, own_name, refuse_git_leftovers, write_whole
 from hwbench.store.schema import FORMAT_VERSION, Header, Record, Run
 
 DEFAULT_OUT = Path("hwbench-runs")

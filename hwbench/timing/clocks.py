@@ -1,7 +1,8 @@
-"""Time one call on a CPU or a GPU."""
+"""Time one call or a loop of calls on a CPU or a GPU, with the caches in a known state."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -16,6 +17,10 @@ Action = Callable[[], object]
 _FASTEST_GPU_HZ = 3.2e9
 _BLOCKING_MARGIN_S = 200e-6
 _GPU_MODULES = [torch.get_device_module(torch_type) for torch_type in GPU_TYPES]
+# Replacement is not strictly least-recently-used, so one cache's worth would leave survivors.
+_OVERSIZE = 3
+# The device idles for some microseconds after each wait for it, which is nothing beside this.
+_BATCH_S = 0.02
 
 
 class Clock(Protocol):
@@ -100,3 +105,32 @@ def synchronised_timer() -> float:
         if module.is_initialized():
             module.synchronize()
     return time.perf_counter()
+
+
+class CacheFlusher:
+    """Evicts by reading: a write would leave dirty lines for the timed code to write back."""
+
+    def __init__(self, device: str, cache_bytes: int) -> None:
+        self._buffer = torch.ones(_OVERSIZE * cache_bytes // 4, dtype=torch.float32, device=device)
+
+    def __call__(self) -> None:
+        self._buffer.sum()
+
+
+def seconds_per_call(run: Callable[[], object], duration_s: float) -> float:
+    """Call `run` back to back for about this long, and at least once."""
+    began, calls, batch = synchronised_timer(), 0, 1
+    while True:
+        for _ in range(batch):
+            run()
+        calls += batch
+        elapsed = synchronised_timer() - began
+        if elapsed >= duration_s:
+            return elapsed / calls
+        batch = math.ceil(min(_BATCH_S, duration_s - elapsed) * calls / elapsed)
+
+
+def least_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The best time of each, from single calls that take turns. It is for choosing among them."""
+    times = [[seconds_per_call(run, 0) for run in runs] for _ in range(rounds)]
+    return list(map(min, zip(*times, strict=True)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hwbench.tracking.gate import Direction, Shift
 from hwbench.tracking.observations import RANKS, STATUS
-from hwbench.tracking.units import depends_on_a_clock
+from hwbench.tracking.samples import depends_on_a_clock
 
 CONTROL_SLOWER, INCONCLUSIVE = "control slower too", "inconclusive"
 NOT_COMPARABLE, NOT_JUDGED, NOT_MEASURED = "not comparable", "not judged", "not measured"

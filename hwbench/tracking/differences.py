@@ -12,8 +12,7 @@ from hwbench.tracking.drift import Difference
 from hwbench.tracking.gate import Shift, Variance
 from hwbench.tracking.observations import Observation, Observed, tolerance_of
 from hwbench.tracking.paired import Ratios
-from hwbench.tracking.samples import Timing
-from hwbench.tracking.units import depends_on_a_clock
+from hwbench.tracking.samples import Timing, depends_on_a_clock
 
 
 class Result(NamedTuple):

@@ -20,12 +20,11 @@ from hwbench.tracking.changes import (
     shown,
     verdict_of,
 )
-from hwbench.tracking.environments import Environment
-from hwbench.tracking.legs import with_leg
+from hwbench.tracking.environments import Environment, with_leg
 from hwbench.tracking.observations import STATUS, is_discrete, tolerance_of
+from hwbench.tracking.samples import depends_on_a_clock
 from hwbench.tracking.series import Floats, Gathering, Series
 from hwbench.tracking.steps import Step, StepFinder
-from hwbench.tracking.units import depends_on_a_clock
 
 # A series that started anew is pointed out for this many runs.
 _RESTARTED_FOR_RUNS = 7

@@ -23,8 +23,16 @@ from hwbench.store.schema import (
 )
 from hwbench.tracking import gate
 from hwbench.tracking.paired import Rounds
-from hwbench.tracking.samples import TIME, Controlled, Level, Timing, on_half, timing_of
-from hwbench.tracking.units import depends_on_a_clock, normalised
+from hwbench.tracking.samples import (
+    TIME,
+    Controlled,
+    Level,
+    Timing,
+    depends_on_a_clock,
+    normalised,
+    on_half,
+    timing_of,
+)
 
 STATUS = "status"
 _TOLERANCES = TOLERANCES | {STATUS: Tolerance(0.0, words=("ok", "missing", "fails"))}

@@ -12,7 +12,7 @@ from hwbench.tracking.changes import Change, slowdown_pct
 from hwbench.tracking.comparison import Comparison
 from hwbench.tracking.history import History
 from hwbench.tracking.observations import RANKS, STATUS
-from hwbench.tracking.units import depends_on_a_clock
+from hwbench.tracking.samples import depends_on_a_clock
 from hwbench.wording import counted, listed
 
 Kind = Literal["pass", "regression", "could not judge"]

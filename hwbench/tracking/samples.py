@@ -5,6 +5,7 @@ Rounds in which other work took a core are set aside, case by case.
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import compress, groupby
 from statistics import fmean, median
 from typing import NamedTuple
@@ -14,6 +15,14 @@ from hwbench.store.schema import ON_HALF, SHARES_CODE, Record, is_disturbing
 from hwbench.tracking import gate
 from hwbench.tracking.gate import Variance
 
+_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "s": 1e3, "min": 6e4}
+_DECIMAL = {"": 1.0, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
+_BINARY = {"Ki": 2.0**10, "Mi": 2.0**20, "Gi": 2.0**30, "Ti": 2.0**40}
+_AMOUNTS = {
+    **{unit: ("ms", factor) for unit, factor in _MILLISECONDS.items()},
+    **{f"{prefix}B": ("B", factor) for prefix, factor in (_DECIMAL | _BINARY).items()},
+    **{f"{p}{unit}": (unit, factor) for unit in ("FLOP", "ops") for p, factor in _DECIMAL.items()},
+}
 TIME = "median_ms"
 CEILING_PROBE = "ceiling probe"
 # Begins the name of a control that is a peer.
@@ -28,6 +37,21 @@ _BOUND_BY_MEMORY_PCT = 50
 _DEVIATIONS_IN_AN_INTERVAL = 3.92
 
 Samples = Mapping[str, Sequence[float]]
+
+
+@cache
+def normalised(unit: str) -> tuple[str, float]:
+    """The common unit, and the factor that leads to it. An unknown unit only matches itself."""
+    amount, _, per = (part.strip() for part in unit.partition("/"))
+    common, factor = _AMOUNTS.get(amount, (amount, 1.0))
+    if per in _MILLISECONDS:
+        return f"{common}/s", factor * 1e3 / _MILLISECONDS[per]
+    return (f"{common}/{per}" if per else common), factor
+
+
+@cache
+def depends_on_a_clock(common_unit: str) -> bool:
+    return common_unit == "ms" or common_unit.startswith("ms/") or common_unit.endswith("/s")
 
 
 class Level(NamedTuple):

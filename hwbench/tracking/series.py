@@ -1,27 +1,45 @@
 """Gather runs, one at a time and in any order, into series of a few numbers a night."""
 
 import gc
+import multiprocessing
+import os
 import warnings
 from array import array
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hwbench.errors import InputError
 from hwbench.grouping import grouped
-from hwbench.store.folders import fullness
+from hwbench.store.folders import (
+    NewestRuns,
+    StoredRuns,
+    each_readable_run,
+    fullness,
+    newest_of,
+    run_files_in,
+)
 from hwbench.store.schema import Run
-from hwbench.tracking.environments import Environment, environment_of, in_commit_order
-from hwbench.tracking.legs import leg_of, telling_in_history
+from hwbench.tracking.environments import (
+    Environment,
+    environment_of,
+    in_commit_order,
+    leg_of,
+    telling_in_history,
+)
 from hwbench.tracking.observations import STATUS, CaseId, Observed, observe
 
 Floats = NDArray[np.float64]
 
 _FILE, _VALUE, _LEVEL, _VARIANCE, _CONTROL, _DISTURBED = _COLUMNS = range(6)
+# Fewer files would not repay a process's start.
+_FILES_PER_PROCESS, _MOST_PROCESSES = 200, 8
 
 
 @dataclass(frozen=True)
@@ -178,3 +196,42 @@ def _one_a_night(rows: Floats, nights: NDArray[np.int64], *, worst: bool) -> Flo
     _, starts, counts = np.unique(night[order], return_index=True, return_counts=True)
     chosen: Floats = rows[order[starts + (counts - 1 if worst else counts // 2)]]
     return chosen
+
+
+Part = tuple[Gathering, list[Run]]
+
+
+def read_history(paths: Sequence[Path]) -> Part:
+    """Every series, and the runs that still have something to show."""
+    whole, newest = Gathering(), []
+    for path in paths:
+        parts = list(_in_parallel(run_files_in(path) if path.is_dir() else []))
+        # This reading also says what is wrong with a path that gives no run.
+        if not any(runs for _, runs in parts):
+            parts = [_read(StoredRuns([path]))]
+        for gathered, runs in parts:
+            whole.absorb(gathered)
+            newest += runs
+    return whole, newest_of(newest)
+
+
+def _read(runs: Iterable[Run]) -> Part:
+    newest = NewestRuns()
+    return gather(newest.watching(runs)), newest.runs
+
+
+def _in_parallel(files: list[Path]) -> Iterator[Part]:
+    count = min(len(files) // _FILES_PER_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
+    if count < 2:
+        return
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        for part, remarks in pool.map(_read_elsewhere, (files[n::count] for n in range(count))):
+            for remark in remarks:
+                warnings.warn(remark, stacklevel=1)
+            yield part
+
+
+def _read_elsewhere(files: list[Path]) -> tuple[Part, list[str]]:
+    with warnings.catch_warnings(record=True) as caught:
+        part = _read(each_readable_run(files))
+    return part, [str(warning.message) for warning in caught]

@@ -9,8 +9,16 @@ from hwbench.errors import InputError
 from hwbench.grouping import grouped
 from hwbench.store.folders import fullness
 from hwbench.store.schema import Run
-from hwbench.tracking.environments import Environment, differences, environment_of, require_an_order
-from hwbench.tracking.legs import beside, leg_of, telling_packages, with_leg
+from hwbench.tracking.environments import (
+    Environment,
+    beside,
+    differences,
+    environment_of,
+    leg_of,
+    require_an_order,
+    telling_packages,
+    with_leg,
+)
 
 
 @dataclass(frozen=True)

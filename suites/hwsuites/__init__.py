@@ -13,10 +13,10 @@ MODULES = (
     "hwsuites.optimizer.benchmark",
     "hwsuites.embedding.benchmark",
     "hwsuites.gemm.benchmark",
-    "hwsuites.optimizer.offload_benchmark",
+    "hwsuites.optimizer.benchmark",
     "hwsuites.convergence.benchmarks",
     "hwsuites.studies.benchmarks",
-    "hwsuites.studies.sharding_benchmark",
+    "hwsuites.studies.benchmarks",
 )
 PRESETS = Path(__file__).parent / "presets"
 # The presets that answer one question of research, and give no advice.

@@ -4,10 +4,10 @@ from hwsuites.convergence import report as training
 from hwsuites.convergence.report import screening, steps
 from hwsuites.embedding import report as embedding
 from hwsuites.gemm import report as gemm
-from hwsuites.gpus import health, published, published_peaks
+from hwsuites.gpus import health, published
 from hwsuites.hardware.report import ceilings, costs, memory, precisions, tensor_cores, vendor
 from hwsuites.optimizer import report as optimizer
-from hwsuites.studies import bias_correction_report, newton_schulz_report, sharding_report
+from hwsuites.studies import report as studies
 
 REPORTS = [
     ceilings.REPORT,
@@ -17,15 +17,15 @@ REPORTS = [
     gemm.REPORT,
     published.REPORT,
     tensor_cores.REPORT,
-    published_peaks.REPORT,
+    published.PEAKS_REPORT,
     vendor.REPORT,
     health.REPORT,
     screening.REPORT,
     training.REPORT,
-    bias_correction_report.REPORT,
-    newton_schulz_report.REPORT,
+    studies.BIAS_CORRECTION,
+    studies.NEWTON_SCHULZ,
     embedding.REPORT,
     optimizer.REPORT,
-    sharding_report.REPORT,
+    studies.SHARDING,
     steps.REPORT,
 ]

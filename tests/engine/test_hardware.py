@@ -2,17 +2,17 @@ import pytest
 import torch
 
 from hwbench.accelerators import available_devices
-from hwbench.hardware import cpu, limits
+from hwbench.hardware import host as system
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """A made-up 64-core Linux host, of which the files are given."""
-    monkeypatch.setattr(limits, "ROOT", tmp_path)
+    monkeypatch.setattr(system, "ROOT", tmp_path)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
 
     def build(files, cpus=range(64)):
-        monkeypatch.setattr(limits, "allowed_cpus", lambda: set(cpus))
+        monkeypatch.setattr(system, "allowed_cpus", lambda: set(cpus))
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
@@ -50,7 +50,7 @@ def test_threads_respect_quota_and_affinity_and_both_are_recorded(
 def test_free_memory_respects_a_container(host):
     folder = "sys/fs/cgroup/pod"
     host(V2 | {f"{folder}/memory.max": 3000, f"{folder}/memory.stat": "anon 1000\nfile 1900"})
-    assert limits.free_host_memory() == 2000
+    assert system.free_host_memory() == 2000
 
 
 def test_the_cache_is_summed_over_the_allowed_cores_own(host):
@@ -62,8 +62,8 @@ def test_the_cache_is_summed_over_the_allowed_cores_own(host):
             files[f"{folder}/type"] = "Unified"
             files[f"{folder}/shared_cpu_list"] = sharers
     host(files, range(4))
-    assert cpu.last_level_cache_bytes() == 64 << 20
-    assert cpu.model_name() == "AMD EPYC (family 25, model 1)"
+    assert system.last_level_cache_bytes() == 64 << 20
+    assert system.model_name() == "AMD EPYC (family 25, model 1)"
 
 
 def test_cache_levels_are_one_cores_data_caches(host):

@@ -18,9 +18,8 @@ from hwbench.running import measuring, metrics
 from hwbench.running.tasks import Activity, GroupTask
 from hwbench.store.schema import Device, Settings
 from hwbench.timing import clocks, contention
-from hwbench.timing.loops import seconds_per_call
-from hwbench.timing.sampling import sample_interleaved
-from hwbench.timing.statistics import median_with_interval, paired_ratio
+from hwbench.timing.clocks import seconds_per_call
+from hwbench.timing.sampling import median_with_interval, paired_ratio, sample_interleaved
 
 
 @pytest.fixture

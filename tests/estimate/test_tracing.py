@@ -9,8 +9,7 @@ import hwoptim
 from hwbench.errors import InputError
 from hwsuites.convergence.recipes import GUARDED, RECIPES
 from hwsuites.floats import DTYPES
-from hwsuites.gpus.estimate.recipes import USUAL_RECIPES, state_bytes
-from hwsuites.gpus.estimate.step import Kernels, Work
+from hwsuites.gpus.estimate.step import USUAL_RECIPES, Kernels, Work, state_bytes
 from hwsuites.gpus.estimate.tracing import Tracer
 from hwsuites.pretrained.locating import Kind, Pretrained, locate
 

@@ -10,7 +10,7 @@ import pytest
 
 from hwbench.errors import InputError
 from hwbench.running.cluster import connection, inventory, task
-from hwbench.running.cluster.address import parse_address
+from hwbench.running.cluster.connection import parse_address
 from hwbench.running.events import Notice
 from hwbench.running.headers import Launch
 from hwbench.running.jobs import Job, assign

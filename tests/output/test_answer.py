@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from hwbench.analysis.device_names import names_of, plain_name
+from hwbench.analysis.latest import names_of, plain_name
 from hwbench.cli import terminal
 from hwbench.store.schema import Device
 from tests.page.fleet import everything, hardware, timed, with_metrics, write_night

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 from hwbench.cli import run_command
-from hwbench.store.own_files import sealed
+from hwbench.store.files import sealed
 from hwbench.store.schema import Metric, Run
 from tests.synthetic import step_record, write_run
 from tests.tracking.made_up import bare, night, record, timed, write

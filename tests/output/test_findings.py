@@ -14,7 +14,7 @@ from hwbench.hardware.catalogue import vendor_details
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
 from hwsuites.hardware.benchmarks import WORKING_SETS
-from hwsuites.hardware.report.cache_steps import find_steps
+from hwsuites.hardware.report.memory import find_steps
 from tests.output.test_tables_and_plots import HOSTILE, plots
 from tests.page.content import content_of
 from tests.synthetic import made_up, write_run

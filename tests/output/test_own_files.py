@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from hwbench.cli import report
+from hwbench.store.files import is_ours, sealed, write_own
 from hwbench.store.folders import read_runs
-from hwbench.store.own_files import is_ours, sealed, write_own
 from tests.page.fleet import products, write_night
 from tests.synthetic import step_record, write_run
 

@@ -8,9 +8,9 @@ import pytest
 
 from hwbench.planning.protocol import GRAPH_AXIS, REGISTRY
 from hwbench.results.columns import metric_column
-from hwbench.results.finding import Finding
 from hwbench.results.report import Report, report_of
 from hwbench.results.specs import ENGINE_METRICS
+from hwbench.results.statement import Finding
 from hwbench.store.schema import Declaration, MetricSpec
 from hwsuites import reports
 from tests.page.content import content_of

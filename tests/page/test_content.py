@@ -13,8 +13,7 @@ from hwbench.analysis.page import timelines
 from hwbench.cli.repeating import repeating_command
 from hwbench.planning.cases import group_cases, make_plan
 from hwbench.planning.suite_file import list_presets, read_suite
-from hwbench.store.folders import read_runs
-from hwbench.store.newest import NewestRuns
+from hwbench.store.folders import NewestRuns, read_runs
 from hwbench.store.schema import OUT_OF_BUDGET
 from tests.page.content import content_of
 from tests.page.fleet import timed, with_metrics, write_night, write_nights

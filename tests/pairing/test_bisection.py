@@ -9,7 +9,7 @@ from hwbench.running.pairing.repository import Repository
 from hwbench.tracking.bisection import Bisection
 from hwbench.tracking.bisection_report import Outcome, bisection_json, bisection_report
 from hwbench.tracking.comparison import compare
-from hwbench.tracking.markdown import to_markdown
+from hwbench.tracking.reports import to_markdown
 from tests.pairing.made_up import noisy, pair, sampled
 from tests.pairing.projects import Project
 from tests.tracking.made_up import failed

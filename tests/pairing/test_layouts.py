@@ -15,7 +15,7 @@ import numpy.random.mtrand
 import pytest
 
 from hwbench.errors import InputError
-from hwbench.running.pairing import installs
+from hwbench.running.pairing import isolation
 from hwbench.running.pairing.repository import Repository
 from hwbench.running.pairing.side import Side
 from hwbench.running.pairing.workshop import Workshop
@@ -49,7 +49,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(own.environment / "site-packages"), *sys.path])
     # Only what `install` adds, as a look through every installed package is slow.
     own.installed = []
-    monkeypatch.setattr(installs, "_built_from", lambda _: own.installed)
+    monkeypatch.setattr(isolation, "_built_from", lambda _: own.installed)
     return own
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hwbench.running.pairing import installs, links
+from hwbench.running.pairing import isolation, links
 from hwbench.running.pairing.repository import Repository
 from hwbench.running.pairing.workshop import Workshop
 from tests.pairing.projects import Project
@@ -23,7 +23,7 @@ def project(tmp_path, monkeypatch):
     own.elsewhere, own.said = own.folder.parent / "elsewhere", []
     monkeypatch.chdir(own.folder)
     # This looks through every installed package.
-    monkeypatch.setattr(installs, "_built_from", lambda _: [])
+    monkeypatch.setattr(isolation, "_built_from", lambda _: [])
     return own
 
 

@@ -13,11 +13,10 @@ SMALL = {
         "_enough": lambda taken, *_, **__: len(taken[0]) > 1,
     },
     "hwsuites.gemm.pilot": {"_LARGEST": 128},
-    "hwsuites.hardware.launches": {"_IN_A_ROW": 5},
-    "hwsuites.hardware.reading": {"_HUGE_PAGE": 1 << 16},
-    "hwsuites.hardware.streams": {"BLOCK": 1 << 12, "_STAGGER_BLOCKS": 0},
-    "hwsuites.hardware.sustained": {"_REST_S": 0},
-    "hwsuites.optimizer.workload": {"_AWKWARD_SHAPES": [(7,), (1025,)]},
+    "hwsuites.hardware.costs": {"_IN_A_ROW": 5},
+    "hwsuites.hardware.memory": {"_HUGE_PAGE": 1 << 16, "BLOCK": 1 << 12, "_STAGGER_BLOCKS": 0},
+    "hwsuites.hardware.peak": {"_REST_S": 0},
+    "hwsuites.optimizer.step": {"_AWKWARD_SHAPES": [(7,), (1025,)]},
 }
 
 
@@ -59,7 +58,7 @@ AFTER_IMPORT = {
     "hwbench.accelerators.base": _shrink_sizes,
     "hwsuites.optimizer.shapes": _shrink_shapes,
     "hwsuites.convergence.sizes": _shrink_workloads,
-    "hwsuites.embedding.table": _shrink_tables,
+    "hwsuites.embedding.updates": _shrink_tables,
     "torch": _pretend,
 }
 if os.environ.get("PRETEND_BROKEN_KERNEL"):

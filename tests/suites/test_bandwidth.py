@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from hwbench.accelerators import accelerator_of
-from hwsuites.hardware import streams
+from hwsuites.hardware import memory
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_probes_do_their_work_on_four_times_the_cache(device):
-    buffers = streams.Streams(device)
+    buffers = memory.Streams(device)
     names = ["copy", "triad", "inplace", "read"]
     if accelerator_of(device).has_software_prefetch:
         names.append("inplace-prefetch")
@@ -22,9 +22,9 @@ def test_probes_do_their_work_on_four_times_the_cache(device):
 
 
 def test_a_probe_that_does_nothing_fails_its_check(monkeypatch):
-    monkeypatch.setattr(streams, "_in_place", lambda *_, **__: lambda: None)
+    monkeypatch.setattr(memory, "_in_place", lambda *_, **__: lambda: None)
     with pytest.raises(AssertionError):
-        streams.Streams("cpu").probe("inplace").check()
+        memory.Streams("cpu").probe("inplace").check()
 
 
 @pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="needs Triton's interpreter")

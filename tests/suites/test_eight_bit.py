@@ -14,8 +14,7 @@ from hwbench.errors import UnavailableError
 from hwbench.store.folders import read_runs
 from hwsuites import eight_bit
 from hwsuites.convergence.cases import require_support
-from hwsuites.convergence.history import train
-from hwsuites.convergence.outcome import outcome_of
+from hwsuites.convergence.history import outcome_of, train
 from hwsuites.convergence.snippet import torch_lines
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.trainer import Trainer

@@ -10,14 +10,13 @@ import torch
 import hwoptim
 from hwbench import Case
 from hwbench.analysis.latest import latest_by_device
-from hwbench.analysis.notes import notes_on
-from hwbench.analysis.tables import device_tables
+from hwbench.analysis.tables import device_tables, notes_on
 from hwbench.errors import UnavailableError
 from hwbench.store.runfile import read_run
 from hwoptim import rowwise_adagrad_
 from hwsuites.embedding import cases, fbgemm
 from hwsuites.embedding.benchmark import rowwise_adagrad
-from hwsuites.embedding.table import Table
+from hwsuites.embedding.updates import Table
 from tests.synthetic import made_up, write_run
 
 needs_fbgemm = pytest.mark.skipif(not find_spec("fbgemm_gpu"), reason="needs FBGEMM")

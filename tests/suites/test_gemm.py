@@ -20,8 +20,7 @@ from hwbench.running.tasks import Activity, GroupTask
 from hwbench.store.schema import Device, Settings
 from hwsuites.floats import DTYPES
 from hwsuites.gemm import cases, operands
-from hwsuites.gemm.accuracy import Reference
-from hwsuites.gemm.crafted_sums import Reduction, nonfinite_percent, observed_reduction
+from hwsuites.gemm.accuracy import Reduction, Reference, nonfinite_percent, observed_reduction
 from hwsuites.gemm.emulation import emulate
 from hwsuites.gemm.operands import OPERATIONS, Operation, random_product
 from hwsuites.gemm.shapes import Shape

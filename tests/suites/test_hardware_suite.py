@@ -17,7 +17,7 @@ from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import grid_of
 from hwbench.running.switches import current_switches, switched_to
 from hwsuites.gemm import pilot
-from hwsuites.hardware import denormals, peak, read_cpu, reading, sustained, transfers
+from hwsuites.hardware import costs, memory, peak, read_cpu
 from tests.processes import python
 
 load_benchmarks(hwsuites.MODULES)
@@ -71,7 +71,7 @@ def test_the_gpu_reads_every_word_once_a_pass_in_the_interpreter(passes, blocks)
 
 def test_a_read_that_misses_words_fails_its_check():
     with pytest.raises(AssertionError, match="not every word"):
-        reading.read(torch.arange(read_cpu.STEP + 1)).check()
+        memory.read(torch.arange(read_cpu.STEP + 1)).check()
 
 
 def test_launches_conversions_and_denormals_pass_their_checks(any_device):
@@ -101,7 +101,7 @@ def test_denormal_inputs_are_denormal_and_flushing_them_is_noticed(any_device, m
         normal = values.abs() >= torch.finfo(values.dtype).smallest_normal
         return values * factors * normal
 
-    monkeypatch.setattr(denormals.torch, "mul", flushing)
+    monkeypatch.setattr(costs.torch, "mul", flushing)
     cases = checked("denormals", any_device, op="mul")
     flushed = {name for name, case in cases.items() if getattr(case, "flushed_to_zero", False)}
     assert flushed == {f"{dtype} denormal" for dtype in hwsuites.ITEMSIZES}
@@ -111,7 +111,7 @@ def test_denormal_inputs_are_denormal_and_flushing_them_is_noticed(any_device, m
 def test_a_transfer_arrives(any_device, direction):
     for memory in ["pageable"] if any_device == "cpu" else ["pageable", "pinned"]:
         case = Case({"direction": direction, "host_memory": memory}, any_device)
-        timed = transfers.copy_across(case, 4096)
+        timed = costs.copy_across(case, 4096)
         timed.check()
         assert timed.bytes_moved == 4096
 
@@ -158,8 +158,8 @@ def test_a_device_that_slows_under_load_shows_it(clock, monkeypatch):
     def run():
         clock.spend(0.010 if clock.now - rested_at[0] < 4 else 0.0125)
 
-    monkeypatch.setattr(sustained, "time", SimpleNamespace(sleep=sleep, perf_counter=clock))
-    metrics, curves = sustained.measure_pace(run, tflop=1, seconds=15)
+    monkeypatch.setattr(peak, "time", SimpleNamespace(sleep=sleep, perf_counter=clock))
+    metrics, curves = peak.measure_pace(run, tflop=1, seconds=15)
     wanted = {"burst_tflop_per_s": 100, "sustained_tflop_per_s": 80, "sustained_high_pct": 80}
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted)
     assert (curves["tflop_per_s"][0], curves["tflop_per_s"][-1]) == (100, 80)

@@ -37,7 +37,7 @@ def group_of(shapes):
 )
 def test_state_that_one_case_keeps_is_not_free_for_the_next(monkeypatch, room, left_out):
     monkeypatch.setattr(
-        "hwbench.hardware.limits.free_host_memory", lambda: (room + 256.5) * 4096 / 0.9
+        "hwbench.hardware.host.free_host_memory", lambda: (room + 256.5) * 4096 / 0.9
     )
     monkeypatch.setattr(measuring.Bench, "_time", lambda *_: [])
     task = GroupTask(CPU, group_of("flat-4k"), Settings(), with_noise=False, with_ceiling=False)

@@ -15,7 +15,7 @@ from hwbench.planning.suite_file import grid_of
 from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
 from hwdash.optimizer_figures import optimizer_figures
-from hwsuites.optimizer import tolerances
+from hwsuites.optimizer import predictions
 from hwsuites.optimizer.predictions import Expected, Inputs, predictor
 from hwsuites.optimizer.step import optimizer_step
 from hwsuites.rule_settings import STEPPING
@@ -60,9 +60,9 @@ def test_truncating_does_not_pass_for_stochastic_rounding():
     exact = 1 + torch.rand(10_000, dtype=torch.float64)
     expected = Expected(exact, 0 * exact)
     noise = torch.rand_like(exact)
-    tolerances.require_stochastic("w", ((128 * exact + noise).floor() / 128).bfloat16(), expected)
+    predictions.require_stochastic("w", ((128 * exact + noise).floor() / 128).bfloat16(), expected)
     with pytest.raises(AssertionError, match="farther"):
-        tolerances.require_stochastic("w", ((128 * exact).floor() / 128).bfloat16(), expected)
+        predictions.require_stochastic("w", ((128 * exact).floor() / 128).bfloat16(), expected)
 
 
 def test_lion_may_take_either_sign_only_where_the_blend_is_about_zero():
@@ -70,7 +70,7 @@ def test_lion_may_take_either_sign_only_where_the_blend_is_about_zero():
     grad = torch.tensor([-0.9 + 1e-9, -0.8], dtype=torch.float64)
     given = Inputs(0 * mean, grad, [mean], mean, 1, STEPPING["lion"].timed)
     uphill = torch.full_like(mean, 1e-4)
-    wanted = predictor("lion")(given, tolerances.roundoffs_of(torch.float32, widens=True), uphill)
+    wanted = predictor("lion")(given, predictions.roundoffs_of(torch.float32, widens=True), uphill)
     assert wanted.weight.value.tolist() == pytest.approx([1e-4, -1e-4])
 
 

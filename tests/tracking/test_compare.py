@@ -11,7 +11,7 @@ from scipy import stats
 from hwbench.store.schema import Commit, Metric
 from hwbench.tracking import gate
 from hwbench.tracking.comparison import compare
-from hwbench.tracking.units import normalised
+from hwbench.tracking.samples import normalised
 from tests.output.test_run_files import GOLDEN
 from tests.tracking.made_up import (
     bare,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from hwbench.store.schema import Metric
-from hwbench.tracking import reading
+from hwbench.tracking import series
 from hwbench.tracking.history import histories
 from hwbench.tracking.series import gather
 from tests.tracking.made_up import (
@@ -237,10 +237,10 @@ def test_a_history_that_several_processes_read_is_the_same(tmp_path, monkeypatch
     runs = nights([bare(10 + day / 100 + 5 * (day > 6)) for day in range(12)])
     write(tmp_path, *runs)
     (tmp_path / "foreign.jsonl").write_text("{}")
-    monkeypatch.setattr(reading, "_FILES_PER_PROCESS", 2)
-    monkeypatch.setattr(reading.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(series, "_FILES_PER_PROCESS", 2)
+    monkeypatch.setattr(series.os, "cpu_count", lambda: 2)
     with pytest.warns(UserWarning, match="left out .*foreign"):
-        gathered, newest = reading.read_history([tmp_path])
+        gathered, newest = series.read_history([tmp_path])
 
     def facts(found):
         return sorted((h.id, h.runs, h.values.tolist(), h.points) for h in found)

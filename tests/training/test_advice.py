@@ -11,7 +11,7 @@ from hwbench.analysis.figure_data import figure_frames
 from hwbench.analysis.latest import latest_by_device
 from hwbench.store.folders import read_runs
 from hwdash.training_figures import loss_curves
-from hwsuites.convergence.report.incidence import binomial_interval_pct
+from hwsuites.convergence.report.trials import binomial_interval_pct
 from tests.page.fleet import with_metrics
 from tests.synthetic import made_up, write_run
 from tests.training.made_up import FP32, RATES, runs, tried, wide_step

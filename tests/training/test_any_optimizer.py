@@ -17,7 +17,7 @@ from hwsuites.convergence.task import Task
 from hwsuites.convergence.trainer import Trainer
 from hwsuites.optimizer.own.naming import Named
 from hwsuites.optimizer.own.step import users_step
-from hwsuites.optimizer.workload import shared_model
+from hwsuites.optimizer.step import shared_model
 from tests.suites.test_optimizer_suite import case_of
 from tests.synthetic import write_run
 from tests.training import toys

@@ -8,9 +8,15 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hwbench import Case
-from hwsuites.convergence import outcome
 from hwsuites.convergence.cases import described, training_run
-from hwsuites.convergence.history import History, train
+from hwsuites.convergence.history import (
+    History,
+    margin_pct,
+    outcome_of,
+    steps_to,
+    target_loss,
+    train,
+)
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.convergence.sizes import SIZES
 from hwsuites.convergence.snippet import Loop, torch_lines
@@ -42,7 +48,7 @@ def test_the_gru_learns_and_fp16_fails_in_two_ways_that_our_recipes_escape(any_d
         ("bf16-kahan", "hwoptim"): "matches",
     }
     runs = {key: train(Trainer(gru, usual("gru", recipe=key[0], impl=key[1]))) for key in wanted}
-    assert {key: outcome.outcome_of(run, control) for key, run in runs.items()} == wanted
+    assert {key: outcome_of(run, control) for key, run in runs.items()} == wanted
     assert runs["fp16", "torch-fused"].underflowed_share > 0.05
 
 
@@ -170,11 +176,11 @@ def test_updates_that_rounding_loses_are_counted(recipe, lost):
 )
 def test_outcomes(changes, wanted):
     control = History([0, 10], [4, 2], largest_weight=1)
-    assert outcome.outcome_of(replace(control, **changes), control) == wanted
+    assert outcome_of(replace(control, **changes), control) == wanted
 
 
 def test_the_margin_is_narrower_where_fp32_learns_little():
-    assert outcome.margin_pct(History([0, 10], [2.1, 2])) == pytest.approx(0.25)
+    assert margin_pct(History([0, 10], [2.1, 2])) == pytest.approx(0.25)
 
 
 def test_a_users_model_may_checkpoint_its_activations():
@@ -187,8 +193,8 @@ def test_a_users_model_may_checkpoint_its_activations():
 
 def test_steps_to_the_target_are_interpolated():
     control = History([0, 10, 20], [4, 3, 2])
-    assert outcome.steps_to(outcome.target_loss(control), control) == pytest.approx(18)
-    assert outcome.steps_to(1.9, control) == math.inf
+    assert steps_to(target_loss(control), control) == pytest.approx(18)
+    assert steps_to(1.9, control) == math.inf
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Put the page's content together."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -16,9 +17,11 @@ from hwbench.analysis.page.details import (
     run_details,
 )
 from hwbench.analysis.page.like_cases import like_cases
-from hwbench.analysis.page.sortable import sortable_tables
+from hwbench.analysis.tables import tables_with_reports
+from hwbench.results.cells import Cell
+from hwbench.results.columns import Heading, Row
 from hwbench.results.report import all_reports
-from hwbench.results.result import DeviceResults, short_hash
+from hwbench.results.result import DeviceResults, ids_of, short_hash
 from hwbench.results.speed import NOTABLE_GAIN
 
 
@@ -72,3 +75,35 @@ def _device(device: DeviceResults) -> dict[str, Any]:
 def _records(frame: pd.DataFrame) -> Any:
     """With null for each number that is missing or not finite, within lists too."""
     return json.loads(json.dumps(frame.to_dict("records")), parse_constant=lambda _: None)
+
+
+def sortable_tables(device: DeviceResults) -> list[dict[str, Any]]:
+    return [
+        {
+            "title": table.title,
+            "view": report.view,
+            "columns": list(map(_column, table.columns)),
+            "rows": list(map(_row, table.rows)),
+            "notes": list(map(asdict, table.notes)),
+            "results": ids_of(table.results),
+        }
+        for report, table in tables_with_reports(device)
+    ]
+
+
+def _column(heading: Heading) -> dict[str, Any]:
+    return {
+        "header": heading.header,
+        "meaning": heading.meaning,
+        "numeric": heading.numeric,
+        "better": heading.better,
+    }
+
+
+def _row(row: Row) -> dict[str, Any]:
+    return {"cells": row.cells, "keys": list(map(_key, row.values)), "results": ids_of(row.results)}
+
+
+def _key(cell: Cell) -> float | None:
+    """Six digits are enough to sort by, and keep the page small."""
+    return float(f"{cell.value:.6g}") if math.isfinite(cell.value) else None

@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hwbench.analysis.notes import remarks_on
-from hwbench.analysis.tables import run_facts
+from hwbench.analysis.tables import remarks_on, run_facts
 from hwbench.results import common
 from hwbench.results.result import DeviceResults, Result
 from hwbench.store.codec import spell_floats

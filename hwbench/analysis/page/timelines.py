@@ -7,8 +7,8 @@ import numpy as np
 
 from hwbench.results.result import DeviceResults
 from hwbench.store.codec import spell_float
+from hwbench.tracking.environments import with_leg
 from hwbench.tracking.history import ChangePoint, History
-from hwbench.tracking.legs import with_leg
 from hwbench.tracking.observations import RANKS, observe
 from hwbench.tracking.reports import change_cells, sides_of
 from hwbench.tracking.samples import CEILING_PROBE

@@ -1,6 +1,7 @@
 """Join a cluster, or say soon why that is not possible."""
 
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -8,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from hwbench.errors import InputError
-from hwbench.running.cluster.address import AUTO, host_and_port
+from hwbench.errors import InputError, quote
 
+AUTO = "auto"
+_HOST_AND_PORT = re.compile(r"(?:([A-Za-z0-9_.-]{1,253})|\[([0-9A-Fa-f:.]+)\]):([0-9]{1,5})")
 _KNOCK_S, _TRIAL_S = 5, 20
 _TRIAL = """
 import sys, ray
@@ -24,6 +26,29 @@ _WHERE_TO_RUN = (
     "Run hwbench on one of its nodes, with the address that `ray start --head` printed; "
     "`ray status` shows whether the cluster is up"
 )
+
+
+def parse_address(text: str) -> str:
+    address = text.strip()
+    if address.casefold() == AUTO:
+        return AUTO
+    if "://" in address:
+        raise InputError(
+            f"--ray {quote(text)}: neither Ray Client nor the dashboard can stream records. Run "
+            "hwbench on one of the cluster's nodes, with the head's HOST:PORT or with --ray auto"
+        )
+    host_and_port(address)
+    return address
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    parts = _HOST_AND_PORT.fullmatch(address)
+    if not parts or not 0 < int(parts[3]) < 1 << 16:
+        raise InputError(
+            f"--ray {quote(address)}: give the HOST:PORT that `ray start --head` printed "
+            "(its port is usually 6379), or auto"
+        )
+    return parts[1] or parts[2], int(parts[3])
 
 
 def require_ray() -> None:

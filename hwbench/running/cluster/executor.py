@@ -13,10 +13,9 @@ from hwbench.device_kinds import GPU_TYPES, HOST, kind_of
 from hwbench.running.cluster.connection import connected
 from hwbench.running.cluster.nodes import Node, cause_of, checked_hosts, names_of, usable_nodes
 from hwbench.running.cluster.task import Piece, events_in, own_variables, work_on_node
-from hwbench.running.events import Begun, Event, Notice, Quiet, Setback
+from hwbench.running.events import Begun, Event, Notice, Outbox, Quiet, Setback, merged
 from hwbench.running.headers import Launch
 from hwbench.running.jobs import Job
-from hwbench.running.threads import Outbox, merged
 
 _POLL_S = 0.5
 _PATIENCE_S = 15

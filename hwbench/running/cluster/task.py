@@ -8,7 +8,7 @@ from contextlib import closing
 from importlib import import_module
 
 from hwbench.errors import InputError
-from hwbench.hardware.limits import allowed_cpus
+from hwbench.hardware.host import allowed_cpus
 from hwbench.running.events import Event, Quiet, Setback
 from hwbench.running.host import work_on
 from hwbench.running.jobs import Job

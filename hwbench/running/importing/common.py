@@ -28,7 +28,7 @@ from hwbench.store.schema import (
     Settings,
     Status,
 )
-from hwbench.timing.statistics import median_with_interval
+from hwbench.timing.sampling import median_with_interval
 
 _MOST_SAMPLES_KEPT = 1000
 _FEWEST_FOR_AN_INTERVAL = 6

@@ -9,14 +9,13 @@ from datetime import timedelta
 from hwbench.device_kinds import HOST, kind_of
 from hwbench.errors import InputError
 from hwbench.planning.protocol import REGISTRY
-from hwbench.running.devices import pick_devices, why_unusable
 from hwbench.running.headers import Launch, new_header
+from hwbench.running.jobs import pick_devices, why_unusable
 from hwbench.running.pairing import forking
 from hwbench.running.pairing.alternation import Alternation, Budget, Contender, Unsettled
-from hwbench.running.pairing.copies import BuildError
+from hwbench.running.pairing.copies import BuildError, is_full, no_room_in
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.side import Loading, Side
-from hwbench.running.pairing.space import is_full, no_room_in
 from hwbench.running.pairing.workshop import Version
 from hwbench.running.tasks import bare_record
 from hwbench.running.worker import Worker

@@ -10,13 +10,14 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from hwbench.errors import InputError
 from hwbench.running.orphans import run_tethered
 from hwbench.running.pairing.repository import GitError, environment_without_git, git
+from hwbench.store.files import tells_of_a_full_disk
 
 MAX_UNTRACKED_MIB = 1024
 BUILD_WHAT_IS_IGNORED = (
@@ -31,6 +32,7 @@ _PLAIN_CHECKOUT = [
     for setting in ("sparseCheckout=false", "splitIndex=false", "fsmonitor=", "hooksPath=/dev/null")
     for word in ("-c", f"core.{setting}")
 ]
+_FULL_BELOW_BYTES = 1 << 20
 
 
 class BuildError(InputError):
@@ -161,3 +163,26 @@ def build(command: str, folder: Path, what: str, variables: dict[str, str]) -> N
                 "It runs in a copy that has no ignored files: make it work in a fresh clone",
                 "\n".join(lines),
             )
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _FULL_BELOW_BYTES
+
+
+@contextmanager
+def blaming_if_full(scratch: Path) -> Iterator[None]:
+    """For work that writes only there. git and compilers do not always say why they failed."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        output = error.output if isinstance(error, BuildError) else ""
+        if tells_of_a_full_disk(f"{error} {error.__context__} {output}") or is_full(scratch):
+            raise no_room_in(scratch) from None
+        raise
+
+
+def no_room_in(scratch: Path) -> InputError:
+    return InputError(
+        f"the temporary folder {scratch.parent} is full, and has to hold a copy of each version "
+        "with what it builds. Free some space there, or set TMPDIR to another folder"
+    )

@@ -4,23 +4,74 @@ An editable install points at the user's working tree, and a plain one at site-p
 would put the same code on both sides of a comparison, which would then pass whatever had changed.
 """
 
+import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from importlib.machinery import ModuleSpec, PathFinder, all_suffixes
+from functools import cache
+from importlib import metadata
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, all_suffixes
 from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
-from hwbench.running.pairing.installs import Install, install_of
 from hwbench.running.sources import OURS
 
 # The clock and the sampler must be the same on both sides, so these never come from a copy.
 SHARED = ("hwbench", "__main__", "__mp_main__")
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+
+
+@dataclass
+class Install:
+    # The top-level modules. A compiled one has no like file in the repository to go by.
+    modules: set[str] = field(default_factory=set)
+    # By its real path, each file's place from site-packages.
+    files: dict[Path, Path] = field(default_factory=dict)
+    # By its name, the `module:function` of each console script.
+    scripts: dict[str, str] = field(default_factory=dict)
+
+
+def install_of(repository: Path, packages: Collection[str]) -> Install:
+    """Gather the distributions that came from the repository, or are named as its `packages`."""
+    install = Install()
+    named = (own for name in packages for own in metadata.distributions(name=name))
+    # One without a RECORD is an egg-info, which lists the working tree's sources.
+    installed = [own for own in named if own.read_text("RECORD")]
+    for distribution in installed + _built_from(repository):
+        is_editable = _origin_of(distribution).get("dir_info", {}).get("editable")
+        # The Python files of an editable install only point at the working tree.
+        suffixes = EXTENSION_SUFFIXES if is_editable else all_suffixes()
+        for file in distribution.files or []:
+            install.files[Path(os.path.realpath(str(file.locate())))] = Path(file)
+            name = file.parts[0].partition(".")[0]
+            if file.suffix in suffixes and name.isidentifier() and name != "__pycache__":
+                install.modules.add(name)
+        for script in distribution.entry_points.select(group="console_scripts"):
+            install.scripts[script.name] = script.value
+    return install
+
+
+@cache
+def _built_from(repository: Path) -> list[metadata.Distribution]:
+    def is_from_it(distribution: metadata.Distribution) -> bool:
+        origin = _origin_of(distribution)
+        folder = Path(url2pathname(urlsplit(origin.get("url", "")).path)).resolve()
+        return "dir_info" in origin and folder.is_relative_to(repository)
+
+    return list(filter(is_from_it, metadata.distributions()))
+
+
+def _origin_of(distribution: metadata.Distribution) -> dict[str, Any]:
+    with suppress(ValueError, OSError):
+        return dict(json.loads(distribution.read_text("direct_url.json") or "{}"))
+    return {}
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,11 @@ from hwbench.errors import InputError, describe
 from hwbench.planning.protocol import REGISTRY
 from hwbench.running.pairing import programs
 from hwbench.running.pairing.copies import BUILD_WHAT_IS_IGNORED, BuildError
-from hwbench.running.pairing.evidence import require_own_code
+from hwbench.running.pairing.evidence import require_own_code, watch_this_process
 from hwbench.running.pairing.forking import scatter_memory
+from hwbench.running.pairing.ignored import not_built
 from hwbench.running.pairing.isolation import Tree, forget, importing_from
-from hwbench.running.pairing.recipes import not_built
 from hwbench.running.pairing.repository import LOCATING_VARIABLES, environment_without_git
-from hwbench.running.pairing.wrapping import watch_this_process
 from hwbench.running.sources import OURS, ImportedCode
 from hwbench.running.tasks import Activity, Failure
 from hwbench.running.worker import Answer, Send, Worker

@@ -18,7 +18,7 @@ from hwbench.running.pairing.rounds import WAKING_S, Taken
 from hwbench.running.tasks import ENGINE, Activity, Failure, GroupTask
 from hwbench.store.schema import CaseKey, Device, Metric, Record, Settings
 from hwbench.timing.sampling import Reading
-from hwbench.tracking.units import depends_on_a_clock
+from hwbench.tracking.samples import depends_on_a_clock
 
 
 class SideBench(Bench):

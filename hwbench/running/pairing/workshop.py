@@ -10,9 +10,9 @@ from pathlib import Path
 
 from hwbench.running import git
 from hwbench.running.pairing import copies, ignored, isolation, links, programs
+from hwbench.running.pairing.copies import blaming_if_full
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.repository import Repository, Revision
-from hwbench.running.pairing.space import blaming_if_full
 from hwbench.store.schema import Commit
 
 

@@ -22,7 +22,7 @@ from hwsuites.convergence.recipes import (
 from hwsuites.convergence.report.metrics import RUN_METRICS, SCREENING_METRICS, STEP_METRICS
 from hwsuites.convergence.sizes import NETWORKS, SIZES
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
-from hwsuites.studies.bias_correction_report import METRICS as CORRECTION_METRICS
+from hwsuites.studies.report import CORRECTION_METRICS
 
 _PEERS = [*TORCH_FLAGS, *eight_bit.PEERS]
 _IF_OMITTED = {"recipe": RECIPES_IF_OMITTED, "impl": ("hwoptim", *TORCH_FLAGS)}

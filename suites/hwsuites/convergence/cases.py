@@ -13,10 +13,18 @@ from hwbench.store.schema import Axes, AxisValue, Record, Settings
 from hwoptim.formats import FORMATS
 from hwoptim.rules import STOCHASTIC
 from hwsuites import eight_bit
-from hwsuites.convergence import costs, outcome, stored
+from hwsuites.convergence import costs, stored
 from hwsuites.convergence.forensics.autopsy import autopsy
 from hwsuites.convergence.forensics.overflow import Survey, survey
-from hwsuites.convergence.history import History, train
+from hwsuites.convergence.history import (
+    History,
+    excess_pct,
+    margin_pct,
+    outcome_of,
+    steps_to,
+    target_loss,
+    train,
+)
 from hwsuites.convergence.muon import has_3d_weights
 from hwsuites.convergence.own import is_fine_tuning
 from hwsuites.convergence.recipes import TORCH_FLAGS, Configuration
@@ -207,14 +215,14 @@ def _judge(
     baseline: History,
     in_fp32: tuple[str, ...],
 ) -> Verdict:
-    target = outcome.target_loss(baseline)
+    target = target_loss(baseline)
     metrics = {
         "final_loss": run.final_loss,
         "control_loss": baseline.final_loss,
-        "loss_excess_pct": outcome.excess_pct(run, baseline),
-        "margin_pct": outcome.margin_pct(baseline),
+        "loss_excess_pct": excess_pct(run, baseline),
+        "margin_pct": margin_pct(baseline),
         "target_loss": target,
-        "steps_to_target": outcome.steps_to(target, run),
+        "steps_to_target": steps_to(target, run),
         "steps_planned": task.steps,
         "nonfinite": not run.finite,
         "trivial_loss": task.workload.trivial_loss,
@@ -224,11 +232,11 @@ def _judge(
         "underflowed_pct": None if run.underflowed_share is None else 100 * run.underflowed_share,
     }
     if is_users(configuration.impl):
-        metrics["control_steps_to_target"] = outcome.steps_to(target, baseline)
+        metrics["control_steps_to_target"] = steps_to(target, baseline)
     # What stochastic rounding leaves unmoved, it makes up for on average.
     if run.updates_due and configuration.parts.weight_update not in STOCHASTIC:
         metrics["lost_updates_pct"] = 100 * run.updates_lost / run.updates_due
-    details: Axes = {"outcome": outcome.outcome_of(run, baseline, configuration.impl)} | run.facts
+    details: Axes = {"outcome": outcome_of(run, baseline, configuration.impl)} | run.facts
     details |= described(task, configuration, in_fp32)
     if not run.finite:
         trial = partial(_try_remedy, baseline)
@@ -245,8 +253,8 @@ def _judge(
 
 def _try_remedy(baseline: History, trainer: Trainer) -> str | None:
     run = train(trainer)
-    if outcome.outcome_of(run, baseline, trainer.configuration.impl) in ("non-finite", "diverged"):
+    if outcome_of(run, baseline, trainer.configuration.impl) in ("non-finite", "diverged"):
         return None
-    excess = outcome.excess_pct(run, baseline)
+    excess = excess_pct(run, baseline)
     side = "above" if excess > 0 else "below"
     return f"the whole run trains, and ends {abs(excess):.2f}% {side} fp32's loss"

@@ -1,4 +1,4 @@
-"""Train a run to its end or its death, and note how it went. None of this is timed."""
+"""Train a run to its end or its death, and judge it against its fp32 run. None of this is timed."""
 
 import math
 from collections.abc import Iterable
@@ -11,14 +11,21 @@ from hwbench.store.schema import Axes
 from hwbench.wording import first_few
 from hwoptim.rules import LOW_BITS
 from hwsuites.convergence.batches import Batch
+from hwsuites.convergence.report import trials
 from hwsuites.convergence.trainer import Trainer, in_mode
 from hwsuites.optimizer.own.making import facts_of
-from hwsuites.optimizer.own.naming import Named, is_users
+from hwsuites.optimizer.own.naming import Named, has_unknown_rule, is_users
 
 _EVALUATIONS, _FINE_TUNING_EVALUATIONS = 10, 4
 # Of a pretrained model's weights, each 61st is watched for lost updates. No width divides by that.
 _WATCHED_EVERY = 61
 _PARAMETERS_NAMED = 3
+# Fixed for every workload, before any run.
+_MARGIN_OF_THE_LOSS, _MARGIN_OF_THE_FALL = 0.01, 0.05
+RUNAWAY_WEIGHT = 10
+_SHARE_OF_THE_FALL = 0.9
+# Second moments that underflow give larger steps, which can pass for a better optimizer.
+_NOTABLE_UNDERFLOW = 0.01
 
 
 @dataclass
@@ -149,3 +156,42 @@ def underflowed_share(trainer: Trainer) -> float | None:
     ]
     moving = sum(int(first.sum()) for first, _ in pairs)
     return sum(int((first & zero).sum()) for first, zero in pairs) / moving if moving else None
+
+
+def margin_pct(baseline: History) -> float:
+    """Where fp32 learns little, a share of its loss alone would let a run that learns less pass."""
+    fall = (baseline.held_out_loss[0] - baseline.final_loss) / (
+        abs(baseline.final_loss) or math.nan
+    )
+    return 100 * min(_MARGIN_OF_THE_LOSS, _MARGIN_OF_THE_FALL * abs(fall))
+
+
+def excess_pct(run: History, baseline: History) -> float:
+    return 100 * (run.final_loss - baseline.final_loss) / (abs(baseline.final_loss) or math.nan)
+
+
+def outcome_of(run: History, baseline: History, impl: str = "") -> str:
+    """A loss far below fp32's is no match either: such a run follows another update rule.
+
+    That is a fault in a precision or in a kernel of ours. A user's optimizer may be meant to.
+    """
+    if not run.finite:
+        return "non-finite"
+    unlearnt = not run.final_loss <= run.held_out_loss[0]
+    ran_away = run.largest_weight > RUNAWAY_WEIGHT * baseline.largest_weight
+    if unlearnt or (ran_away and not has_unknown_rule(impl)):
+        return "diverged"
+    excess, margin = excess_pct(run, baseline), margin_pct(baseline)
+    if baseline.finite and abs(excess) <= margin:
+        return "matches"
+    is_sound = (run.underflowed_share or 0) < _NOTABLE_UNDERFLOW
+    return "better" if excess < 0 and is_users(impl) and is_sound else "degraded"
+
+
+def target_loss(baseline: History) -> float:
+    first = baseline.held_out_loss[0]
+    return first - _SHARE_OF_THE_FALL * (first - baseline.final_loss)
+
+
+def steps_to(target: float, run: History) -> float:
+    return trials.steps_to(target, run.steps, run.held_out_loss)

@@ -20,7 +20,7 @@ from hwsuites.convergence.forensics.autopsy import autopsy
 from hwsuites.convergence.forensics.overflow import SURVEYED_STEPS, Survey
 from hwsuites.convergence.history import all_finite, facts_about
 from hwsuites.convergence.recipes import Configuration
-from hwsuites.convergence.report.headroom import FP16_LIMIT, curve_name
+from hwsuites.convergence.report.metrics import FP16_LIMIT, curve_name
 from hwsuites.convergence.task import Task
 from hwsuites.convergence.timed_step import TimedStep
 from hwsuites.convergence.trainer import Trainer, in_mode, set_switches

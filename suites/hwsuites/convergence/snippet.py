@@ -234,7 +234,7 @@ def _muon(configuration: Configuration, loop: Loop, options: Mapping[str, str]) 
 
 
 def _guards(patterns: list[str], device: str) -> list[str]:
-    """What `guarding.py` does."""
+    """Print what `keep_in_fp32` does."""
     return [
         "def widened(module, args):",
         '    return tuple(x.float() if getattr(x, "dtype", 0) == torch.half else x for x in args)',

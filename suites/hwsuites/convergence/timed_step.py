@@ -5,7 +5,7 @@ import statistics
 from hwbench.timing.clocks import synchronised_timer
 from hwsuites.convergence.batches import Batch
 from hwsuites.convergence.trainer import Trainer
-from hwsuites.optimizer.stored_state import state_bytes
+from hwsuites.optimizer.model import state_bytes
 
 _PHASES = ("forward", "backward", "optimizer")
 _SPLIT_STEPS = 5

@@ -11,14 +11,13 @@ from torch import Tensor
 
 import hwoptim
 from hwbench.accelerators import accelerator_of
-from hwbench.planning.progress import tell_progress
+from hwbench.planning.protocol import tell_progress
 from hwbench.running.switches import current_switches, seed_generators, switched_to
 from hwoptim.formats import FORMATS
 from hwsuites import eight_bit
-from hwsuites.convergence.autocast import cudas_autocast_rules
+from hwsuites.convergence.autocast import cudas_autocast_rules, keep_in_fp32
 from hwsuites.convergence.batches import Batch
 from hwsuites.convergence.dropout import paired_dropout
-from hwsuites.convergence.guarding import keep_in_fp32
 from hwsuites.convergence.muon import muon_for
 from hwsuites.convergence.recipes import (
     FIRST_LOSS_SCALE,
@@ -35,9 +34,9 @@ from hwsuites.floats import DTYPES
 from hwsuites.gemm.emulation import emulate
 from hwsuites.gemm.fp8 import linear_layers_in_fp8
 from hwsuites.gemm.pilot import largest_square
+from hwsuites.optimizer.model import tensors_in
 from hwsuites.optimizer.own.making import make_optimizer
 from hwsuites.optimizer.own.naming import Named, is_users
-from hwsuites.optimizer.stored_state import tensors_in
 
 Products = Literal["native", "widened", "emulated"]
 Context = AbstractContextManager[object]

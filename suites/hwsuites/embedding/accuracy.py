@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from hwoptim.reference.rowwise import rowwise_adagrad_step
-from hwsuites.embedding.table import COUNTER_HALFLIFE, Table
-from hwsuites.embedding.updates import Options, Update
+from hwsuites.embedding.updates import COUNTER_HALFLIFE, Options, Table, Update
 from hwsuites.floats import roundoff
 
 # What fp32 arithmetic may cost, relative to a row's largest weight and to an accumulator.

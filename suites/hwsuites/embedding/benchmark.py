@@ -1,18 +1,24 @@
 """The row-wise Adagrad benchmark's declaration."""
 
+from collections.abc import Mapping
+
 from hwbench.planning.protocol import Case, Control, Refined, Timed, benchmark
-from hwbench.store.schema import Axes
+from hwbench.store.schema import Axes, AxisValue
 from hwsuites import ITEMSIZES
-from hwsuites.embedding.implementations import (
-    MORE_TABLES,
-    OURS,
-    PEERS,
-    PROBES,
-    fbgemm_generates_code,
-)
 from hwsuites.embedding.report import METRICS
 
+OURS = ("hwoptim", "hwoptim-in-order")
+PEERS = ("fbgemm", "fbgemm-loop", "torch-sparse")
+PROBES = ("random-rows", "sorted-rows")
+# The memory that one takes beside the table and its gradient, in tables. FBGEMM has a table of its
+# own and a forward result while it is set up. torch has an accumulator per element and temporaries.
+MORE_TABLES = {"fbgemm": 2, "fbgemm-loop": 2, "torch-sparse": 6}
 _BYTES_PER_INDEX = 100
+
+
+def fbgemm_generates_code(axes: Mapping[str, AxisValue]) -> bool:
+    """Its generated code is for fp32, and ignores weight decay. Other cases take its plain loop."""
+    return axes["dtype"] == "fp32" and axes["decay"] == "off"
 
 
 def _valid(axes: Axes) -> bool:

@@ -8,7 +8,7 @@ from hwbench.planning.protocol import Case, RefinedTimed, Timed
 from hwsuites.embedding import fbgemm, updates
 from hwsuites.embedding.accuracy import judge_update
 from hwsuites.embedding.probe import bind_probe
-from hwsuites.embedding.table import DISTRIBUTION, Table
+from hwsuites.embedding.updates import DISTRIBUTION, Table
 
 _BINDERS = {
     "hwoptim": updates.summed,

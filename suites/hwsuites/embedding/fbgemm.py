@@ -13,9 +13,8 @@ from hwbench.device_kinds import HOST
 from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import Case
 from hwbench.store.schema import Axes
-from hwsuites.embedding.implementations import fbgemm_generates_code
-from hwsuites.embedding.table import Table
-from hwsuites.embedding.updates import Options, Update
+from hwsuites.embedding.benchmark import fbgemm_generates_code
+from hwsuites.embedding.updates import Options, Table, Update
 
 # A narrow table that a core's cache holds, so that only the instructions are timed.
 _PILOT: Axes = {"width": 16, "dtype": "fp32", "index_dtype": "int32", "indices": "uniform"}

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from hwbench.accelerators import accelerator_of
-from hwbench.timing.loops import least_seconds
-from hwsuites.embedding.table import Table
+from hwbench.timing.clocks import least_seconds
+from hwsuites.embedding.updates import Table
 from hwsuites.triton_probes import tried
 
 _DISTANCES = (4, 8, 16, 32)

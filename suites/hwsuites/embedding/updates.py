@@ -1,4 +1,4 @@
-"""Our two forms and torch's sparse Adagrad, each bound to a table."""
+"""An embedding table in mid-training, and our updates and torch's, each bound to it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,9 +14,74 @@ from hwbench.planning.protocol import Case, in_a_graph
 from hwbench.store.schema import Axes
 from hwoptim.rowwise.backends import prepare
 from hwoptim.rowwise.update import RowUpdate
-from hwsuites.embedding.table import COUNTER_HALFLIFE, Table
+from hwsuites.floats import DTYPES
 
+DISTRIBUTION = "w normal(0, 0.02); g normal(0, 0.1); accumulators uniform(0.01, 0.03)"
+COUNTER_HALFLIFE = 1e6
+
+# Drawing every value would take longer than measuring, so a prime number of rows is repeated.
+_POOL_ROWS = 4099
+_SAMPLED_ROWS = 1500
+# The reference takes one entry at a time, so the very hottest rows are left out of the sample.
+_MOST_REPEATS = 1000
 Options = dict[str, Any]
+
+
+class Table:
+    """The buffers that every implementation in a group updates."""
+
+    def __init__(self, case: Case, rows: int) -> None:
+        random: dict[str, Any] = {"generator": torch.Generator().manual_seed(case.seed)}
+        self.rows, self.width, device = rows, case["width"], case.device
+
+        def filled(deviation: float) -> Tensor:
+            pool = deviation * torch.randn(min(rows, _POOL_ROWS), self.width, **random)
+            copies = -(-rows // len(pool))
+            return pool.to(device, DTYPES[case["dtype"]]).repeat(copies, 1)[:rows].detach()
+
+        self.weight, self.grad = filled(0.02), filled(0.1)
+        self.state = (0.01 + 0.02 * torch.rand(rows, **random)).to(device, torch.float32)
+        counts = torch.randint(int(2 * COUNTER_HALFLIFE) + 1, (rows,), **random)
+        self.counter = counts.to(device, torch.float64)
+        if case["indices"] == "uniform":
+            indices = torch.randint(rows, (rows,), **random)
+        else:
+            # The row of rank k comes up in proportion to 1 / k, and ranks are scattered.
+            shares = torch.arange(1, rows + 1, dtype=torch.float64).reciprocal().cumsum(0)
+            draws = shares[-1] * torch.rand(rows, dtype=torch.float64, **random)
+            indices = torch.randperm(rows, **random)[torch.searchsorted(shares, draws)]
+        self.indices = indices.to(device, getattr(torch, case["index_dtype"]))
+
+        repeats = indices.bincount(minlength=rows)
+        self.distinct = int(repeats.count_nonzero())
+        chosen = torch.zeros(rows, dtype=torch.bool)
+        chosen[:: rows // _SAMPLED_ROWS + 1] = chosen[-1] = chosen[indices[[0, -1]]] = True
+        chosen &= repeats <= _MOST_REPEATS
+        chosen[(repeats * (repeats <= _MOST_REPEATS)).argmax()] = True
+        entries = chosen[indices].nonzero()[:, 0]
+        # The sampled rows, as a small table of their own with its own indices and gradient.
+        self.sample = chosen.nonzero()[:, 0].to(device)
+        self.sample_indices = (chosen.cumsum(0) - 1)[indices[entries]]
+        self.sample_grad = self.grad[entries.to(device)].cpu()
+        self.sample_repeats = repeats[chosen]
+        self._start = self.weight[self.sample], self.state[self.sample]
+
+    @property
+    def bytes_moved(self) -> int:
+        """As FBGEMM counts: a gradient row, a table row both ways, and two cache lines."""
+        return self.rows * (3 * self.weight[0].nbytes + 2 * 64)
+
+    def reset_sample(self) -> None:
+        """Put the first values back, so that every implementation's error is on the same input."""
+        self.weight[self.sample], self.state[self.sample] = self._start
+
+    def sparse_parameter(self) -> Tensor:
+        """With an uncoalesced gradient, as an embedding leaves. torch widens its indices."""
+        param = torch.nn.Parameter(self.weight)
+        param.grad = torch.sparse_coo_tensor(
+            self.indices[None].long(), self.grad, param.shape, check_invariants=False
+        )
+        return param
 
 
 @dataclass(frozen=True)

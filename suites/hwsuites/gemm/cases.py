@@ -13,8 +13,7 @@ from hwbench.running.switches import current_switches, switched_to
 from hwbench.store.schema import AxisValue
 from hwoptim.formats import FORMATS
 from hwsuites.floats import DTYPES
-from hwsuites.gemm.accuracy import Reference
-from hwsuites.gemm.crafted_sums import Reduction, nonfinite_percent, observed_reduction
+from hwsuites.gemm.accuracy import Reduction, Reference, nonfinite_percent, observed_reduction
 from hwsuites.gemm.emulation import Summation, emulate
 from hwsuites.gemm.fp8 import Fp8Reference, ScaledProduct, quantised, require_fp8_units
 from hwsuites.gemm.generations import FP8_FORMATS

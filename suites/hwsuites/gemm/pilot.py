@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from hwbench.accelerators import accelerator_of
-from hwbench.timing.loops import least_seconds
+from hwbench.timing.clocks import least_seconds
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.fp8 import quantised
 from hwsuites.gemm.generations import FP8_FORMATS

@@ -8,13 +8,12 @@ from hwbench.grouping import grouped
 from hwbench.results import cells, common
 from hwbench.results.cells import Cell
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import percent, ratio, times
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.specs import unjudged, with_interval
 from hwbench.results.speed import LEVEL, Speed
-from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.results.statement import Finding, Section, Statement, of_finding
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.wording import counted
 

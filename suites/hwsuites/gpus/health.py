@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
 
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import percent
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.results.statement import Finding, Section, Statement, of_finding
 from hwbench.wording import counted, span_of
 from hwsuites.gpus import published
 from hwsuites.gpus.published import SHARED_PRECISION, Sizes, sizes_of

@@ -1,11 +1,15 @@
-"""Matrix products that NVIDIA has timed on real cards, and which of ours stand beside them."""
+"""What NVIDIA's published GEMM times show, and which of our products stand beside them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hwbench.results.columns import ENGINE_COLUMNS
+from hwbench.grouping import grouped
+from hwbench.results.cells import Cell
+from hwbench.results.columns import ENGINE_COLUMNS, Column
+from hwbench.results.numbers import significant
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Finding, Section, Statement, stated
 from hwbench.store.schema import Declaration, origin_in
 
 # They are stored under the names of our benchmarks, whose shapes they have. These usual names
@@ -18,6 +22,8 @@ _TORCHS_DEFAULT = {"impl": "torch", "dtype": SHARED_PRECISION, "mode": "reduced"
 MEAN_TIME = replace(ENGINE_COLUMNS[0], meaning="Mean device time of one call.", after="±%")
 
 Sizes = tuple[float, ...]
+ON_QUANTISING = "The time of a +quant kernel includes quantising its activations."
+TITLE = "Published GPUs (imported): the best TFLOP/s of any shape"
 
 
 def sizes_of(result: Result) -> Sizes:
@@ -96,3 +102,65 @@ REPORT = Report(
         )
     },
 )
+
+
+def best_rates(device: DeviceResults) -> dict[str, float]:
+    """TFLOP/s by precision."""
+    return {str(r.values["precision"]): r.number("tflop_per_s") for r in device.passed(PEAKS)}
+
+
+def _answer(device: DeviceResults) -> Iterator[Statement]:
+    if rates := best_rates(device):
+        listed = ", ".join(f"{name} {significant(rate)}" for name, rate in rates.items())
+        text = f"Best published TFLOP/s (imported): {listed}."
+        text += f" {ON_QUANTISING}" * any("+quant" in name for name in rates)
+        yield stated(Section.HARDWARE, text, *device.passed(PEAKS), rank=0)
+        yield stated(Section.HARDWARE, origin_of(device), rank=0)
+
+
+def _findings(device: DeviceResults) -> Iterator[Finding]:
+    for result in device.passed(PEAKS):
+        yield Finding(
+            f"{result.values['precision']} reaches {significant(result.number('tflop_per_s'))} "
+            f"TFLOP/s (imported), the best of {result.number('products'):,.0f} published products. "
+            f"The time is that of {result.values.get('kernel')}."
+        ).based_on(result)
+
+
+def _product(result: Result) -> Cell:
+    return Cell("×".join(f"{size:.0f}" for size in sizes_of(result)))
+
+
+PEAKS_REPORT = Report(
+    benchmarks={PEAKS: DECLARATION},
+    columns=[MEAN_TIME, Column("product", "The fastest m×n×k.", _product, rank=4, numeric=False)],
+    remarks=remarks,
+    answer=_answer,
+    findings=_findings,
+)
+
+
+def ranking(cards: Sequence[DeviceResults]) -> list[str]:
+    """The lines of a table, the fastest first."""
+    rates = {_name(card): best_rates(card) for card in cards}
+    ranked = sorted(rates, key=lambda name: -rates[name].get(SHARED_PRECISION, 0))
+    precisions = list(dict.fromkeys(precision for name in ranked for precision in rates[name]))
+    rows = [["card", *precisions]]
+    for name, own in ((name, rates[name]) for name in ranked):
+        rows.append([name, *(significant(own[p]) if p in own else "-" for p in precisions)])
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows]
+
+
+def origins(cards: Sequence[DeviceResults]) -> list[str]:
+    """After the commonest, each gives only what differs."""
+    usual, *rarer = sorted(grouped(cards, origin_of).values(), key=lambda own: -len(own))
+    lines = [ON_QUANTISING, origin_of(usual[0])]
+    for own in rarer:
+        facts = [f for f in origin_in(own[0].details) if f not in origin_in(usual[0].details)]
+        lines.append(f"{', '.join(map(_name, own))}: {'; '.join(facts)}.")
+    return lines
+
+
+def _name(card: DeviceResults) -> str:
+    return card.name.removesuffix(" (published)")

@@ -27,7 +27,7 @@ TRANSFER_SIZES = {"4KiB": 4 << 10, "1MiB": 1 << 20, "256MiB": 256 << 20}
 @benchmark(axes={"impl": ["copy", "triad", "inplace", "inplace-prefetch", "read"]})
 def bandwidth(case: Case) -> Timed:
     """Streaming over buffers far larger than the cache."""
-    from hwsuites.hardware.streams import Streams
+    from hwsuites.hardware.memory import Streams
 
     streams = case.shared("streams", lambda: Streams(case.device))
     return streams.probe(case["impl"])
@@ -37,7 +37,7 @@ def bandwidth(case: Case) -> Timed:
 @benchmark(axes={"size": list(WORKING_SETS)}, metrics=WORKING_SET_METRICS)
 def working_set(case: Case) -> Timed:
     """Reading one buffer over and over, by its size: the caches show as steps."""
-    from hwsuites.hardware.reading import reread
+    from hwsuites.hardware.memory import reread
 
     return reread(case, int(WORKING_SETS[case["size"]]))
 
@@ -48,7 +48,7 @@ def working_set(case: Case) -> Timed:
 @benchmark(axes={"workers": [1, 2, 4, 8, 16, 32, 64, 128, "all"]})
 def bandwidth_scaling(case: Case) -> Timed:
     """Reading from memory, by the number of CPU threads or GPU thread blocks."""
-    from hwsuites.hardware.reading import read_with_workers
+    from hwsuites.hardware.memory import read_with_workers
 
     return read_with_workers(case)
 
@@ -90,7 +90,7 @@ def peak_gemm(case: Case) -> Timed:
 )
 def sustained(case: Case) -> Untimed:
     """The peak product's rate in short bursts, and under unbroken load."""
-    from hwsuites.hardware.sustained import burst_and_soak
+    from hwsuites.hardware.peak import burst_and_soak
 
     return burst_and_soak(case)
 
@@ -108,7 +108,7 @@ def tensor_cores(case: Case) -> Untimed:
 @benchmark(axes={"launch": ["single", "queued", "graph", "thread-pool"]})
 def launch_latency(case: Case) -> Timed:
     """Starting work that takes no time itself."""
-    from hwsuites.hardware.launches import launches
+    from hwsuites.hardware.costs import launches
 
     return launches(case["launch"], case.device)
 
@@ -131,7 +131,7 @@ def launch_latency(case: Case) -> Timed:
 def transfer(case: Case) -> Timed:
     """One copy between the host and a GPU."""
     from hwbench.accelerators import accelerator_of
-    from hwsuites.hardware.transfers import copy_across
+    from hwsuites.hardware.costs import copy_across
 
     if accelerator_of(case.device).is_host:
         raise NotImplementedError("a CPU has no device memory to copy to")
@@ -142,7 +142,7 @@ def transfer(case: Case) -> Timed:
 @benchmark(axes={"dtype": ["fp16", "bf16"], "direction": ["from-fp32", "to-fp32"]})
 def conversion(case: Case) -> Timed:
     """Converting between fp32 and 16 bits: from memory when cold, within the cache when warm."""
-    from hwsuites.hardware.conversion import convert
+    from hwsuites.hardware.costs import convert
 
     return convert(case)
 
@@ -151,7 +151,7 @@ def conversion(case: Case) -> Timed:
 @benchmark(axes={"fill": ["existing", "new", "dropout-mask"]}, memory=lambda case: 128 << 20)
 def filling(case: Case) -> Timed:
     """Writing a large tensor: one that exists, a new one, or a mask of random draws."""
-    from hwsuites.hardware.filling import fill
+    from hwsuites.hardware.costs import fill
 
     return fill(case)
 
@@ -167,6 +167,6 @@ def filling(case: Case) -> Timed:
 )
 def denormals(case: Case) -> Timed:
     """The same arithmetic on normal and on denormal numbers."""
-    from hwsuites.hardware.denormals import compute_on
+    from hwsuites.hardware.costs import compute_on
 
     return compute_on(case)

@@ -1,15 +1,18 @@
-"""The fastest matrix product that torch has on a device, in each precision."""
+"""The fastest matrix product that torch has in each precision, in bursts and under steady load."""
 
+import time
+from collections.abc import Callable
 from functools import cache, partial
 
 from hwbench.accelerators import accelerator_of
-from hwbench.planning.protocol import Timed
+from hwbench.planning.protocol import Case, Timed, Untimed
 from hwbench.store.schema import AxisValue
+from hwbench.timing.clocks import seconds_per_call
+from hwbench.timing.sampling import median_with_interval
 from hwoptim.formats import FORMATS
 from hwsuites.floats import DTYPES
-from hwsuites.gemm.accuracy import Reference
+from hwsuites.gemm.accuracy import Reference, observed_reduction
 from hwsuites.gemm.cases import arithmetic_of
-from hwsuites.gemm.crafted_sums import observed_reduction
 from hwsuites.gemm.fp8 import Fp8Reference, quantised, require_fp8_units
 from hwsuites.gemm.generations import FP8_FORMATS
 from hwsuites.gemm.operands import DISTRIBUTION, random_product
@@ -28,6 +31,8 @@ _DTYPE_AND_MODE = {
 # Those of `mm` and of `linear`. Without 16-bit hardware, one can be ten times as fast as the other.
 _LAYOUTS = ("NN", "NT")
 _DEEPEST = 1 << 14
+_BURSTS, _BURST_S, _REST_S = 7, 0.03, 0.4
+_WINDOWS = 60
 
 
 def peak_product(precision: str, device: str) -> Timed:
@@ -86,3 +91,44 @@ def _fastest(dtype: str, mode: str, device: str) -> tuple[str, Shape]:
 def _deep(square: Shape) -> Shape:
     side = max(SMALLEST_N_AND_K, square.m // 8)
     return Shape(side, side, min(_DEEPEST, square.m**3 // side**2))
+
+
+def burst_and_soak(case: Case) -> Untimed:
+    peak = peak_product(case["precision"], case.device)
+    curves: dict[str, list[float]] = {}
+
+    def check() -> dict[str, float]:
+        peak.check()
+        metrics, found = measure_pace(peak.run, peak.flops / 1e12, case["seconds"])
+        curves.update(found)
+        return metrics
+
+    return Untimed(check=check, details=peak.details, curves=curves, steady_s=case["seconds"] / 2)
+
+
+def measure_pace(
+    run: Callable[[], object], tflop: float, seconds: float
+) -> tuple[dict[str, float], dict[str, list[float]]]:
+    """The sustained rate is the median over the second half of the load."""
+    bursts = []
+    for _ in range(_BURSTS):
+        time.sleep(_REST_S)
+        # It wakes the threads, or the clocks.
+        seconds_per_call(run, 0)
+        bursts.append(tflop / seconds_per_call(run, _BURST_S))
+
+    began, ends, rates = time.perf_counter(), [0.0], []
+    while ends[-1] < seconds:
+        rates.append(tflop / seconds_per_call(run, seconds / _WINDOWS))
+        ends.append(time.perf_counter() - began)
+    burst, steady = median_with_interval(bursts), median_with_interval(rates[len(rates) // 2 :])
+    metrics = {
+        "burst_tflop_per_s": burst.median,
+        "sustained_tflop_per_s": steady.median,
+        "sustained_pct": 100 * steady.median / burst.median,
+        # The two were not interleaved, so the range runs between their intervals' far ends.
+        "sustained_low_pct": 100 * steady.low / burst.high,
+        "sustained_high_pct": 100 * steady.high / burst.low,
+    }
+    curves = {"burst_tflop_per_s": bursts, "seconds": ends[1:], "tflop_per_s": rates}
+    return metrics, {name: [float(f"{v:.5g}") for v in values] for name, values in curves.items()}

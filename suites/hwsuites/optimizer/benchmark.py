@@ -1,4 +1,4 @@
-"""The optimizer benchmark's declaration."""
+"""The declarations of an optimizer's step: on its device, and offloaded to the host."""
 
 from collections.abc import Mapping
 
@@ -15,12 +15,14 @@ from hwsuites.optimizer.implementations import (
     all_at_once,
 )
 from hwsuites.optimizer.own.naming import has_unknown_rule
-from hwsuites.optimizer.report import STEP_METRICS
+from hwsuites.optimizer.report import OFFLOAD_METRICS, STEP_METRICS
 from hwsuites.optimizer.shapes import IDLE_TENSORS, MATRICES, SHAPES, SHAPES_IF_OMITTED, sizes_of
 from hwsuites.rule_settings import timed_slots
 
 # The check's samples, in float64, and its intermediate results.
 _CHECK_BYTES = 400 << 20
+# Weights and gradients, and for the step on the device a master copy and two moments.
+_DEVICE_BYTES_PER_PARAM = 2 + 2 + 12
 
 
 def _is_muon(axes: Mapping[str, AxisValue]) -> bool:
@@ -77,7 +79,7 @@ def _memory(case: Case) -> int:
 
 def _control(case: Case) -> Control:
     from hwsuites.controls.traffic import product_control, stream_control
-    from hwsuites.optimizer.workload import shared_model
+    from hwsuites.optimizer.step import shared_model
 
     model = shared_model(case)
     if _is_muon(case.axes):
@@ -143,3 +145,34 @@ def optimizer(case: Case) -> Timed:
 
         return muon_step(case)
     return (optimizer_step if case["impl"] in IMPLEMENTATIONS else users_step)(case)
+
+
+def _require_a_gpu(case: Case) -> None:
+    from hwbench.accelerators import accelerator_of
+
+    if accelerator_of(case.device).is_host:
+        raise NotImplementedError("a model on the CPU has nothing to offload")
+
+
+@Refined(
+    trial=_require_a_gpu,
+    if_omitted={"optimizer": ("adamw", "lion")},
+    ratios={"speedup": {"impl": "step-then-copy"}},
+    host_clock=True,
+)
+@benchmark(
+    axes={
+        "optimizer": list(ELEMENTWISE),
+        "shapes": ["gpt2", "bert-base", "resnet50", "many-small"],
+        "dtype": ["fp16", "bf16"],
+        "impl": ["pipelined", "step-then-copy", "on-device"],
+    },
+    metrics=OFFLOAD_METRICS,
+    memory=lambda case: _DEVICE_BYTES_PER_PARAM * sum(sizes_of(case["shapes"])),
+)
+def offload(case: Case) -> Timed:
+    """From gradients on a GPU to new weights there, with fp32 master weights and state."""
+    from hwsuites.optimizer.offload import scheduled_step
+
+    _require_a_gpu(case)
+    return scheduled_step(case)

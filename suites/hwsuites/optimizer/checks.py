@@ -8,7 +8,7 @@ from torch import Tensor
 from hwoptim.reference import codes
 from hwoptim.rules import LOW_BITS, RULES
 from hwsuites.floats import ulp
-from hwsuites.optimizer import tolerances
+from hwsuites.optimizer import predictions
 from hwsuites.optimizer.builders import Request, Stepper
 from hwsuites.optimizer.codings import Moments, sample_moments
 from hwsuites.optimizer.implementations import Implementation
@@ -82,16 +82,16 @@ def _judge(
     mean_size = slots[0].abs() if slots else 0 * old
     given = Inputs(old, before[1].double(), slots, mean_size, number, request.options)
     predict = predictor(impl.predictions.get(request.optimizer, request.optimizer))
-    prediction = predict(given, tolerances.roundoffs_of(dtype, widens=impl.widens), new)
+    prediction = predict(given, predictions.roundoffs_of(dtype, widens=impl.widens), new)
     require = (
-        tolerances.require_stochastic if update == "stochastic" else tolerances.require_nearest
+        predictions.require_stochastic if update == "stochastic" else predictions.require_nearest
     )
     if update == "kahan":
-        tolerances.require_compensated(after[0], after[-1], prediction.weight)
+        predictions.require_compensated(after[0], after[-1], prediction.weight)
     elif update == "master":
-        tolerances.require_mastered(after[0], after[-1], prediction.weight)
+        predictions.require_mastered(after[0], after[-1], prediction.weight)
     elif update == "master24":
-        tolerances.require_24_bits(after[0], after[-1], prediction.weight)
+        predictions.require_24_bits(after[0], after[-1], prediction.weight)
     else:
         require("weight", after[0], prediction.weight)
     for place, (slot, expected) in enumerate(
@@ -101,7 +101,7 @@ def _judge(
             coded[place].require_rounded(slot.role, expected, stepped)
         else:
             require(slot.role, after[2 + place], expected)
-    return tolerances.weight_errors(old, new, prediction, dtype)
+    return predictions.weight_errors(old, new, prediction, dtype)
 
 
 def check_first_steps(
@@ -112,7 +112,7 @@ def check_first_steps(
     `step` takes the number of the model's gradient set to step with.
     """
     dtype, state_dtype = model.dtypes
-    roundoffs = max(tolerances.roundoffs_of(each, widens=False) for each in model.dtypes)
+    roundoffs = max(predictions.roundoffs_of(each, widens=False) for each in model.dtypes)
     limits = torch.finfo(state_dtype)
     old = model.sample(model.params).double()
     slots: Sequence[Tensor] = [0 * old] * len(model.slots)
@@ -128,8 +128,8 @@ def check_first_steps(
         lost = sum(number * limits.smallest_normal * limits.eps / square for square in slots[1:])
         slack = prediction.weight.slack + lost * prediction.update_size
         expected = Expected(prediction.weight.value, slack)
-        tolerances.require_nearest(f"weight after step {number}", found, expected)
-        errors = tolerances.weight_errors(old, found.double(), prediction, dtype)
+        predictions.require_nearest(f"weight after step {number}", found, expected)
+        errors = predictions.weight_errors(old, found.double(), prediction, dtype)
         old = found.double()
     return errors
 

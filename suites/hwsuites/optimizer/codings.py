@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hwoptim import codes
 from hwoptim.reference.codes import moments_at
-from hwsuites.optimizer import tolerances
+from hwsuites.optimizer import predictions
 from hwsuites.optimizer.model import Model
 from hwsuites.optimizer.predictions import Expected
 from hwsuites.rule_settings import timed_slots
@@ -82,7 +82,7 @@ class Moments:
         """`expected` has the elements that `among` marks."""
         found, scales = self.values[among], self.scales[among]
         wide = scales.isnan()
-        tolerances.require_nearest(
+        predictions.require_nearest(
             name, found[wide].to(self.wide_dtype), Expected(*(part[wide] for part in expected))
         )
         if wide.all():
@@ -92,9 +92,9 @@ class Moments:
         low, high = self.levels[above - 1] * scales, self.levels[above] * scales
         nearest = torch.where(wanted - low < high - wanted, low, high)
         slack = slack + self.coding.coarseness * scales
-        tolerances.require_within(name, found, Expected(wanted, slack), high - low)
+        predictions.require_within(name, found, Expected(wanted, slack), high - low)
         if self.coding.is_stochastic:
-            tolerances.require_unbiased(name, found, Expected(wanted, slack), nearest, high - low)
+            predictions.require_unbiased(name, found, Expected(wanted, slack), nearest, high - low)
         if not (found - wanted).norm() <= _LARGEST_ERROR * wanted.norm():
             raise AssertionError(f"{name}: its codes are too coarse for its values")
 

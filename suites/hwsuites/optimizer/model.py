@@ -1,7 +1,8 @@
 """Parameters, gradients and moments as they look in mid-training."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -128,3 +129,20 @@ def _positions(size: int, stride: int, device: str) -> Tensor:
         return torch.arange(size, device=device)
     ranges = (0, _EDGE, 1), (_EDGE, size - _EDGE, stride), (size - _EDGE, size, 1)
     return torch.cat([torch.arange(*bounds, device=device) for bounds in ranges])
+
+
+def tensors_in(entry: Any) -> Iterator[tuple[str, Tensor]]:
+    """Of one parameter's state. A quantised tensor subclass gives the plain ones that it wraps."""
+    for key, value in entry.items() if isinstance(entry, dict) else ():
+        if hasattr(value, "__tensor_flatten__"):
+            inner = value.__tensor_flatten__()[0]
+            yield from tensors_in({f"{key}.{name}": getattr(value, name) for name in inner})
+        elif isinstance(value, Tensor):
+            yield key, value
+
+
+def state_bytes(optimizer: object) -> int:
+    """A table that several parameters share counts once."""
+    entries = getattr(optimizer, "state", {}).values()
+    tensors = {id(tensor): tensor for entry in entries for _, tensor in tensors_in(entry)}
+    return sum(tensor.nbytes for tensor in tensors.values())

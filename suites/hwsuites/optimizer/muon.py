@@ -13,12 +13,11 @@ from hwoptim.muon.newton_schulz import fastest_dtype
 from hwoptim.reference import exact_step
 from hwsuites.floats import DTYPES, roundoff
 from hwsuites.gemm.pilot import largest_square
-from hwsuites.optimizer import workload
 from hwsuites.optimizer.builders import Request
 from hwsuites.optimizer.implementations import IMPLEMENTATIONS, NS_DTYPES
 from hwsuites.optimizer.model import DISTRIBUTION, Model
 from hwsuites.optimizer.shapes import matrices_of, newton_schulz_flops
-from hwsuites.optimizer.step import require_support
+from hwsuites.optimizer.step import require_support, shared_model, state_size, timed_step
 from hwsuites.rule_settings import TIMED_MUON
 
 # How far the update may be from float64's, in roundings of its products, by their bits. In bf16
@@ -48,7 +47,7 @@ def muon_step(case: Case) -> Timed:
     if not matrices_of(case["shapes"]):
         raise NotImplementedError("this model has no matrix for Muon")
     impl, graphed = IMPLEMENTATIONS[case["impl"]], in_a_graph(case.axes)
-    model, products = workload.shared_model(case), products_of(case)
+    model, products = shared_model(case), products_of(case)
     if impl.peer and any(param.ndim > 2 for param in model.params):
         raise NotImplementedError("torch's Muon takes no convolutions")
     options = dict(TIMED_MUON)
@@ -62,9 +61,9 @@ def muon_step(case: Case) -> Timed:
     def check(step: Callable[[], object] = stepper.step) -> dict[str, float]:
         error = judge.error_of(step, products)
         details["backend"] = stepper.backend()
-        return {"rel_error": error} | workload.state_size(stepper.optimizer, model)
+        return {"rel_error": error} | state_size(stepper.optimizer, model)
 
-    timed = workload.timed_step(
+    timed = timed_step(
         case,
         model,
         run=stepper.step,

@@ -10,7 +10,7 @@ from torch import Tensor
 import hwoptim
 from hwbench.accelerators import accelerator_of
 from hwbench.errors import UnavailableError
-from hwbench.hardware.limits import free_host_memory
+from hwbench.hardware.host import free_host_memory
 from hwbench.planning.protocol import Case, Timed
 from hwbench.store.schema import AxisValue
 from hwbench.timing.clocks import synchronised_timer

@@ -1,12 +1,14 @@
-"""The declarations of the Newton-Schulz study."""
+"""The declarations of the studies."""
 
 from collections.abc import Sequence
 
 from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark
 from hwbench.store.schema import Axes, AxisValue
+from hwsuites import ITEMSIZES
 from hwsuites.convergence.axes import PARSERS, with_numeric_lr
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
-from hwsuites.studies.newton_schulz_report import MATRIX_METRICS, TRAINING_METRICS
+from hwsuites.optimizer.shapes import sizes_of
+from hwsuites.studies.report import MATRIX_METRICS, SHARDING_METRICS, TRAINING_METRICS
 
 # The dtypes that torch has each mode for.
 _MODES = {
@@ -21,6 +23,8 @@ _ARITHMETIC: dict[str, Sequence[AxisValue]] = {
     "mode": list(_MODES),
 }
 _IF_OMITTED = {"dtype": ("fp32", "fp16", "bf16")}
+# Each rank is a Python with torch in it.
+_RANKS_BYTES = 1 << 30
 
 
 def _valid(axes: Axes) -> bool:
@@ -94,3 +98,34 @@ def newton_schulz_training(case: Case) -> Untimed:
     from hwsuites.studies.newton_schulz import training
 
     return training(case)
+
+
+def _try_ranks(case: Case) -> None:
+    from hwsuites.studies.sharding import require_support
+
+    require_support(case)
+
+
+@Refined(
+    trial=_try_ranks,
+    host_bound=True,
+    ratios={"slowdown": {"impl": "hwoptim-local"}},
+    # After a flush the worker's own threads spin, and would take the ranks' cores.
+    cache=["warm"],
+)
+@benchmark(
+    axes={
+        "shapes": ["gpt2", "resnet50", "many-small"],
+        "dtype": ["fp32", "bf16"],
+        "impl": ["hwoptim-local", "hwoptim", "torch-fused"],
+    },
+    metrics=SHARDING_METRICS,
+    peers=["torch-fused"],
+    # The weights, the gradients, and two moments for each `impl`.
+    memory=lambda case: _RANKS_BYTES + 8 * ITEMSIZES[case["dtype"]] * sum(sizes_of(case["shapes"])),
+)
+def sharded_step(case: Case) -> Timed:
+    """AdamW on the DTensors of two Gloo ranks, beside the same step on their local tensors."""
+    from hwsuites.studies.sharding import sharded_step
+
+    return sharded_step(case)

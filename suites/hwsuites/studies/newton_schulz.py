@@ -12,7 +12,7 @@ from hwbench.running.switches import current_switches, switched_to
 from hwbench.store.schema import Axes, Provenance
 from hwoptim.muon.newton_schulz import orthogonalise
 from hwoptim.reference.muon import orthogonalised
-from hwsuites.convergence import outcome
+from hwsuites.convergence import history
 from hwsuites.convergence.cases import task_of
 from hwsuites.convergence.history import train
 from hwsuites.convergence.recipes import USUAL_EPS, Configuration
@@ -135,11 +135,11 @@ def training(case: Case) -> Untimed:
     def check() -> dict[str, float]:
         exact = case.shared("exact", lambda: train(_Trainer(case, task, exact=True)))
         run = train(_Trainer(case, task, exact=False))
-        details["outcome"] = outcome.outcome_of(run, exact)
+        details["outcome"] = history.outcome_of(run, exact)
         return {
             "final_loss": run.final_loss,
-            "loss_excess_pct": outcome.excess_pct(run, exact),
-            "margin_pct": outcome.margin_pct(exact),
+            "loss_excess_pct": history.excess_pct(run, exact),
+            "margin_pct": history.margin_pct(exact),
         }
 
     provenance: Provenance = "emulated" if _is_emulated(case) else "measured"

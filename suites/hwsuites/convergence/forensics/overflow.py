@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hwsuites.convergence.autocast import keep_in_fp32
 from hwsuites.convergence.batches import Batch, cast
-from hwsuites.convergence.guarding import keep_in_fp32
 from hwsuites.convergence.recipes import GUARDED, Configuration
-from hwsuites.convergence.report.headroom import FP16_LIMIT, SAFE_HEADROOM
+from hwsuites.convergence.report.metrics import FP16_LIMIT, SAFE_HEADROOM
 from hwsuites.convergence.task import Task
 from hwsuites.convergence.trainer import Trainer, in_mode
 

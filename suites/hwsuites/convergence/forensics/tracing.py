@@ -1,20 +1,61 @@
-"""Watch every operation of a pass, to find the one that a NaN or an infinity came from."""
+"""Find the operation of a pass, or the optimizer's step, that a NaN came from, and say why."""
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hwsuites.convergence.forensics.causes import Fault, Phase
-from hwsuites.convergence.history import values_of
+from hwoptim.codes import keys_of
+from hwoptim.rules import LOW_BITS, RULES
+from hwsuites.convergence.history import all_finite, values_of
+from hwsuites.convergence.trainer import Trainer
 
+Phase = Literal["forward", "loss", "gradient", "optimizer state", "weight"]
+
+REMEDIES = {
+    "non-finite data": "Clean the data, or scale it into the range of the recipe's dtype.",
+    "overflow": "Lower the learning rate, or use bf16, which has fp32's range.",
+    "partial sum overflow": "The exact product fits, so use strict reduction.",
+    "log of a vanishing value": (
+        "Use log_softmax or cross_entropy in place of log(softmax), or take the loss in fp32."
+    ),
+    "division by zero": "Add a term to the divisor that its dtype can hold, or divide in fp32.",
+    "invalid operation": "Keep that operation's input within its domain.",
+    "gradient overflow": "Average the loss in place of summing it, scale it down, or use bf16.",
+    "second moment overflow": "Keep the moments in fp32, or clip the gradients.",
+    "state overflow": "Keep the optimizer's state in fp32.",
+    "eps rounded to zero": (
+        "Keep the moments in fp32: use autocast, or master weights. "
+        "A larger eps only hides that they underflow."
+    ),
+    "second moment underflow": "Keep the moments in fp32: use autocast, or master weights.",
+    "weight overflow": "Lower the learning rate, or keep the weights in a wider dtype.",
+    "not reproduced": "The replay stayed finite, so something in the run is not deterministic.",
+}
+# For an overflow that no update has led to.
+AT_THE_FIRST_STEP = "Use bf16, which has fp32's range, or compute that part in fp32."
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _LOGARITHMS = ("log", "log2", "log10")
+_SECOND_MOMENTS = {
+    key
+    for rule in RULES.values()
+    for slot in rule.slots
+    if slot.role == "second moment"
+    for key in (slot.key, keys_of(slot.key).scales)
+}
+# They stand for the weight, and fail with it.
+_PARTS_OF_THE_WEIGHT = {low_bits.key for low_bits in LOW_BITS.values()}
+
+
+class Fault(NamedTuple):
+    phase: Phase
+    tensor: str
+    cause: str
 
 
 class Tracer(TorchDispatchMode):
@@ -106,3 +147,32 @@ def _cause(func: Any, name: str, args: Any, result: Any, place: str) -> str:
     if divisor is not None and (torch.as_tensor(divisor) == 0).any():
         return "division by zero"
     return "invalid operation" if makes_nan else "overflow"
+
+
+def fault_of_update(trainer: Trainer, old_weights: dict[str, Tensor]) -> Fault | None:
+    for name, key, value in trainer.states():
+        if key not in _PARTS_OF_THE_WEIGHT and not all_finite([value]):
+            cause = "second moment overflow" if key in _SECOND_MOMENTS else "state overflow"
+            return Fault("optimizer state", f"{key} of {name}", cause)
+    for name, weight in trainer.params.items():
+        if not all_finite([weight]):
+            return Fault("weight", name, _cause_in_weight(trainer, name, old_weights[name]))
+    return None
+
+
+def _cause_in_weight(trainer: Trainer, name: str, old_weight: Tensor) -> str:
+    state = {key: value for owner, key, value in trainer.states() if owner == name}
+    first, second = state.get("exp_avg"), state.get("exp_avg_sq")
+    bad = ~trainer.params[name].isfinite()
+    if first is None or second is None or not first.shape == second.shape == bad.shape:
+        return "weight overflow"
+    if trainer.configuration.has_unknown_rule or not (second[bad] == 0).any():
+        return "weight overflow"
+    # With no second moment, eps alone is the divisor. Would the true eps have given a finite step?
+    configuration = trainer.configuration
+    correction = 1 - configuration.options["betas"][0] ** trainer.steps_begun
+    step_size = trainer.optimizer.param_groups[0]["lr"] / correction
+    exact = old_weight.double() - step_size * first.double() / configuration.eps
+    survives = exact[bad & (second == 0)].to(old_weight.dtype).isfinite().any()
+    vanishes = torch.tensor(configuration.eps, dtype=second.dtype) == 0
+    return "eps rounded to zero" if vanishes and survives else "second moment underflow"

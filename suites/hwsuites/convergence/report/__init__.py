@@ -3,12 +3,15 @@
 from hwbench.results.report import Report
 from hwbench.store.schema import Declaration
 from hwsuites.convergence.report.answer import training_answer
-from hwsuites.convergence.report.frames import training_summaries
-from hwsuites.convergence.report.incidence import incidences
 from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
+from hwsuites.convergence.report.page import (
+    advice_in_full,
+    deaths_by_task,
+    deaths_found,
+    training_summaries,
+)
 from hwsuites.convergence.report.table import training_table
-from hwsuites.convergence.report.trials import configuration_name
-from hwsuites.convergence.report.verdicts import advice_in_full, deaths_by_task, deaths_found
+from hwsuites.convergence.report.trials import configuration_name, incidences
 from hwsuites.gemm.report import OVER_STRICT
 
 REPORT = Report(

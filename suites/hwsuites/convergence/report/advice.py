@@ -12,8 +12,15 @@ from hwbench.store.schema import FAILURES
 from hwsuites.convergence.recipes import USUAL_EPS
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.evidence import Verdict, is_scattered, verdict_on
-from hwsuites.convergence.report.speeds import is_probably_faster, speed_of, wins_every_round
-from hwsuites.convergence.report.trials import Runs, TaskRuns, configuration_name, tasks_of
+from hwsuites.convergence.report.trials import (
+    Runs,
+    TaskRuns,
+    configuration_name,
+    is_probably_faster,
+    speed_of,
+    tasks_of,
+    wins_every_round,
+)
 
 # From the simplest. Whatever is not listed comes last.
 _STOCK_FIRST = ("torch-fused", "torch-foreach", "torch-forloop", "hwoptim")

@@ -14,17 +14,15 @@ from hwbench.results.statement import Section, Statement, stated
 from hwbench.wording import counted, first_few, listed, span_of
 from hwsuites.convergence.report import screened, words
 from hwsuites.convergence.report.advice import Advice, Candidate, advise
-from hwsuites.convergence.report.eight_bit import on_eight_bit_peers
 from hwsuites.convergence.report.evidence import (
     LEAST_SEEDS,
     failure_in_brief,
     verdict_on,
     worst_excess_pct,
 )
-from hwsuites.convergence.report.remedies import remedy_among
-from hwsuites.convergence.report.rivals import on_rivals
-from hwsuites.convergence.report.speeds import speed_of
-from hwsuites.convergence.report.trials import Runs
+from hwsuites.convergence.report.rivals import on_eight_bit_peers, on_rivals
+from hwsuites.convergence.report.screened import remedy_among
+from hwsuites.convergence.report.trials import Runs, speed_of
 from hwsuites.convergence.snippet import code_for
 
 _MOST_PRESSING_FAILURES = 2

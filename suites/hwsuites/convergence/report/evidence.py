@@ -9,7 +9,7 @@ from hwbench.results.numbers import significant
 from hwbench.results.result import Result
 from hwbench.wording import counted, span_of
 from hwsuites.convergence.report import words
-from hwsuites.convergence.report.headroom import FP16_LIMIT
+from hwsuites.convergence.report.metrics import FP16_LIMIT
 from hwsuites.convergence.report.trials import Runs
 
 LEAST_SEEDS, LEAST_RATES = 3, 2

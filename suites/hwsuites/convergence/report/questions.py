@@ -8,11 +8,9 @@ from hwbench.results.speed import LEVEL, NOTABLE_GAIN
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.advice import Advice, Candidate
 from hwsuites.convergence.report.answer import choice
-from hwsuites.convergence.report.incidence import binomial_interval_pct
 from hwsuites.convergence.report.rivals import contest
-from hwsuites.convergence.report.speeds import speed_of
 from hwsuites.convergence.report.table import autocast_caveat
-from hwsuites.convergence.report.trials import configuration_name
+from hwsuites.convergence.report.trials import binomial_interval_pct, configuration_name, speed_of
 
 RIVALS = "Does your optimizer reach the same loss sooner?"
 REDUCTION = "Is reduced-precision reduction safe here, and what does it gain?"

@@ -7,16 +7,14 @@ from typing import Any
 from hwbench.results import cells, common
 from hwbench.results.cells import EMPTY, Cell
 from hwbench.results.columns import CASE, Column, Row, Table
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import significant, size
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Statement
+from hwbench.results.statement import Finding, Statement
 from hwbench.store.schema import FAILURES, Declaration
 from hwsuites.convergence.report import screened, words
-from hwsuites.convergence.report.headroom import headroom, modules_of
-from hwsuites.convergence.report.metrics import FROM_TIMING, SCREENING_METRICS
-from hwsuites.convergence.report.remedies import remedy_among
+from hwsuites.convergence.report.metrics import FROM_TIMING, SCREENING_METRICS, headroom, modules_of
+from hwsuites.convergence.report.screened import remedy_among
 from hwsuites.convergence.report.trials import configuration_name
 from hwsuites.gemm.report import OVER_STRICT
 

@@ -9,13 +9,12 @@ from hwbench.results import common
 from hwbench.results.cells import BASE, EMPTY, Cell
 from hwbench.results.columns import CASE, Heading, Row, Table
 from hwbench.results.common import OUTCOMES
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import written
 from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.statement import Finding
 from hwsuites.convergence.report.evidence import autopsy
-from hwsuites.convergence.report.incidence import binomial_interval_pct
 from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
-from hwsuites.convergence.report.trials import Runs, TaskRuns, tasks_of
+from hwsuites.convergence.report.trials import Runs, TaskRuns, binomial_interval_pct, tasks_of
 
 _PHASES = ("forward", "backward", "optimizer")
 _SPECS = RUN_METRICS | FROM_TIMING

@@ -1,4 +1,4 @@
-"""Arrange a device's training runs by task, configuration and learning rate."""
+"""Arrange training runs by task, configuration and rate, and sum up their speeds and NaNs."""
 
 import math
 import statistics
@@ -9,10 +9,16 @@ from itertools import pairwise
 
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults, Result
+from hwbench.results.speed import LEVEL, NOTABLE_GAIN, Speed
+from hwbench.store.schema import CaseKey, Record
 from hwsuites.convergence.recipes import USUAL_EPS
 
 _AXES = ("optimizer", "recipe", "impl", "mode", "seed")
 _AT_DEFAULT = {"mode": "strict", "eps": USUAL_EPS, "size": "small", "steps": "usual"}
+# Two equals give the same winner in this many rounds 3% of the time.
+_FEWEST_ROUNDS = 6
+# Threads that wait for a core can make equal steps look a fifth apart, in every round.
+_PLAIN_GAIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -140,3 +146,65 @@ def tasks_of(device: DeviceResults) -> list[TaskRuns]:
         )
         for (name, digest, _), results in tasks.items()
     ]
+
+
+def speed_of(
+    runs: Runs, metric: str = "speedup", baseline: object = None, *, disturbed: bool = False
+) -> Speed | None:
+    """None without a trustworthy time: emulations have none, and disturbed ones are kept apart."""
+    timed = Runs(
+        [
+            result
+            for result in runs.results
+            if result.measured
+            and result.disturbed == disturbed
+            and baseline in (None, result.values.get("baseline"))
+        ]
+    )
+    if not (ratios := timed.numbers(metric)):
+        return None
+    # One run has no range, so its own interval stands in.
+    ends = ratios if len(ratios) > 1 else [timed.mean(f"{metric}_{e}") for e in ("low", "high")]
+    return Speed(statistics.median(ratios), min(ends), max(ends))
+
+
+def is_probably_faster(runs: Runs, speed: Speed | None) -> bool:
+    """By a disturbed speed. A small gain counts only from rounds on the cores that were free."""
+    if speed is None:
+        return False
+    had_free_cores = all("ratio_threads" in result.values for result in runs.results)
+    return speed.median >= _PLAIN_GAIN or (had_free_cores and speed.beats(LEVEL))
+
+
+def wins_every_round(one: Runs, other: Runs) -> bool:
+    """A baseline's own noise widens the intervals of both, and is no reason to call them a tie."""
+    if not len(one.results) == len(other.results) == 1:
+        return False
+    own, theirs = (runs.first.record.samples.get("time_ms", []) for runs in (one, other))
+    groups = {(runs.first.values["run_id"], runs.first.group) for runs in (one, other)}
+    if len(groups) > 1 or len(own) != len(theirs) or len(own) < _FEWEST_ROUNDS:
+        return False
+    gains = [slow / fast for fast, slow in zip(own, theirs, strict=True) if fast > 0]
+    return len(gains) == len(own) and min(gains) > 1 and statistics.median(gains) >= NOTABLE_GAIN
+
+
+def binomial_interval_pct(events: int, trials: int) -> tuple[float, float]:
+    """Clopper and Pearson's exact 95% interval."""
+    from scipy.special import betaincinv
+
+    low = betaincinv(events, trials - events + 1, 0.025) if events else 0.0
+    high = betaincinv(events + 1, trials - events, 0.975) if events < trials else 1.0
+    return 100 * float(low), 100 * float(high)
+
+
+def incidences(records: Iterable[Record]) -> dict[CaseKey, dict[str, float]]:
+    """Columns for each training run. A record cannot hold them: its other seeds may come later."""
+    runs = (r for r in records if r.built_in == "convergence" and "nonfinite" in r.metrics)
+    alike = grouped(runs, lambda run: frozenset(x for x in run.axes.items() if x[0] != "seed"))
+    columns: dict[CaseKey, dict[str, float]] = {}
+    for seeds in alike.values():
+        events = sum(bool(record.metrics["nonfinite"].value) for record in seeds)
+        low, high = binomial_interval_pct(events, len(seeds))
+        values = {"nan_pct": 100 * events / len(seeds), "nan_low_pct": low, "nan_high_pct": high}
+        columns |= {record.key: values for record in seeds}
+    return columns

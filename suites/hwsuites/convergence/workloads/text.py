@@ -35,3 +35,9 @@ def split_blocks(tokens: Tensor, block: int) -> tuple[Tensor, Tensor]:
 def spread(rows: Tensor, most: int) -> Tensor:
     """At most that many rows, from all over."""
     return rows[torch.linspace(0, len(rows) - 1, min(most, len(rows)), dtype=torch.float64).long()]
+
+
+def loss_by_frequency(seen: Tensor, unseen: Tensor, kinds: int) -> float:
+    """Nats per token of `unseen`, for one who only knows how often each kind is in `seen`."""
+    counts = seen.flatten().bincount(minlength=kinds).double() + 1
+    return float(-(counts / counts.sum()).log()[unseen.long()].mean())

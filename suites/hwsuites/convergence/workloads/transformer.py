@@ -8,8 +8,7 @@ from torch.nn import functional
 
 from hwsuites.convergence.sizes import Size
 from hwsuites.convergence.workload import Workload
-from hwsuites.convergence.workloads.frequencies import loss_by_frequency
-from hwsuites.convergence.workloads.text import split_blocks, spread
+from hwsuites.convergence.workloads.text import loss_by_frequency, split_blocks, spread
 
 _BYTES = 256
 _LEAST_HEADS, _WIDEST_HEAD = 2, 64

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from hwbench.errors import InputError
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.gpus.estimate.devices import Basis, Target
-from hwsuites.gpus.estimate.recipes import USUAL_RECIPES
-from hwsuites.gpus.estimate.step import Kernels
+from hwsuites.gpus.estimate.step import USUAL_RECIPES, Kernels
 from hwsuites.gpus.estimate.timing import step_seconds
 from hwsuites.gpus.estimate.tracing import Tracer
 

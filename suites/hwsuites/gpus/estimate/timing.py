@@ -9,8 +9,7 @@ from hwoptim.formats import FORMATS
 from hwsuites.convergence.recipes import Recipe
 from hwsuites.gemm.shapes import Shape
 from hwsuites.gpus.estimate.devices import Basis, Filling, Products, Target
-from hwsuites.gpus.estimate.recipes import state_bytes
-from hwsuites.gpus.estimate.step import Kernels, Operation, Step, Work
+from hwsuites.gpus.estimate.step import Kernels, Operation, Step, Work, state_bytes
 
 
 class Range(NamedTuple):

@@ -19,10 +19,8 @@ from hwoptim.formats import FORMATS
 from hwsuites.convergence.autocast import cudas_autocast_rules
 from hwsuites.convergence.recipes import Recipe
 from hwsuites.floats import DTYPES
-from hwsuites.gpus.estimate.gpu_kernels import GpuKernels
-from hwsuites.gpus.estimate.recipes import state_bytes
-from hwsuites.gpus.estimate.recording import Recorder
-from hwsuites.gpus.estimate.step import Kernels, Step
+from hwsuites.gpus.estimate.recording import GpuKernels, Recorder
+from hwsuites.gpus.estimate.step import Kernels, Step, state_bytes
 from hwsuites.pretrained.locating import Kind, Pretrained
 
 

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from hwbench.results import cells, common
 from hwbench.results.cells import Cell
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import significant, times
 from hwbench.results.report import Rate, Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
-from hwbench.results.statement import Section, of_finding
+from hwbench.results.statement import Finding, Section, of_finding
 from hwbench.store.schema import Declaration
 
 _RATES = {

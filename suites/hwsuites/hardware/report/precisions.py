@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from hwbench.results import cells, common
 from hwbench.results.cells import Cell, rate_with_spread
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import percent, ratio
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
-from hwbench.results.statement import Section, Statement, of_finding, stated
+from hwbench.results.statement import Finding, Section, Statement, of_finding, stated
 from hwbench.store.schema import Declaration, MetricSpec
 
 PEAK_METRICS = common.ERRORS | common.ERROR_PARTS

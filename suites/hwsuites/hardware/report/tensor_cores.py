@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from hwbench.grouping import grouped
 from hwbench.results import cells, common
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.finding import Finding
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
-from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.results.statement import Finding, Section, Statement, of_finding
 from hwbench.store.schema import Declaration
 from hwbench.wording import counted, first_few, listed
 from hwsuites.convergence.report import words

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from hwbench.results import common
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import percent
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.results.statement import Finding, Section, Statement, of_finding
 from hwsuites.hardware.report.memory import best_bandwidth
 
 # Rules of thumb. Healthy cards stream at 80 to 90% of their peak, and multiply at 60 to 95%.

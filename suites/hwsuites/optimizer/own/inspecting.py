@@ -89,7 +89,7 @@ def _binding_error(named: Named, options: dict[str, Any]) -> TypeError | None:
 
 def _misfit(named: Named, rule: str) -> str:
     """Why a guessed rule would condemn a sound optimizer. A faulty kernel must still fail it."""
-    from hwsuites.optimizer.stored_state import tensors_in
+    from hwsuites.optimizer.model import tensors_in
 
     if refusal := _refusal(named, rule):
         return refusal

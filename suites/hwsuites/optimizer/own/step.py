@@ -13,7 +13,7 @@ from hwoptim.base import FusedOptimizer
 from hwoptim.formats import INT8
 from hwsuites.floats import DTYPES
 from hwsuites.importing import import_named
-from hwsuites.optimizer import workload
+from hwsuites.optimizer import step
 from hwsuites.optimizer.checks import check_first_steps
 from hwsuites.optimizer.model import DISTRIBUTION, Model
 from hwsuites.optimizer.own.making import facts_of, make_optimizer
@@ -72,19 +72,19 @@ def users_step(case: Case) -> Timed:
         raise NotImplementedError("nothing says how its 8-bit state would be read, to check it")
 
     # On buffers of its own, so that a class which cannot do this case spoils nothing shared.
-    scratch = workload.awkward_model(case)
+    scratch = step.awkward_model(case)
     trial = _Trainee(named, scratch, STEPPING[rule].timed, copies_gradients=True)
     trial.step_with(0)
     _require_state_dtype(trial.optimizer, scratch, timed_slots(rule)[0])
     # The same memory under parameters of its own: a class that assigns to `.data` would otherwise
     # make the others of its group plan anew at every step.
-    model = copy.copy(workload.shared_model(case))
+    model = copy.copy(step.shared_model(case))
     model.params = [torch.nn.Parameter(param.detach()) for param in model.params]
     trainee = _Trainee(named, model, STEPPING[rule].timed, copies_gradients=trial.wrote_gradients)
 
     def check() -> dict[str, float]:
         small = _Trainee(
-            named, workload.awkward_model(case), STEPPING[rule].sensitive, copies_gradients=True
+            named, step.awkward_model(case), STEPPING[rule].sensitive, copies_gradients=True
         )
         try:
             small.check(rule)
@@ -92,9 +92,9 @@ def users_step(case: Case) -> Timed:
         except AssertionError as error:
             hint = f"If it has another rule, write {UNKNOWN_RULE}= before it"
             raise AssertionError(f"checked as {rule}: {error}. {hint}") from error
-        return errors | workload.state_size(trainee.optimizer, model)
+        return errors | step.state_size(trainee.optimizer, model)
 
-    timed = workload.timed_step(
+    timed = step.timed_step(
         case,
         model,
         run=trainee.optimizer.step,
@@ -109,7 +109,7 @@ def _unknown_step(case: Case, named: Named) -> Timed:
     """On weights of its own, since nothing says that it leaves them fit for the others to use."""
     if case["state_dtype"] != "param":
         raise NotImplementedError("its own arguments decide the dtype of its state")
-    model = copy.copy(workload.shared_model(case))
+    model = copy.copy(step.shared_model(case))
     model.params = [torch.nn.Parameter(param.detach().clone()) for param in model.params]
     trainee = _Trainee(named, model, STEPPING[case["optimizer"]].timed, copies_gradients=True)
     before = model.sample(model.params)
@@ -121,9 +121,9 @@ def _unknown_step(case: Case, named: Named) -> Timed:
             raise AssertionError("its first steps left a weight that is not finite")
         if torch.equal(before, model.sample(model.params)):
             raise AssertionError("its first steps moved no weight")
-        return workload.state_size(trainee.optimizer, model)
+        return step.state_size(trainee.optimizer, model)
 
-    timed = workload.timed_step(
+    timed = step.timed_step(
         case,
         model,
         run=trainee.optimizer.step,

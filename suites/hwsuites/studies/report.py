@@ -1,22 +1,32 @@
-"""What the precision and the reduction mode of Muon's products do to its update, and the loss."""
+"""What the studies show."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from hwbench.grouping import grouped
 from hwbench.results import common
-from hwbench.results.finding import Finding
 from hwbench.results.numbers import times
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
 from hwbench.results.speed import LEVEL, Speed
-from hwbench.results.statement import Section, of_finding
+from hwbench.results.statement import Finding, Section, of_finding
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.wording import first_few, listed
 from hwsuites.convergence.report.metrics import RUN_METRICS
 from hwsuites.convergence.report.trials import Runs
 
+CORRECTION_METRICS = {
+    "step_change": unjudged("", "lower"),
+    "weight_change": unjudged("", "lower"),
+    "loss_change": MetricSpec("", "neither"),
+    "final_loss": MetricSpec("", "lower", judged=True),
+}
+_CHANGES = {
+    "float": "Taking Adam's betas and bias correction in float",
+    "float-correction-only": "Taking only the bias correction in float",
+    "double-nudged": "For scale, moving each initial weight by its last bit (double-nudged)",
+}
 MATRIX_METRICS = common.REL_ERROR | {
     "orthogonality_error": unjudged(
         "",
@@ -44,6 +54,30 @@ TRAINING_METRICS = {
     "margin_pct": MetricSpec("%", "neither"),
 }
 _MODES = {"reduced": " reduced", "16-bit-accumulation": " with fp16 accumulation"}
+SHARDING_METRICS = common.REL_ERROR
+
+
+def _corrections(device: DeviceResults) -> Iterator[Finding]:
+    studied = device.passed("bias_correction")
+    kinds = grouped(studied, lambda r: (r.values.get("beta2"), r.values.get("correction")))
+    for (beta2, correction), results in kinds.items():
+        step, weights, loss = (
+            max(map(abs, Runs(results).numbers(f"{name}_change")), default=float("nan"))
+            for name in ("step", "weight", "loss")
+        )
+        yield Finding(
+            f"{_CHANGES.get(str(correction), correction)}, at beta2 = {beta2}, moves a step by at "
+            f"most {step:.1e} of itself, the weights by {weights:.1e} of their way, and the loss "
+            f"by {loss:.1e}."
+        ).based_on(*results)
+
+
+BIAS_CORRECTION = Report(
+    benchmarks={"bias_correction": Declaration(CORRECTION_METRICS, inputs=("data_digest",))},
+    view="convergence",
+    answer=lambda device: (of_finding(Section.RESULTS, f, rank=9) for f in _corrections(device)),
+    findings=_corrections,
+)
 
 
 def _arithmetic(result: Result) -> str:
@@ -90,19 +124,42 @@ def _losses(device: DeviceResults) -> Iterator[Finding]:
     yield Finding(f"{text}.").based_on(*runs)
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _muons_products(device: DeviceResults) -> Iterator[Finding]:
     yield from _losses(device)
     yield from _speeds(device)
     yield from _updates(device)
 
 
-REPORT = Report(
+NEWTON_SCHULZ = Report(
     benchmarks={
         "newton_schulz": Declaration(MATRIX_METRICS, inputs=("data_digest",)),
         "newton_schulz_training": Declaration(TRAINING_METRICS, inputs=("data_digest",)),
     },
     view="optimizers",
     hidden=["margin_pct"],
-    answer=lambda device: (of_finding(Section.REDUCTION, f, rank=6) for f in _findings(device)),
-    findings=_findings,
+    answer=lambda device: (
+        of_finding(Section.REDUCTION, f, rank=6) for f in _muons_products(device)
+    ),
+    findings=_muons_products,
+)
+
+
+def _shards(device: DeviceResults) -> Iterator[Finding]:
+    steps = device.passed("sharded_step")
+    if ours := [r for r in steps if r.case.variant == "hwoptim" and r.number("slowdown") > 0]:
+        costs = ", ".join(f"{times(r.number('slowdown'))} ({r.label})" for r in ours)
+        text = f"On two ranks, a step on shards takes {costs} the time of one on local tensors."
+        yield Finding(text).based_on(*ours)
+
+
+SHARDING = Report(
+    benchmarks={
+        "sharded_step": Declaration(SHARDING_METRICS | common.RATIOS, depends_on_host=True)
+    },
+    view="optimizers",
+    columns=[common.SLOWDOWN],
+    # The ranks' allocations are not the worker's, which is all that this could count.
+    hidden=["peak_extra_bytes"],
+    answer=lambda device: (of_finding(Section.KERNELS, f, rank=8) for f in _shards(device)),
+    findings=_shards,
 )
