@@ -35,21 +35,23 @@ def run_against(request: Request, name: str, build: str | None, judging: Judging
     if request.dry_run:
         return int(run_command.execute(request))
     with prepared_for(request, repository, build) as prepared:
-        workshop, arena = prepared.workshop, prepared.arena
-        versions = workshop.revision(revision), workshop.working_tree()
+        checkouts, runner = prepared.checkouts, prepared.runner
+        versions = checkouts.revision(revision), checkouts.working_tree()
         folder = run_command.output_folder(request.out)
         folder.mkdir(parents=True, exist_ok=True)
         remark(
-            f"{counted(len(prepared.plan.cases), 'case')} on {arena.device.device_class}: the "
+            f"{counted(len(prepared.plan.cases), 'case')} on {runner.device.device_class}: the "
             f"working tree against {revision.name} ({revision.subject})"
         )
         command = [*run_command.command_of(request), "--against", revision.id]
         launch, runs = Launch(prepared.plan, command), list[Run]()
         rule = budget_of(request), unsettled_by(judging.threshold)
-        lent = versions[0].lent
-        first = lent if lent and reuse.only_adds(versions[0].tree, versions[1].tree) else ()
+        backported = versions[0].backported
+        first = (
+            backported if backported and reuse.only_adds(versions[0].tree, versions[1].tree) else ()
+        )
         try:
-            base, new = arena.measure(
+            base, new = runner.measure(
                 versions, launch, *rule, lambda *both: runs.extend(both), first=first
             )
         except KeyboardInterrupt:
@@ -64,7 +66,7 @@ def run_against(request: Request, name: str, build: str | None, judging: Judging
         gaps = [gap for run in (new, base) if (gap := shortfall_of(run))]
         if not comparison.regressed:
             require_a_result(base, new)
-        modules = _own_code(base, new, arena.own_modules, lent)
+        modules = _own_code(base, new, runner.own_modules, backported)
         status = print_comparison(comparison, gaps, judging, [modules])
     finally:
         are_stored = _store(runs, folder)
@@ -94,7 +96,7 @@ def _store(runs: Sequence[Run], folder: Path) -> bool:
     return True
 
 
-def _own_code(base: Run, new: Run, modules: set[str], lent: frozenset[str]) -> Section:
+def _own_code(base: Run, new: Run, modules: set[str], backported: frozenset[str]) -> Section:
     def digest(run: Run, module: str) -> str:
         return run.header.code[module].digest if module in run.header.code else ""
 
@@ -103,12 +105,12 @@ def _own_code(base: Run, new: Run, modules: set[str], lent: frozenset[str]) -> S
         old, now = digest(base, module), digest(new, module)
         note = (
             f"the base has the working tree's {listed(own)}"
-            if (own := _within(module, lent))
+            if (own := _within(module, backported))
             else ""
         )
         rows.append([module, old, now, "differs" if old != now else "same" if now else "", note])
     headers = ("module", "base", "new", "sources", "note")
-    return Section("Taken from each side's own copy", "", headers, rows, minor=not lent)
+    return Section("Taken from each side's own copy", "", headers, rows, minor=not backported)
 
 
 def _within(package: str, modules: frozenset[str]) -> list[str]:

@@ -35,13 +35,13 @@ def bisect(request: Request, ends: tuple[str, str], build: str | None, judging: 
     commits = len(repository.line_between(good, bad)) - 1
     unbuildable: dict[str, str] = {}
     with prepared_for(request, repository, build) as prepared:
-        workshop, arena, plan = prepared.workshop, prepared.arena, prepared.plan
+        checkouts, runner, plan = prepared.checkouts, prepared.runner, prepared.plan
 
         def compared(older: str, newer: str, own: Plan, wanted: Wanted | None) -> tuple[Run, Run]:
-            base, new = (workshop.revision(repository.revision(c)) for c in (older, newer))
+            base, new = (checkouts.revision(repository.revision(c)) for c in (older, newer))
             remark(f"Measuring {new.tree.name} against {base.tree.name}")
             unsettled = unsettled_by(judging.threshold, wanted)
-            return arena.measure((base, new), Launch(own, []), budget_of(request), unsettled)
+            return runner.measure((base, new), Launch(own, []), budget_of(request), unsettled)
 
         def skip(commit: str, cause: str) -> None:
             unbuildable[commit] = cause
@@ -63,7 +63,7 @@ def bisect(request: Request, ends: tuple[str, str], build: str | None, judging: 
             return compare(runs[:1], runs[1:], judging.threshold)
 
         remark(
-            f"{counted(len(plan.cases), 'case')} on {arena.device.device_class}, over "
+            f"{counted(len(plan.cases), 'case')} on {runner.device.device_class}, over "
             f"{counted(commits, 'commit')}"
         )
         first, last = compared(good, bad, plan, None)

@@ -24,12 +24,12 @@ from hwbench.planning.protocol import REGISTRY
 from hwbench.running.jobs import parse_device
 from hwbench.running.orphans import scratch_folder
 from hwbench.running.pairing.alternation import Budget, Unsettled
-from hwbench.running.pairing.arena import Arena
+from hwbench.running.pairing.checkouts import Checkouts
 from hwbench.running.pairing.copies import BUILD_WHAT_IS_IGNORED, BuildError
 from hwbench.running.pairing.isolation import importing_from
 from hwbench.running.pairing.repository import Repository
+from hwbench.running.pairing.runner import PairRunner
 from hwbench.running.pairing.side import Loading, Side, why_not_imported
-from hwbench.running.pairing.workshop import Workshop
 from hwbench.store.schema import CaseKey, Plan, Run
 from hwbench.tracking.bisection import Wanted
 from hwbench.tracking.comparison import compare
@@ -43,8 +43,8 @@ _IF_MISSING = "Run this from the folder that holds it, and see that git does not
 
 @dataclass(frozen=True)
 class Prepared:
-    workshop: Workshop
-    arena: Arena
+    checkouts: Checkouts
+    runner: PairRunner
     plan: Plan
 
 
@@ -68,8 +68,8 @@ def prepared_for(request: Request, repository: Repository, build: str | None) ->
         search_from_here()
     try:
         with run_command.ending_in_order(), scratch_folder() as scratch:
-            workshop = Workshop(repository, scratch, build, remark)
-            tree = workshop.working_tree().tree
+            checkouts = Checkouts(repository, scratch, build, remark)
+            tree = checkouts.working_tree().tree
             try:
                 with importing_from(tree):
                     modules = load_benchmarks(hwsuites.MODULES)
@@ -79,15 +79,15 @@ def prepared_for(request: Request, repository: Repository, build: str | None) ->
             with Side(tree, None, forks=False) as inspector:
                 plan = run_command.plan_of(_with_whole_paths(request), inspector)
             announced = [module for module in modules if module not in hwsuites.MODULES]
-            workshop.offer_to_lend([*announced, *named])
+            checkouts.offer_to_backport([*announced, *named])
             # One that defines a planned benchmark must load, or its cases would pass as new.
             defining = {REGISTRY[case.benchmark].set_up.__module__ for case in plan.cases}
             needed = [module for module in announced if module in defining]
             ours = hwsuites.__name__ if _needs_ours(plan) else None
             loading = Loading(ours, [*needed, *named], announced)
             spec = request.device and parse_device(request.device)
-            arena = Arena(spec, loading, tree, ["hwbench.cli.app"], remark)
-            yield Prepared(workshop, arena, plan)
+            runner = PairRunner(spec, loading, tree, ["hwbench.cli.app"], remark)
+            yield Prepared(checkouts, runner, plan)
     except BuildError as error:
         for line in error.output.splitlines():
             remark(line)

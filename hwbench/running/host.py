@@ -9,6 +9,7 @@ from functools import partial
 from hwbench.device_kinds import kind_of
 from hwbench.errors import InputError
 from hwbench.running.driver import Driver
+from hwbench.running.dry_run import durations, left_out
 from hwbench.running.events import (
     Advanced,
     Begun,
@@ -20,7 +21,6 @@ from hwbench.running.events import (
     Setback,
     merged,
 )
-from hwbench.running.foresight import durations, left_out
 from hwbench.running.headers import Launch, require_same_code, with_code
 from hwbench.running.jobs import Job, assign, why_unusable
 from hwbench.running.sharing import SharedHost
@@ -56,7 +56,7 @@ def work_on(job: Job) -> Generator[Event, None, None]:
         yield from map(Notice, code.warnings if assigned else [])
         usable = [own for own in tried if own[1].spec not in problems]
         for run, device, worker in usable:
-            yield _foreseen(run, device, worker) if job.dry_run else Begun(run.header, device)
+            yield _dry_run(run, device, worker) if job.dry_run else Begun(run.header, device)
         if job.dry_run:
             return
         host = SharedHost(len(usable))
@@ -68,7 +68,7 @@ def work_on(job: Job) -> Generator[Event, None, None]:
             )
 
 
-def _foreseen(run: Run, device: Device, worker: Worker) -> Begun:
+def _dry_run(run: Run, device: Device, worker: Worker) -> Begun:
     reasons = worker.call(partial(left_out, run.header.plan, run.pending, device))
     running = [case for case in run.pending if case.key not in reasons]
     seconds = worker.call(partial(durations, running, device))

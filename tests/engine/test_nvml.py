@@ -16,7 +16,7 @@ from hwbench.planning.cases import expand
 from hwbench.planning.protocol import REGISTRY, RefinedTimed, Untimed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring, sensors
-from hwbench.running.pairing.arena import Arena
+from hwbench.running.pairing.runner import Arena
 from hwbench.running.pairing.side import Loading
 from hwbench.running.pairing.side_bench import SideBench
 from hwbench.running.tasks import Activity, Failure, GroupTask, Machine

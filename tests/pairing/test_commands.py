@@ -67,7 +67,7 @@ def test_against_judges_time_errors_and_failures_of_an_editable_install(tmp_path
     assert "cannot be resumed" in cli("run", "--resume", base.path).stderr
 
 
-def test_bisect_builds_skips_and_lends_a_benchmark_that_is_not_committed(tmp_path):
+def test_bisect_builds_skips_and_backports_a_benchmark_that_is_not_committed(tmp_path):
     project = Project(tmp_path)
     sources = [kernel(), kernel(), None, kernel(), *[kernel(error={"a": 1e-3})] * 2]
     commits = []

@@ -38,10 +38,10 @@ def test_the_verdict_outlasts_a_full_out(cli, monkeypatch, full_disk, slowdown, 
         begun(*(runs := (night(1, timed()), night(2, timed(slowdown)))))
         return runs
 
-    version = SimpleNamespace(lent=frozenset())
+    version = SimpleNamespace(backported=frozenset())
     prepared = SimpleNamespace(
-        workshop=SimpleNamespace(revision=lambda _: version, working_tree=lambda: version),
-        arena=SimpleNamespace(device=night(0).header.device, measure=measure, own_modules=set()),
+        checkouts=SimpleNamespace(revision=lambda _: version, working_tree=lambda: version),
+        runner=SimpleNamespace(device=night(0).header.device, measure=measure, own_modules=set()),
         plan=Plan("made-up", Settings(), []),
     )
     monkeypatch.setattr(against_command, "prepared_for", lambda *_: nullcontext(prepared))

@@ -16,9 +16,9 @@ import pytest
 
 from hwbench.errors import InputError
 from hwbench.running.pairing import isolation
+from hwbench.running.pairing.checkouts import Checkouts
 from hwbench.running.pairing.repository import Repository
 from hwbench.running.pairing.side import Side
-from hwbench.running.pairing.workshop import Workshop
 from tests.pairing.projects import SUITE, Project, verdicts_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs sh, and reads /proc")
@@ -81,10 +81,10 @@ def on_each_side(project, code, build=None, sides=("base", "new")):
     """The value of the code's last line, at HEAD and in the working tree."""
     repository, found, before = Repository(project.folder), [], project.state()
     scratch = Path(tempfile.mkdtemp(dir=project.folder.parent))
-    workshop = Workshop(repository, scratch, build, lambda _: None)
-    head = partial(workshop.revision, repository.revision("HEAD"))
+    checkouts = Checkouts(repository, scratch, build, lambda _: None)
+    head = partial(checkouts.revision, repository.revision("HEAD"))
     for name in sides:
-        version = head() if name == "base" else workshop.working_tree()
+        version = head() if name == "base" else checkouts.working_tree()
         with Side(version.tree, None, forks=False) as side:
             found.append(side.call(partial(evaluated, code)))
             project.own = side.ask("own_modules")

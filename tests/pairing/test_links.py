@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from hwbench.running.pairing import isolation, links
+from hwbench.running.pairing.checkouts import Checkouts
 from hwbench.running.pairing.repository import Repository
-from hwbench.running.pairing.workshop import Workshop
 from tests.pairing.projects import Project
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="builds run in sh")
@@ -37,7 +37,7 @@ def names_in(folder):
     return [path.name for path in folder.iterdir()]
 
 
-def both_copies(project, build=None, lent=()):
+def both_copies(project, build=None, backported=()):
     """Of HEAD and of the working tree. It asserts that none of the user's files has changed."""
 
     def users_files():
@@ -45,13 +45,13 @@ def both_copies(project, build=None, lent=()):
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
     before, repository = users_files(), Repository(project.folder)
-    workshop = Workshop(repository, project.folder.parents[1] / "tmp", build, project.said.append)
-    new = workshop.working_tree().tree.copy
+    checkouts = Checkouts(repository, project.folder.parents[1] / "tmp", build, project.said.append)
+    new = checkouts.working_tree().tree.copy
     with pytest.MonkeyPatch.context() as patch:
-        for name in lent:
+        for name in backported:
             patch.setitem(sys.modules, name, SimpleNamespace(__file__=new / name))
-        workshop.offer_to_lend(lent)
-    old = workshop.revision(repository.revision("HEAD")).tree.copy
+        checkouts.offer_to_backport(backported)
+    old = checkouts.revision(repository.revision("HEAD")).tree.copy
     assert users_files() == before
     return old, new
 
@@ -114,27 +114,27 @@ def test_a_link_that_took_the_place_of_a_tracked_folder(project):
 
 
 @pytest.mark.parametrize(
-    ("name", "destination", "lent"),
+    ("name", "destination", "backported"),
     [
         ("bench.py", "{elsewhere}/absent.py", "bench.py"),
         ("benches", "{elsewhere}", "benches/one.py"),
         ("benches", "{elsewhere}/absent", "benches/__init__.py"),
     ],
 )
-def test_a_benchmark_is_not_lent_through_a_link(project, name, destination, lent):
+def test_a_benchmark_is_not_backported_through_a_link(project, name, destination, backported):
     link(project, **{name: destination})
     project.commit()
     (project.folder / name).unlink()
-    project.write({lent: "lent"})
-    old, _ = both_copies(project, lent=[lent])
-    assert (old / lent).read_text() == "lent"
+    project.write({backported: "backported"})
+    old, _ = both_copies(project, backported=[backported])
+    assert (old / backported).read_text() == "backported"
 
 
-def test_a_package_is_lent_without_the_links_that_have_no_end(project):
-    project.write({"benches/__init__.py": "lent"})
+def test_a_package_is_backported_without_the_links_that_have_no_end(project):
+    project.write({"benches/__init__.py": "backported"})
     ends = {"dangling": "absent", "loop": "loop", "up": "..", "data": "{elsewhere}"}
     link(project, **{f"benches/{name}": end for name, end in ends.items()})
-    old, _ = both_copies(project, lent=["benches/__init__.py"])
+    old, _ = both_copies(project, backported=["benches/__init__.py"])
     assert sorted(names_in(old / "benches")) == ["__init__.py", "data"]
     assert (old / "benches/data/file").read_text() == "mine"
 

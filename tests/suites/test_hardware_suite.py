@@ -17,7 +17,8 @@ from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import grid_of
 from hwbench.running.switches import current_switches, switched_to
 from hwsuites.gemm import pilot
-from hwsuites.hardware import costs, memory, peak, read_cpu
+from hwsuites.hardware import costs, peak, read_cpu
+from hwsuites.hardware.memory import read
 from tests.processes import python
 
 load_benchmarks(hwsuites.MODULES)
@@ -71,7 +72,7 @@ def test_the_gpu_reads_every_word_once_a_pass_in_the_interpreter(passes, blocks)
 
 def test_a_read_that_misses_words_fails_its_check():
     with pytest.raises(AssertionError, match="not every word"):
-        memory.read(torch.arange(read_cpu.STEP + 1)).check()
+        read(torch.arange(read_cpu.STEP + 1)).check()
 
 
 def test_launches_conversions_and_denormals_pass_their_checks(any_device):

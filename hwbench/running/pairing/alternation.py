@@ -45,7 +45,9 @@ class Budget:
 
 
 @dataclass(eq=False)
-class Contender:
+class SideRun:
+    """One side's worker, and the run that it is making."""
+
     side: Side
     loading: Loading
     run: Run
@@ -71,8 +73,8 @@ class _CaseFailedError(Exception):
 class Alternation:
     def __init__(
         self,
-        base: Contender,
-        new: Contender,
+        base: SideRun,
+        new: SideRun,
         budget: Budget,
         report: Callable[[int, Sequence[PlannedCase]], None],
     ) -> None:
@@ -133,10 +135,10 @@ class Alternation:
         trees, packages = (self._base.side.tree, self._new.side.tree), self._new.run.header.code
         return is_training and not self._is_judged(group[0]) and reuse.are_alike(*trees, packages)
 
-    def _restart(self, contenders: Sequence[Contender]) -> None:
-        for own in contenders:
+    def _restart(self, side_runs: Sequence[SideRun]) -> None:
+        for own in side_runs:
             own.side.start_loading(own.loading)
-        for own in contenders:
+        for own in side_runs:
             own.side.finish_loading()
 
     def _is_paired(self, case: PlannedCase, passes: int) -> bool:
@@ -148,7 +150,7 @@ class Alternation:
         return self._plan.thresholds.get(case.benchmark, {}).get(TIME) != math.inf
 
     def _pass_over(
-        self, group: Sequence[PlannedCase], order: Sequence[Contender], number: int
+        self, group: Sequence[PlannedCase], order: Sequence[SideRun], number: int
     ) -> None:
         while True:
             try:
@@ -171,12 +173,12 @@ class Alternation:
                 self._order(own, [], "release")
             return
 
-    def _due(self, own: Contender, group: Sequence[PlannedCase], number: int) -> list[PlannedCase]:
+    def _due(self, own: SideRun, group: Sequence[PlannedCase], number: int) -> list[PlannedCase]:
         if number == 1:
             return [case for case in group if case.key not in own.run.records]
         return [case for case in group if self._is_paired(case, number - 1)]
 
-    def _hold(self, own: Contender, cases: list[PlannedCase]) -> _Held:
+    def _hold(self, own: SideRun, cases: list[PlannedCase]) -> _Held:
         if not cases:
             return _Held([], [])
         records, plan = own.run.records, self._plan
@@ -201,13 +203,13 @@ class Alternation:
             self._store(own, untimed)
         return _Held(cases, [case for case in cases if own.cases[case.key].key not in keys])
 
-    def _sample(self, held: dict[Contender, _Held]) -> dict[Contender, _Readings]:
-        def take(own: Contender, case: PlannedCase, calls: int, on_half: bool) -> Reading:
+    def _sample(self, held: dict[SideRun, _Held]) -> dict[SideRun, _Readings]:
+        def take(own: SideRun, case: PlannedCase, calls: int, on_half: bool) -> Reading:
             key = own.cases[case.key].key
             reading: Reading = self._order(own, held[own].cases, "sample", key, calls, on_half)
             return reading
 
-        samplers: dict[CaseKey, dict[Contender, Sampler]] = {}
+        samplers: dict[CaseKey, dict[SideRun, Sampler]] = {}
         for own in held:
             for case in held[own].timed:
                 samplers.setdefault(case.key, {})[own] = partial(take, own, case)
@@ -217,12 +219,12 @@ class Alternation:
         taken = rounds_of(samplers, settings, can_halve=can_halve)
         return {own: {key: taken[key, own] for key, side in taken if side is own} for own in held}
 
-    def _records_of(self, own: Contender, held: _Held, readings: _Readings) -> list[Record]:
+    def _records_of(self, own: SideRun, held: _Held, readings: _Readings) -> list[Record]:
         spelt = {own.cases[key].key: series for key, series in readings.items()}
         found: list[Record] = self._order(own, held.cases, "records_of", spelt)
         return found
 
-    def _store(self, own: Contender, records: Iterable[Record]) -> None:
+    def _store(self, own: SideRun, records: Iterable[Record]) -> None:
         """Under the axes that the plan has."""
         planned = {own.cases[c.key].key: c for c in self._plan.cases if c.key in own.cases}
         for record in records:
@@ -230,7 +232,7 @@ class Alternation:
             own.run.add(replace(record, axes=case.axes, group=case.group))
 
     def _order(
-        self, own: Contender, cases: Sequence[PlannedCase], method: str, *arguments: object
+        self, own: SideRun, cases: Sequence[PlannedCase], method: str, *arguments: object
     ) -> Any:
         """`cases` are those that the side was told to hold, which a failure's index refers to."""
         if time.monotonic() >= self._budget.hard:

@@ -92,7 +92,7 @@ class Tree:
     # By its place in the copy, the user's file that each stand-in is for.
     stand_ins: Mapping[Path, Path] = field(default_factory=dict)
     # The files and folders in the copy that are the working tree's.
-    lent: frozenset[Path] = frozenset()
+    backported: frozenset[Path] = frozenset()
     # The console scripts, as `module:function`, and the names of all the copy's programs.
     scripts: Mapping[str, str] = field(default_factory=dict)
     programs: frozenset[str] = frozenset()

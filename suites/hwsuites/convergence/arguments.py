@@ -11,7 +11,7 @@ from hwbench.planning.suite_file import Grid, Suite
 from hwbench.store.privacy import FINGERPRINT_MARK
 from hwbench.store.schema import AxisValue, Plan, Settings
 from hwsuites.convergence.axes import LR_SHARES, rate
-from hwsuites.convergence.costs import Extent
+from hwsuites.convergence.costs import WorkloadSize
 from hwsuites.convergence.own import announce_text, is_fine_tuning, named_workload, text_of
 from hwsuites.convergence.recipes import is_for_embeddings
 from hwsuites.importing import Elsewhere, is_import_name
@@ -24,17 +24,20 @@ def with_workloads(suite: Suite, arguments: Sequence[str], elsewhere: Elsewhere)
     if not arguments:
         return suite
     training = [grid for grid in suite.grids if grid.benchmark.built_in in _TRAINING]
-    grids, extents = [grid for grid in suite.grids if grid not in training], dict(suite.workloads)
+    grids, workload_sizes = (
+        [grid for grid in suite.grids if grid not in training],
+        dict(suite.workloads),
+    )
     for argument in arguments:
         with blaming("--workload", argument):
-            own, extent = _grids_for(argument, training, elsewhere)
+            own, dimensions = _grids_for(argument, training, elsewhere)
             if not own:
                 raise InputError(f"{suite.name} has no such training. Use the `convergence` preset")
         grids += own
-        if extent:
+        if dimensions:
             limit = max(Settings().max_call_s, suite.settings.max_call_s) * suite.is_preset
-            extents[argument] = extent._replace(max_call_s=limit)._asdict()
-    return replace(suite, grids=grids, workloads=extents)
+            workload_sizes[argument] = dimensions._replace(max_call_s=limit)._asdict()
+    return replace(suite, grids=grids, workloads=workload_sizes)
 
 
 def require_workloads(plan: Plan, elsewhere: Elsewhere) -> None:
@@ -72,10 +75,10 @@ def _is_here(name: str) -> bool:
 
 def _grids_for(
     argument: str, training: list[Grid], elsewhere: Elsewhere
-) -> tuple[list[Grid], Extent | None]:
-    path, extent = Path(argument).expanduser(), None
+) -> tuple[list[Grid], WorkloadSize | None]:
+    path, dimensions = Path(argument).expanduser(), None
     if is_import_name(argument) and not path.is_file():
-        usual_lr, sparse, extent = elsewhere(partial(try_workload, argument))
+        usual_lr, sparse, dimensions = elsewhere(partial(try_workload, argument))
         grids = [
             grid.changed(
                 workload=[argument],
@@ -98,7 +101,7 @@ def _grids_for(
             "a module and its function, as in my_pkg.tasks:make "
             "(choose a built-in workload with --select workload=gru)"
         )
-    return [grid for grid in grids if any(grid.points())], extent
+    return [grid for grid in grids if any(grid.points())], dimensions
 
 
 def _shares(grid: Grid) -> list[str]:
@@ -110,7 +113,7 @@ def _optimizers(grid: Grid, *, sparse: bool) -> list[AxisValue]:
     return [name for name in grid.values["optimizer"] if is_for_embeddings(name) == sparse]
 
 
-def try_workload(name: str) -> tuple[float, bool, Extent]:
+def try_workload(name: str) -> tuple[float, bool, WorkloadSize]:
     """Take one pass on a CPU. Return its rate, whether its gradients are sparse, and its size."""
     import torch
 
@@ -147,5 +150,5 @@ def try_workload(name: str) -> tuple[float, bool, Extent]:
         raise InputError("torch cannot clip sparse gradients. Leave out max_grad_norm")
     for weight in model.parameters():
         saved.pop(weight.untyped_storage().data_ptr(), None)
-    extent = Extent(task.weight_count, sum(saved.values()), workload.steps)
-    return float(workload.lr), sparse.pop(), extent
+    dimensions = WorkloadSize(task.weight_count, sum(saved.values()), workload.steps)
+    return float(workload.lr), sparse.pop(), dimensions

@@ -49,8 +49,8 @@ _SECONDS_PER_STEP = {"brief": 0.008, "small": 0.012, "large": 0.04}
 
 
 def _memory(case: Case) -> int:
-    if extent := costs.extent_of(dict(case.axes)):
-        return costs.training_bytes(extent, case)
+    if dimensions := costs.workload_size(dict(case.axes)):
+        return costs.training_bytes(dimensions, case)
     size = size_of(dict(case.axes))
     weights = RECIPES[str(case.axes.get("recipe", "fp32"))].weights
     return int(size.memory_bytes * max(1, ITEMSIZES[weights] / 4)) if size else 0
@@ -58,30 +58,30 @@ def _memory(case: Case) -> int:
 
 def _kept_memory(case: Case) -> int:
     """A run's model waits for the others of its group, to be timed in turn with them."""
-    extent = costs.extent_of(dict(case.axes))
-    if extent is None or is_fine_tuning(case["workload"]):
+    dimensions = costs.workload_size(dict(case.axes))
+    if dimensions is None or is_fine_tuning(case["workload"]):
         return 0
-    return costs.resident_bytes(extent, RECIPES[case["recipe"]], case["optimizer"])
+    return costs.resident_bytes(dimensions, RECIPES[case["recipe"]], case["optimizer"])
 
 
 def _screening_memory(case: Case) -> int:
-    extent = costs.extent_of(dict(case.axes))
-    return costs.screening_bytes(extent, case) if extent else _memory(case)
+    dimensions = costs.workload_size(dict(case.axes))
+    return costs.screening_bytes(dimensions, case) if dimensions else _memory(case)
 
 
 def _call_limit(axes: Axes) -> float | None:
-    extent = costs.extent_of(axes)
-    return extent.max_call_s if extent else None
+    dimensions = costs.workload_size(axes)
+    return dimensions.max_call_s if dimensions else None
 
 
 def _steps(axes: Axes) -> float:
-    known = costs.extent_of(axes) or size_of(axes)
+    known = costs.workload_size(axes) or size_of(axes)
     usual = known.steps if known else 0
     return usual if axes["steps"] == "usual" else int(axes["steps"])
 
 
 def _tried_seconds(case: Case, steps: float | None = None) -> float:
-    if costs.extent_of(axes := dict(case.axes)) is None:
+    if costs.workload_size(axes := dict(case.axes)) is None:
         return 0.0
     return costs.run_seconds(case, _steps(axes) if steps is None else steps)
 
@@ -90,7 +90,7 @@ def _step_seconds(case: Case) -> float:
     """Of ours, only a large workload is ever too slow. fp32 runs beside every recipe."""
     from hwsuites.gemm.pilot import largest_square
 
-    if costs.extent_of(dict(case.axes)):
+    if costs.workload_size(dict(case.axes)):
         return costs.step_seconds(case)
     size = size_of(dict(case.axes))
     if size is None or case["size"] != "large":
@@ -102,7 +102,9 @@ def _step_seconds(case: Case) -> float:
 
 def _run_seconds(axes: Axes) -> float:
     """For a user's workload it only says that the case is long, and a trial gives the time."""
-    return 1e-3 if costs.extent_of(axes) else _SECONDS_PER_STEP[str(axes["size"])] * _steps(axes)
+    return (
+        1e-3 if costs.workload_size(axes) else _SECONDS_PER_STEP[str(axes["size"])] * _steps(axes)
+    )
 
 
 def _try_run(case: Case) -> None:

@@ -46,7 +46,7 @@ from hwsuites.optimizer.own.naming import is_users
 _TRIAL_WEIGHTS = 100
 
 
-class Verdict(NamedTuple):
+class RunResult(NamedTuple):
     metrics: dict[str, float]
     details: dict[str, AxisValue]
     curves: dict[str, list[float]]
@@ -96,7 +96,7 @@ def training_run(case: Case) -> Timed | Untimed:
 
 def _trained(
     case: Case, configuration: Configuration, in_fp32: tuple[str, ...]
-) -> tuple[Trainer | None, Verdict]:
+) -> tuple[Trainer | None, RunResult]:
     task = task_of(case)
 
     def trained(wanted: Configuration) -> tuple[Trainer | None, History]:
@@ -116,9 +116,9 @@ def _trained(
     return trainer, _judge(task, configuration, history, baseline[1], in_fp32)
 
 
-def _recalled(record: Record) -> Verdict:
+def _recalled(record: Record) -> RunResult:
     metrics = {name: x for name, x in stored.numbers_in(record).items() if name in RUN_METRICS}
-    return Verdict(metrics, record.details, record.curves)
+    return RunResult(metrics, record.details, record.curves)
 
 
 def surveyed(case: Case) -> Survey:
@@ -141,7 +141,7 @@ def too_slow_to_time(case: Case, longest_s: float) -> float:
     """If a user's step would take a CPU too long, how many times as slow its products are."""
     dtype = Configuration.of(case.axes).parts.products
     is_narrow_on_a_cpu = FORMATS[dtype].is_narrow and accelerator_of(case.device).is_host
-    if not (is_narrow_on_a_cpu and costs.extent_of(dict(case.axes))):
+    if not (is_narrow_on_a_cpu and costs.workload_size(dict(case.axes))):
         return 0
     times = slowdown(dtype, case.device)
     return times if times >= SLOW_PRODUCTS and times * costs.step_seconds(case) > longest_s else 0
@@ -214,7 +214,7 @@ def _judge(
     run: History,
     baseline: History,
     in_fp32: tuple[str, ...],
-) -> Verdict:
+) -> RunResult:
     target = target_loss(baseline)
     metrics = {
         "final_loss": run.final_loss,
@@ -248,7 +248,7 @@ def _judge(
         "held_out_loss": run.held_out_loss,
         "train_loss": run.train_loss,
     }
-    return Verdict({k: v for k, v in metrics.items() if v is not None}, details, curves)
+    return RunResult({k: v for k, v in metrics.items() if v is not None}, details, curves)
 
 
 def _try_remedy(baseline: History, trainer: Trainer) -> str | None:

@@ -22,7 +22,7 @@ _WIDENED_COST = 1.5
 _FURTHER_STEPS = 12
 
 
-class Extent(NamedTuple):
+class WorkloadSize(NamedTuple):
     """A workload's size, as a plan holds it."""
 
     weights: float
@@ -33,41 +33,43 @@ class Extent(NamedTuple):
     max_call_s: float = 0
 
 
-def extent_of(axes: Axes) -> Extent | None:
+def workload_size(axes: Axes) -> WorkloadSize | None:
     """None for a workload of ours."""
     known = USER_WORKLOADS.get(str(axes["workload"]))
-    return Extent(*(known.get(name, 0) for name in Extent._fields)) if known else None
+    return WorkloadSize(*(known.get(name, 0) for name in WorkloadSize._fields)) if known else None
 
 
-def resident_bytes(extent: Extent, recipe: Recipe, optimizer: str = "adamw") -> int:
+def resident_bytes(dimensions: WorkloadSize, recipe: Recipe, optimizer: str = "adamw") -> int:
     state = recipe.state_bytes(min(2, len(RULES[optimizer].slots)))
-    return int(extent.weights * (ITEMSIZES[recipe.weights] + state))
+    return int(dimensions.weights * (ITEMSIZES[recipe.weights] + state))
 
 
-def step_bytes(extent: Extent, recipe: Recipe, optimizer: str = "adamw") -> int:
+def step_bytes(dimensions: WorkloadSize, recipe: Recipe, optimizer: str = "adamw") -> int:
     """The peak of one step, as a user's own loop would have it."""
     products = ITEMSIZES[recipe.products]
     gradients_and_casts = ITEMSIZES[recipe.weights] + (products if recipe.autocast else 0)
     share = max(products / 4, _ALWAYS_WIDE + (1 - _ALWAYS_WIDE) * products / 4)
-    passing = extent.weights * gradients_and_casts + share * extent.activation_bytes
-    return resident_bytes(extent, recipe, optimizer) + int(passing)
+    passing = dimensions.weights * gradients_and_casts + share * dimensions.activation_bytes
+    return resident_bytes(dimensions, recipe, optimizer) + int(passing)
 
 
-def screening_bytes(extent: Extent, case: Case) -> int:
+def screening_bytes(dimensions: WorkloadSize, case: Case) -> int:
     """With the untrained model, which for a pretrained one lies on the host."""
     has_spare = case.device == HOST or not is_fine_tuning(case["workload"])
-    own = step_bytes(extent, RECIPES[case["recipe"]], case["optimizer"])
-    return own + int(4 * extent.weights * has_spare)
+    own = step_bytes(dimensions, RECIPES[case["recipe"]], case["optimizer"])
+    return own + int(4 * dimensions.weights * has_spare)
 
 
-def training_bytes(extent: Extent, case: Case) -> int:
+def training_bytes(dimensions: WorkloadSize, case: Case) -> int:
     """With the fp32 run that it is judged against, and the copy that gives the held-out loss."""
     wide = Case({**case.axes, "recipe": "fp32"}, case.device)
-    peak = max(screening_bytes(extent, own) for own in (case, wide)) + int(4 * extent.weights)
+    peak = max(screening_bytes(dimensions, own) for own in (case, wide)) + int(
+        4 * dimensions.weights
+    )
     if is_fine_tuning(case["workload"]):
         return peak
-    baseline = resident_bytes(extent, RECIPES["fp32"], case["optimizer"])
-    return peak + baseline + int(_WATCHING_BYTES * extent.weights)
+    baseline = resident_bytes(dimensions, RECIPES["fp32"], case["optimizer"])
+    return peak + baseline + int(_WATCHING_BYTES * dimensions.weights)
 
 
 def step_seconds(case: Case) -> float:

@@ -59,9 +59,9 @@ class _Residents:
 def screen(case: Case) -> Timed | Untimed:
     configuration = Configuration.of(case.axes)
     require_real_arithmetic(configuration, case.device)
-    task, extent = task_of(case), costs.extent_of(dict(case.axes))
+    task, dimensions = task_of(case), costs.workload_size(dict(case.axes))
     residents = case.shared("residents", lambda: _Residents(task))
-    residents.make_room(costs.screening_bytes(extent, case) if extent else 0)
+    residents.make_room(costs.screening_bytes(dimensions, case) if dimensions else 0)
 
     metrics: dict[str, float] = {"nonfinite": False}
     curves: dict[str, list[float]] = {}
@@ -84,9 +84,9 @@ def screen(case: Case) -> Timed | Untimed:
         return Untimed(check=lambda: metrics, details=details | causes, curves=curves)
     if times := too_slow_to_time(case, _LONGEST_SLOW_STEP_S):
         metrics["matmul_slowdown"] = times
-        if extent:
+        if dimensions:
             details["estimated_bytes"] = costs.step_bytes(
-                extent, configuration.parts, configuration.optimizer
+                dimensions, configuration.parts, configuration.optimizer
             )
         return Untimed(check=lambda: metrics, details=details, curves=curves)
 

@@ -97,19 +97,19 @@ def with_jobs(
     if columns and not paths:
         raise InputError("--column names a column of the data. Give the file with --workload")
     numbers = flags.batch or 0, flags.length or 0, flags.steps or 0, flags.lr or 0
-    grids, extents = [], dict(suite.workloads)
+    grids, workload_sizes = [], dict(suite.workloads)
     for given in (Job(m, path, columns, *numbers) for m in models for path in paths or [None]):
-        name, job, extent, summary = elsewhere(
+        name, job, dimensions, summary = elsewhere(
             partial(inspect_job, given, device, is_remote=is_remote)
         )
         announce(name, job)
         tell(f"Fine-tuning {summary}")
-        extents[name] = extent._asdict()
+        workload_sizes[name] = dimensions._asdict()
         for grid in filter(_is_for_the_model, suite.grids):
             for optimizer in grid.values["optimizer"]:
                 grids.append(_for_job(grid, name, job.lr, job.steps, str(optimizer)))
     others = [grid for grid in suite.grids if not _is_for_the_model(grid)]
-    return replace(suite, grids=[*grids, *others], workloads=extents)
+    return replace(suite, grids=[*grids, *others], workloads=workload_sizes)
 
 
 def _is_for_the_model(grid: Grid) -> bool:

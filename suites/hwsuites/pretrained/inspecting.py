@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from hwbench.errors import InputError, describe
 from hwbench.results.numbers import size
-from hwsuites.convergence.costs import Extent, step_bytes
+from hwsuites.convergence.costs import WorkloadSize, step_bytes
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.convergence.report.words import count_of
 from hwsuites.pretrained.job import Job
@@ -18,7 +18,7 @@ _VECTORS, _SCORES, _LOGITS = 24, 3, 3
 class Inspected(NamedTuple):
     name: str
     job: Job
-    extent: Extent
+    dimensions: WorkloadSize
     summary: str
 
 
@@ -37,9 +37,9 @@ def inspect_job(job: Job, device: str | None, *, is_remote: bool) -> Inspected:
         weights = sum(weight.numel() for weight in found.build().parameters())
     facts = workload.facts
     held = _activation_bytes(found, workload.batch_size, int(facts["length"]))
-    extent = Extent(weights, held, workload.steps)
+    dimensions = WorkloadSize(weights, held, workload.steps)
     if not is_remote:
-        _require_room(found, extent, accelerator_of(str(spec)), accelerator_of(HOST))
+        _require_room(found, dimensions, accelerator_of(str(spec)), accelerator_of(HOST))
     _try_a_row(found, workload)
     rows = len(workload.train["input_ids"])
     summary = (
@@ -47,7 +47,7 @@ def inspect_job(job: Job, device: str | None, *, is_remote: bool) -> Inspected:
         f"{rows:,} rows from {facts['data']}: {job.steps} steps of {job.batch} × {facts['length']} "
         f"tokens at lr {job.lr:g}"
     )
-    return Inspected(name, job, extent, summary)
+    return Inspected(name, job, dimensions, summary)
 
 
 def shapes_of(given: str) -> tuple[str, list[list[int]]]:
@@ -73,12 +73,12 @@ def _activation_bytes(found: Pretrained, batch: int, length: int) -> int:
     )
 
 
-def _require_room(found: Pretrained, extent: Extent, device: Any, host: Any) -> None:
-    spare = 4 * extent.weights
-    leanest = step_bytes(extent, RECIPES["bf16"]) + spare * device.is_host
+def _require_room(found: Pretrained, dimensions: WorkloadSize, device: Any, host: Any) -> None:
+    spare = 4 * dimensions.weights
+    leanest = step_bytes(dimensions, RECIPES["bf16"]) + spare * device.is_host
     for needed, own in ((leanest, device), (spare, host)):
         if needed > (free := own.free_memory()):
-            is_the_batch = own is device and needed - extent.activation_bytes / 2 < free
+            is_the_batch = own is device and needed - dimensions.activation_bytes / 2 < free
             fix = "Lower --batch or --length" if is_the_batch else "Choose a smaller model"
             raise InputError(
                 f"{found.given} is too large for {own.spec}: even in bf16 this job needs about "

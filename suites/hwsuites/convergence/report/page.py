@@ -96,7 +96,7 @@ def deaths_found(device: DeviceResults) -> Iterator[Finding]:
     """Of the user's own models. Ours are meant to die in some recipes."""
     results = [*device.passed("screening"), *device.passed("convergence")]
     died = (r for r in results if r.number("nonfinite") > 0 and words.is_users_model(r))
-    ways = grouped(died, lambda r: (words.workload_name(r), words.telling_name(r)))
+    ways = grouped(died, lambda r: (words.workload_name(r), words.recipe_or_users_name(r)))
     for (workload, recipe), own in ways.items():
         text = f"{workload} goes NaN in {recipe}: {autopsy(own[0])}."
         text += f" {own[0].values.get('nan_remedy', '')}"

@@ -103,7 +103,7 @@ def choice_so_far(screening: Screening) -> Statement:
 def speeds(screening: Screening) -> Iterator[Statement]:
     if timed := screening.timed:
         facts = [
-            f"{words.telling_name(r)} {significant(r.number('median_ms'))} ms, "
+            f"{words.recipe_or_users_name(r)} {significant(r.number('median_ms'))} ms, "
             f"{size(r.number('peak_memory_bytes'))}"
             for r in timed
         ]
@@ -112,9 +112,9 @@ def speeds(screening: Screening) -> Iterator[Statement]:
 
 def troubles(screening: Screening) -> Iterator[Statement]:
     """What to avoid, and how near fp16's limit the model is."""
-    for _, (result, *_) in grouped(screening.died, words.telling_name).items():
+    for _, (result, *_) in grouped(screening.died, words.recipe_or_users_name).items():
         when = f" at step {step:.0f}" if (step := result.number("nan_step")) > 0 else ""
-        text = f"{words.telling_name(result)}: NaN{when} ({cause_in_brief(result)})."
+        text = f"{words.recipe_or_users_name(result)}: NaN{when} ({cause_in_brief(result)})."
         if not any("remedy_modules" in own.values for own in screening.died):
             text += f" {result.values.get('nan_remedy', '')}"
         yield Statement(Section.AVOID, text, rank=1, results=(result.id,))

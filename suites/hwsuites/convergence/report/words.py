@@ -78,7 +78,7 @@ def users_name(impl: str) -> str:
     return f"{name}({arguments})" if arguments else name
 
 
-def telling_name(result: Result) -> str:
+def recipe_or_users_name(result: Result) -> str:
     """The recipe, and the optimizer if it is the user's."""
     return whole_name(result) if ":" in str(result.values.get("impl")) else recipe_name(result)
 

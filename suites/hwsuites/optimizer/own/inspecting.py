@@ -17,13 +17,13 @@ from hwsuites.rule_settings import STEPPING
 _TRIAL_SHAPE = (128, 128)
 
 
-class Ruling(NamedTuple):
+class FoundRule(NamedTuple):
     rule: str
     # Why it cannot be checked against a rule, where the user did not say so.
     reason: str = ""
 
 
-def rule_of(named: Named) -> Ruling:
+def rule_of(named: Named) -> FoundRule:
     """The rule to check it against, which its name or else its arguments give away."""
     for key, source in named.arguments.items():
         if public_part(source) != source:
@@ -46,7 +46,7 @@ def rule_of(named: Named) -> Ruling:
         _require_a_plain_step(replace(named, rule=rule))
     elif problem := _refusal(named, rule):
         raise InputError(f"{problem}. Wrap it in a function, or write {UNKNOWN_RULE}= before it")
-    return Ruling(rule, reason)
+    return FoundRule(rule, reason)
 
 
 def _guess(name: str, signature: inspect.Signature) -> str:

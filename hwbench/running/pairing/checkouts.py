@@ -21,10 +21,12 @@ class Version:
     tree: Tree
     commit: Commit | None
     # The modules of benchmarks that it lacks, and has from the working tree.
-    lent: frozenset[str] = frozenset()
+    backported: frozenset[str] = frozenset()
 
 
-class Workshop:
+class Checkouts:
+    """Makes each version's copy once, and keeps it for the rest of the command."""
+
     def __init__(
         self, repository: Repository, scratch: Path, build: str | None, say: Callable[[str], None]
     ) -> None:
@@ -35,8 +37,8 @@ class Workshop:
         self._revisions: dict[str, Version] = {}
         self._working: Version | None = None
         # The files of the benchmarks, within the working tree's copy.
-        self._lendable: dict[str, Path] = {}
-        self._said_lent = False
+        self._portable: dict[str, Path] = {}
+        self._said_backported = False
         self._too_large: set[Path] = set()
         self._lacking: ignored.Files = {}
 
@@ -57,19 +59,19 @@ class Workshop:
             with blaming_if_full(self._scratch):
                 copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
                 self._confine_links(copy)
-                lent = self._lend_benchmarks(copy, revision.name)
-                tree = self._built(revision.name, copy, revision, lent)
+                backported = self._backport_benchmarks(copy, revision.name)
+                tree = self._built(revision.name, copy, revision, backported)
             commit = git.commit_named(self._repository.top, revision.id)
-            self._revisions[revision.id] = Version(tree, commit, lent)
+            self._revisions[revision.id] = Version(tree, commit, backported)
         return self._revisions[revision.id]
 
-    def offer_to_lend(self, modules: Sequence[str]) -> None:
+    def offer_to_backport(self, modules: Sequence[str]) -> None:
         """A benchmark that was written today can then measure last year's code."""
         copy = self.working_tree().tree.copy
         for name in modules:
             file = Path(getattr(sys.modules[name], "__file__", None) or "")
             if file.is_relative_to(copy):
-                self._lendable[name] = file.relative_to(copy)
+                self._portable[name] = file.relative_to(copy)
 
     def _confine_links(self, copy: Path) -> None:
         for path in sorted(links.confine_links(self._repository.top, copy) - self._too_large):
@@ -79,9 +81,9 @@ class Workshop:
                 "Open it by that path"
             )
 
-    def _lend_benchmarks(self, copy: Path, name: str) -> frozenset[str]:
-        own, lent = self.working_tree().tree.copy, set()
-        for module, file in self._lendable.items():
+    def _backport_benchmarks(self, copy: Path, name: str) -> frozenset[str]:
+        own, backported = self.working_tree().tree.copy, set()
+        for module, file in self._portable.items():
             # It may only have moved since, as into `src`.
             if any(
                 (copy / place).exists() for place in (file, file.as_posix().removeprefix("src/"))
@@ -93,25 +95,29 @@ class Workshop:
                 shutil.copytree(own / file.parent, folder, ignore=links.endless, dirs_exist_ok=True)
             else:
                 shutil.copy(own / file, copy / file)
-            if not self._said_lent:
+            if not self._said_backported:
                 self._say(f"{name} has no {file.as_posix()}, so it gets the working tree's")
-            self._said_lent = True
-            lent.add(module)
-        return frozenset(lent)
+            self._said_backported = True
+            backported.add(module)
+        return frozenset(backported)
 
     def _new_folder(self) -> Path:
         return self._scratch / f"{next(self._numbers):04d}"
 
     def _built(
-        self, name: str, copy: Path, revision: Revision | None = None, lent: Collection[str] = ()
+        self,
+        name: str,
+        copy: Path,
+        revision: Revision | None = None,
+        backported: Collection[str] = (),
     ) -> Tree:
         top = self._repository.top
         here = copy / Path.cwd().resolve().relative_to(top)
         here.resolve().mkdir(parents=True, exist_ok=True)
         known = self._working.tree.installed if self._working else frozenset[str]()
-        files = (copy / self._lendable[module] for module in lent)
+        files = (copy / self._portable[module] for module in backported)
         places = frozenset(own.parent if own.name == "__init__.py" else own for own in files)
-        tree = Tree(name, top, copy, here, known, build=self._build, lent=places)
+        tree = Tree(name, top, copy, here, known, build=self._build, backported=places)
         tree = isolation.surveyed(tree)
         if revision is None:
             self._lacking = ignored.lacking_from(tree)

@@ -12,11 +12,11 @@ from hwbench.planning.protocol import REGISTRY
 from hwbench.running.headers import Launch, new_header
 from hwbench.running.jobs import pick_devices, why_unusable
 from hwbench.running.pairing import forking
-from hwbench.running.pairing.alternation import Alternation, Budget, Contender, Unsettled
+from hwbench.running.pairing.alternation import Alternation, Budget, SideRun, Unsettled
+from hwbench.running.pairing.checkouts import Version
 from hwbench.running.pairing.copies import BuildError, is_full, no_room_in
 from hwbench.running.pairing.isolation import Tree
 from hwbench.running.pairing.side import Loading, Side
-from hwbench.running.pairing.workshop import Version
 from hwbench.running.tasks import bare_record
 from hwbench.running.worker import Worker
 from hwbench.store.files import tells_of_a_full_disk
@@ -28,7 +28,9 @@ _BETWEEN_PROGRESS_LINES_S = 10
 _LACKING = ("ModuleNotFoundError", "ImportError", "AttributeError: module")
 
 
-class Arena:
+class PairRunner:
+    """Starts a worker for each of two versions, and has them measured in turn."""
+
     def __init__(
         self,
         spec: str | None,
@@ -81,7 +83,7 @@ class Arena:
         lenient = replace(self._loading, named=needed, announced=[*self._loading.announced, *first])
         loadings = {newer: self._loading, older: lenient}
 
-        def contender(side: Side, version: Version, own: Launch, role: str) -> Contender:
+        def side_run(side: Side, version: Version, own: Launch, role: str) -> SideRun:
             header = new_header(replace(own, commit=version.commit), self.device, self._packages)
             code = side.ask("sources", plan, list(self._packages))
             header = replace(header, run_id=f"{header.run_id}-{role}", code=code, pair=pair)
@@ -89,15 +91,15 @@ class Arena:
             run, reasons = Run(header), side.ask("why_lacking", plan, listed_values, modules)
             for case in (case for case in plan.cases if case.key not in cases):
                 run.add(bare_record(case, "skipped", reasons[case.benchmark]))
-            return Contender(side, loadings[side], run, cases)
+            return SideRun(side, loadings[side], run, cases)
 
         with older, newer:
             for side in (newer, older):
                 side.start_loading(loadings[side])
             for side in (newer, older):
                 side.finish_loading()
-            base = contender(older, versions[0], earlier, "base")
-            new = contender(newer, versions[1], launch, "new")
+            base = side_run(older, versions[0], earlier, "base")
+            new = side_run(newer, versions[1], launch, "new")
             begun(base.run, new.run)
             self._last_line = time.monotonic()
 
@@ -113,11 +115,11 @@ class Arena:
         if any(map(tells_of_a_full_disk, reasons)) and is_full(scratch := newer.tree.copy.parent):
             raise no_room_in(scratch)
         _forget_what_has_no_base(base, first)
-        _require_more_than_was_lent(base, versions[0].lent)
+        _require_more_than_the_backport(base, versions[0].backported)
         self.own_modules = {name.partition(".")[0] for name in new.imported}
         return base.run, new.run
 
-    def _require_own_modules(self, new: Contender) -> None:
+    def _require_own_modules(self, new: SideRun) -> None:
         if not new.imported:
             raise InputError(
                 f"these cases use nothing from {new.side.tree.original}, so both sides would be "
@@ -150,7 +152,7 @@ def _is_within(name: str, modules: Collection[str]) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def _forget_what_has_no_base(base: Contender, first: Collection[str]) -> None:
+def _forget_what_has_no_base(base: SideRun, first: Collection[str]) -> None:
     """A first benchmark's cases are new where the base has none of the code that they time."""
     holds_none = all(_is_within(name, first) for name in base.imported)
     for case in base.run.header.plan.cases:
@@ -163,11 +165,11 @@ def _forget_what_has_no_base(base: Contender, first: Collection[str]) -> None:
             base.run.add(bare_record(case, "skipped", reason))
 
 
-def _require_more_than_was_lent(base: Contender, lent: frozenset[str]) -> None:
+def _require_more_than_the_backport(base: SideRun, backported: frozenset[str]) -> None:
     has_run = any(record.status == "ok" for record in base.run.records.values())
-    if has_run and lent and all(_is_within(name, lent) for name in base.imported):
+    if has_run and backported and all(_is_within(name, backported) for name in base.imported):
         raise BuildError(
             base.side.tree.name,
-            f"{listed(sorted(lent))} is missing, and the cases import nothing else from it",
+            f"{listed(sorted(backported))} is missing, and the cases import nothing else from it",
             "Both sides would be the same code: keep the code under test apart from the benchmark",
         )
