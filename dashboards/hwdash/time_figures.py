@@ -150,7 +150,7 @@ def _outcome(row: Any) -> str:
 def _heading(whole: pd.DataFrame, briefly: bool, page: pd.DataFrame) -> tuple[str, str]:
     """Say what was measured, and for a comparison what came of it."""
     first, is_change = page.iloc[0], "percent" in page
-    title = _fitted(first["benchmark"], 60, 1) + ": before and after" * is_change
+    title = _fitted(first["benchmark"], 60, 1) + (": before and after" if is_change else "")
     facts = ["; ".join(filter(None, [first["device"], first["fixed"]]))]
     if is_change:
         if first["base_commit"] and first["commit"]:
@@ -158,7 +158,8 @@ def _heading(whole: pd.DataFrame, briefly: bool, page: pd.DataFrame) -> tuple[st
         counts = whole["verdict"].value_counts().items()
         facts.append("Times: " + ", ".join(f"{number} {verdict}" for verdict, number in counts))
     if len(page) < len(whole):
-        more = ", worst first" * is_change + ". hwbench plot draws them all" * briefly
+        more = ", worst first" if is_change else ""
+        more += ". hwbench plot draws them all" if briefly else ""
         facts.append(f"{len(page)} of {len(whole)} cases{more}")
     return title, "\n".join(_fitted(fact, 95, 2) for fact in facts) + warning(page)
 
@@ -190,7 +191,7 @@ def _time_axis(panel: Any, along: str, rows: pd.DataFrame, unit: str) -> None:
             axis.set_ticks(_thinned(axis))
     else:
         panel.set(**{f"{along}lim": (0, 1.1 * most or 1)})
-    interval = ", with 95% interval" * bool(rows["low"].notna().any())
+    interval = ", with 95% interval" if rows["low"].notna().any() else ""
     axis.set_label_text(f"Median time in {unit}{interval}")
     panel.grid()
 

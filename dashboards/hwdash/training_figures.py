@@ -71,7 +71,7 @@ def time_to_target(data: pd.DataFrame) -> Figure:
             shown["name"] + shown["own_rate"], shown["seconds_to_target"], 0.7, color=colours
         )
         labels = [
-            f"{seconds:.3g}" + ", worse final loss" * bool(degraded)
+            f"{seconds:.3g}" + (", worse final loss" if degraded else "")
             for seconds, degraded in zip(shown["seconds_to_target"], shown["degraded"], strict=True)
         ]
         panel.bar_label(bars, labels, padding=3, size=7)

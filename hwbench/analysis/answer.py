@@ -40,7 +40,7 @@ def _problems(device: DeviceResults, to_finish: Callable[[Run], str]) -> Iterato
 
     failed = [result for result in device.results if result.record.status in FAILURES]
     for is_peer, own in sorted(grouped(failed, lambda result: result.record.peer).items()):
-        first, whose = own[0].record, " of peers" * is_peer
+        first, whose = own[0].record, (" of peers" if is_peer else "")
         name = f"{first.benchmark} {common.case_name(own[0])}"
         reason = " ".join(str(first.reason).split())
         reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}..."

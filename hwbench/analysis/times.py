@@ -101,7 +101,7 @@ def rows_of(device: str, name: str, points: Sequence[Point]) -> Iterator[dict[st
             "device": device,
             "benchmark": name,
             "fixed": label(axes, names.keys() - others - {size}),
-            "line": (label(axes, others) or name) + " (peer)" * point.record.peer,
+            "line": (label(axes, others) or name) + (" (peer)" if point.record.peer else ""),
             "axis": size,
             "tick": str(axes.get(size, "")),
             "place": places.get(axes.get(size), math.nan),

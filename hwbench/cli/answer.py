@@ -126,7 +126,9 @@ def _fitted(
         shown = [part for part in parts if part in kept]
         lines = [line for block in range(blocks) for line in _block(titles[block], block, shown)]
         if len(devices) > 1 and (blocks < len(titles) or len(kept) < len(parts)):
-            left = f"{counted(len(titles) - blocks, 'more device')}. " * (blocks < len(titles))
+            left = (
+                f"{counted(len(titles) - blocks, 'more device')}. " if blocks < len(titles) else ""
+            )
             lines.append(_Line(f"{left}For one device's whole answer: show --select device=NAME"))
         if step:
             first, *rest = _part(0, step).lines

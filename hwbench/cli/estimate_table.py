@@ -53,7 +53,7 @@ def _job(tracer: Tracer) -> str:
     kind = tracer.model.kind
     return (
         f"{kind.words}, {_count(tracer.parameters)} parameters, batch {tracer.batch:,} × "
-        f"{counted(tracer.length, 'token')}{' in and as many out' * (kind is Kind.SEQ2SEQ)}."
+        f"{counted(tracer.length, 'token')}{' in and as many out' if kind is Kind.SEQ2SEQ else ''}."
     )
 
 

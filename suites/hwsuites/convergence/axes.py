@@ -25,7 +25,8 @@ def _number(
         with suppress(ValueError):
             if low <= kind(text) <= high:
                 return kind(text)
-        allowed = [f"a {'whole ' * (kind is int)}number from {low:,} to {high:,}", *words]
+        number = "a whole number" if kind is int else "a number"
+        allowed = [f"{number} from {low:,} to {high:,}", *words]
         raise InputError(f"{axis} must be {', or '.join(allowed)}, not {quote(text)}")
 
     return parse

@@ -176,7 +176,8 @@ def _set_up(
             )
     if parts.weights != "fp32":
         lines.append(
-            f"model.to({_DTYPES[parts.weights]})" + "  # float inputs too" * (not loop.checkpoint)
+            f"model.to({_DTYPES[parts.weights]})"
+            + ("" if loop.checkpoint else "  # float inputs too")
         )
     elif loop.checkpoint:
         lines.append("model.float()")

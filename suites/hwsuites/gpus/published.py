@@ -113,7 +113,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
     if rates := best_rates(device):
         listed = ", ".join(f"{name} {significant(rate)}" for name, rate in rates.items())
         text = f"Best published TFLOP/s (imported): {listed}."
-        text += f" {ON_QUANTISING}" * any("+quant" in name for name in rates)
+        text += f" {ON_QUANTISING}" if any("+quant" in name for name in rates) else ""
         yield stated(Section.HARDWARE, text, *device.passed(PEAKS), rank=0)
         yield stated(Section.HARDWARE, origin_of(device), rank=0)
 

@@ -77,7 +77,7 @@ def _on_8_bit_state(device: DeviceResults) -> Iterator[Statement]:
     if lean.values.get("baseline") == IN_FP32 and lean.number("speedup") > 0:
         speed = f"{times(lean.number('speedup'))} that of torch's fused step in fp32"
         speed = speed if claims else speed.replace("that of", "the speed of")
-        claims.append("with a 24-bit master " * (lean is not ours) + speed)
+        claims.append(("with a 24-bit master " if lean is not ours else "") + speed)
         cited.append(lean)
     if claims:
         values = ours.values
@@ -117,7 +117,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         ends = (f"{times(r.number('speedup'))} ({r.label})" for r in (own[0], own[-1]))
         speed = f"{' to '.join(dict.fromkeys(ends))} the speed of {base}"
         name, is_unknown = users_name(impl), common.has_unknown_rule(own[0])
-        speed += "'s AdamW" * is_unknown
+        speed += "'s AdamW" if is_unknown else ""
         tried = [r for r in device.results if r.built_in == "optimizer" and r.case.variant == impl]
         if failed := sum(result.record.status in FAILURES for result in tried):
             share = f"{failed} of {counted(len(tried), 'case')}"

@@ -115,7 +115,7 @@ def _losses(device: DeviceResults) -> Iterator[Finding]:
         return
     matching, emulated = Runs(Runs(runs).having("matches")), sum(map(common.emulates_a_card, runs))
     text = f"{len(matching.results)} of {len(runs)} runs of Muon"
-    text += f" ({emulated} emulated)" * bool(emulated) + " match those with float64 products"
+    text += (f" ({emulated} emulated)" if emulated else "") + " match those with float64 products"
     if excesses := matching.numbers("loss_excess_pct"):
         text += f", ending within {max(map(abs, excesses)):.2g}% of their loss"
     if strays := [result for result in runs if result.values.get("outcome") != "matches"]:

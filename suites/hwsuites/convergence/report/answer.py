@@ -93,7 +93,7 @@ def _choice(advice: Advice) -> str:
     toy = f" on {words.short_model_name(timed_on)}" if timed_on and words.is_a_toy(timed_on) else ""
     # With several devices on the screen, this may be the only line that says how sure it is.
     are_toys = not toy and all(words.is_a_toy(own.first) for own in _matched(best))
-    caveat = " Its loss was checked only on a toy model." * are_toys
+    caveat = " Its loss was checked only on a toy model." if are_toys else ""
     if best is advice.probable and best.probable_speed:
         gain = f"{times(best.probable_speed.median)} as fast as fp32{toy} while other work ran"
         return f"{name}: safe, and probably faster ({gain}), {_memory(best, advice)}.{caveat}"
@@ -116,7 +116,7 @@ def _choice(advice: Advice) -> str:
         verdict = "Nothing else that was tried is shown to be safe."
     kernels = {c.runs.first.values.get("impl") for c in advice.candidates if c.is_plain_fp32}
     is_lone = len(kernels) == 1 and "torch-fused" not in kernels
-    return f"{name}. {verdict}{' No other kernel was tried in fp32.' * is_lone}"
+    return f"{name}. {verdict}" + (" No other kernel was tried in fp32." if is_lone else "")
 
 
 def _contrary(candidate: Candidate) -> str:
@@ -139,7 +139,7 @@ def _matched(candidate: Candidate) -> list[Runs]:
 
 def _use(advice: Advice) -> Iterator[Statement]:
     best, first = advice.best, advice.tasks[0].results[0]
-    scope = f"For {words.workload_name(first)}: " * words.is_users_workload(first)
+    scope = f"For {words.workload_name(first)}: " if words.is_users_workload(first) else ""
     text = scope + choice(advice)
     if best is None:
         yield Statement(Section.USE, text, rank=0)
@@ -168,7 +168,7 @@ def _alternatives(advice: Advice) -> Iterator[Statement]:
     def offer(purpose: str, candidate: Candidate, rank: int) -> Statement:
         assert candidate.speed
         name, memory = words.whole_name(candidate.runs.first), _memory(candidate, advice)
-        tie = " (a tie)" * (candidate in advice.ties)
+        tie = " (a tie)" if candidate in advice.ties else ""
         speed = f"{times(candidate.speed.median)} fp32's speed{tie}{_contrary(candidate)}"
         text = f"{purpose}, {name}: {speed}, {memory}, the same loss."
         code = partial(code_for, words.recipe_of(candidate.runs.first))
@@ -219,7 +219,7 @@ def _plainest_and_worst(runs: Runs) -> tuple[int, int]:
 
 def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if timed := advice.timed_on:
-        toy = ", which can hide a faster precision" * words.is_a_toy(timed)
+        toy = ", which can hide a faster precision" if words.is_a_toy(timed) else ""
         text = f"Speed: measured on whole training steps of {words.model_name(timed)}{toy}."
         yield stated(Section.SURE, text + _skipped(timed, device), timed, rank=1)
     judged = advice.leaner if advice.best is advice.baseline else advice.best
@@ -253,7 +253,8 @@ def _skipped(timed: Result, device: DeviceResults) -> str:
         return ""
     are_slow = all("max_call_s" in str(result.record.reason) for result in left)
     precisions = listed(list(dict.fromkeys(map(common.precision, left))))
-    return f" Steps in {precisions} were skipped{', as their matmuls are so slow' * are_slow}."
+    why = ", as their matmuls are so slow" if are_slow else ""
+    return f" Steps in {precisions} were skipped{why}."
 
 
 def _no_faster(advice: Advice) -> Iterator[Statement]:
@@ -284,8 +285,9 @@ def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
     seeds = min(_seeds_in(rate) for own in each for rate in own.by_lr())
     rates = min(len(own.by_lr()) for own in each)
     are_toys = all(words.is_a_toy(own.first) for own in each)
+    only = "shown only on " if are_toys else ""
     text = (
-        f"Convergence: {'shown only on ' * are_toys}{models}, {counted(seeds, 'seed')} × "
+        f"Convergence: {only}{models}, {counted(seeds, 'seed')} × "
         f"{counted(rates, 'learning rate')}, {span_of(every.numbers('steps_planned'))} steps."
     )
     if judged:

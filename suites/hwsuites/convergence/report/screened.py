@@ -139,7 +139,7 @@ def headroom_in_words(result: Result) -> str:
         return ""
     module, peak = result.values.get("activation_module"), significant(FP16_LIMIT / room)
     stand = f"{significant(room)}x under" if room >= 1 else "past"
-    warning = ", so other data may overflow it" * (1 <= room < SAFE_HEADROOM)
+    warning = ", so other data may overflow it" if 1 <= room < SAFE_HEADROOM else ""
     text = f"fp16 headroom: {module} reaches {peak}, {stand} the limit of {FP16_LIMIT:,}{warning}."
     if gradients > 0:
         scale = 2.0 ** math.floor(math.log2(gradients))

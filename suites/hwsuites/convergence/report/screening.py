@@ -41,7 +41,9 @@ def _memory(result: Result) -> Cell:
 
 
 def _fits(result: Result) -> Cell:
-    return Cell("no" if screened.does_not_fit(result) else "yes" * (result.record.status == "ok"))
+    if screened.does_not_fit(result):
+        return Cell("no")
+    return Cell("yes" if result.record.status == "ok" else "")
 
 
 def _time(result: Result) -> Cell:

@@ -139,7 +139,7 @@ def short_model_name(result: Result) -> str:
         return f"your {values.get('workload')}"
     kind = _MODELS.get(str(values.get("workload")), "transformer")
     name = f"a toy {kind}" if is_a_toy(result) else f"a {kind}"
-    return name + f" on {values.get('workload')}" * is_users_workload(result)
+    return name + (f" on {values.get('workload')}" if is_users_workload(result) else "")
 
 
 def count_of(count: float) -> str:

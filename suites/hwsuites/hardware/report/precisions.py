@@ -54,7 +54,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         may_be_noise = result.disturbed and result.number("speedup") > _DISTURBED_TRAP_BELOW
         if _is_a_trap(result) and not (may_be_noise or common.has_no_effect(result)):
             name, slower = result.case.variant, 1 / result.number("speedup")
-            autocast = ", under autocast too" * (name in ("fp16", "bf16"))
+            autocast = ", under autocast too" if name in ("fp16", "bf16") else ""
             text = f"{name} matmuls{autocast}: {slower:.1f}x slower than fp32's here."
             yield stated(Section.AVOID, text, result, rank=7 if name == "fp64" else 2)
     for result in device.passed("sustained"):

@@ -41,7 +41,7 @@ class Named:
     def impl(self) -> str:
         """Its value on the `impl` axis. A known rule has an axis of its own."""
         pairs = (f"{key}={value}" for key, value in sorted(self.arguments.items()))
-        return f"{UNKNOWN_RULE}=" * self.is_unknown + ",".join([self.name, *pairs])
+        return (f"{UNKNOWN_RULE}=" if self.is_unknown else "") + ",".join([self.name, *pairs])
 
 
 def is_users(impl: object) -> bool:
