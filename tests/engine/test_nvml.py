@@ -16,7 +16,7 @@ from hwbench.planning.cases import expand
 from hwbench.planning.protocol import REGISTRY, RefinedTimed, Untimed
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import measuring, sensors
-from hwbench.running.pairing.runner import Arena
+from hwbench.running.pairing.runner import PairRunner
 from hwbench.running.pairing.side import Loading
 from hwbench.running.pairing.side_bench import SideBench
 from hwbench.running.tasks import Activity, Failure, GroupTask, Machine
@@ -170,7 +170,7 @@ def test_a_card_in_exclusive_mode_is_refused_for_a_comparison(nvml, monkeypatch,
     monkeypatch.setattr(Worker, "describe_machine", lambda _: Machine(available_devices()))
     monkeypatch.setattr(Worker, "try_device", lambda *_: next(trials))
     with pytest.raises(InputError, match=rf"{cause}.*unavailable\. .* exclusive mode"):
-        Arena("cuda", Loading(), SimpleNamespace(modules={}), [], print)
+        PairRunner("cuda", Loading(), SimpleNamespace(modules={}), [], print)
 
 
 def test_a_display_is_noted_and_disturbs_nothing(nvml, measure_on_fake_card):
