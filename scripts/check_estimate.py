@@ -26,12 +26,12 @@ from hwbench.accelerators import accelerator_of
 from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import InputError
 from hwbench.store.folders import read_runs
+from hwsuites.convergence.pretrained.locating import Kind, locate
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.floats import DTYPES
 from hwsuites.gpus.estimate.devices import targets
 from hwsuites.gpus.estimate.rows import estimate
 from hwsuites.gpus.estimate.tracing import Tracer
-from hwsuites.pretrained.locating import Kind, locate
 
 JOBS = [
     "hf://distilbert/distilgpt2,2,128",

@@ -19,8 +19,8 @@ from hwbench.planning.protocol import REGISTRY, USER_MODELS
 from hwbench.running.environment import describe_machine
 from hwbench.running.worker import Worker
 from hwbench.store.schema import Device, Settings
+from hwsuites.convergence.pretrained import locating
 from hwsuites.convergence.workloads.text import python_text
-from hwsuites.pretrained import locating
 from tests.finetuning import tiny
 from tests.processes import CHECKOUT, SOURCE_ROOTS
 from tests.suites.test_bring_your_own import write_header

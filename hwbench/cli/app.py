@@ -197,7 +197,7 @@ def run(
 ) -> None:
     """Measure this device, say what to train with and what to avoid, and write a page."""
     from hwbench.cli.run_command import Request, execute
-    from hwsuites.pretrained.arguments import JobFlags
+    from hwsuites.convergence.pretrained.arguments import JobFlags
 
     own = optimizer or [], model or [], workload or []
     job = JobFlags(batch, length, steps, lr, column or [])

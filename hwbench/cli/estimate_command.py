@@ -10,10 +10,10 @@ import typer
 from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import InputError, choose
 from hwbench.store.folders import StoredRuns, newest_of
+from hwsuites.convergence.pretrained.locating import locate
 from hwsuites.gpus.estimate.devices import targets
 from hwsuites.gpus.estimate.prices import parse_prices
 from hwsuites.gpus.estimate.step import parse_recipes
-from hwsuites.pretrained.locating import locate
 
 USUAL_LENGTH = 512
 _MOST = {"--batch": 1 << 16, "--length": 1 << 20}

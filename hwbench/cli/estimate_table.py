@@ -8,13 +8,13 @@ from hwbench.cli.terminal import print_grid, say, stdout, wrapped
 from hwbench.grouping import grouped
 from hwbench.results.numbers import significant
 from hwbench.wording import counted, first_few, listed
+from hwsuites.convergence.pretrained.locating import Kind
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.gpus import published_times
 from hwsuites.gpus.estimate.devices import Basis, Target
 from hwsuites.gpus.estimate.rows import Row
 from hwsuites.gpus.estimate.step import keeps_its_updates
 from hwsuites.gpus.estimate.tracing import Tracer
-from hwsuites.pretrained.locating import Kind
 
 _GUTTER, _MOST_DEVICES = 11, 12
 # Past this share of a card, an error of the estimate could decide whether the step fits.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hwbench.cli.terminal import remark, say
 from hwbench.errors import InputError
-from hwbench.running.importing import import_runs
-from hwbench.running.importing.placing import Place
+from hwbench.importers import import_runs
+from hwbench.importers.placing import Place
 from hwbench.store.codec import encode
 from hwbench.store.files import write_own
 from hwbench.store.folders import StoredRuns, command_to_finish, shortfall_of

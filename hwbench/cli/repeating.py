@@ -10,8 +10,8 @@ from hwbench.analysis.page.details import Command
 from hwbench.planning.cases import make_plan
 from hwbench.planning.suite_file import ALL_NAMED, list_presets, read_suite
 from hwbench.store.schema import CaseKey, Header, PlannedCase
+from hwsuites.convergence.pretrained.locating import HUB_PREFIX
 from hwsuites.importing import is_import_name
-from hwsuites.pretrained.locating import HUB_PREFIX
 
 _USERS_OPTIONS = ("--optimizer", "--model", "--workload")
 # These name no file.

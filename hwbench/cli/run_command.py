@@ -35,16 +35,16 @@ from hwbench.store.privacy import public_part
 from hwbench.store.runfile import DEFAULT_OUT, SUFFIX, read_run
 from hwbench.store.schema import Plan, Run
 from hwsuites.convergence.arguments import files_of, require_workloads, with_workloads
-from hwsuites.importing import Elsewhere, is_import_name
-from hwsuites.optimizer.own.arguments import require_optimizers, with_models, with_optimizers
-from hwsuites.pretrained.arguments import (
+from hwsuites.convergence.pretrained.arguments import (
     EXAMPLE,
     JobFlags,
     refuse_other_uses,
     wants_a_model,
     with_jobs,
 )
-from hwsuites.pretrained.locating import HUB_PREFIX
+from hwsuites.convergence.pretrained.locating import HUB_PREFIX
+from hwsuites.importing import Elsewhere, is_import_name
+from hwsuites.optimizer.own.arguments import require_optimizers, with_models, with_optimizers
 
 DEFAULT_SUITE = "quick"
 # A shell adds the signal's number to this.

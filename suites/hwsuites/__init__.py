@@ -13,9 +13,7 @@ MODULES = (
     "hwsuites.optimizer.benchmark",
     "hwsuites.embedding.benchmark",
     "hwsuites.gemm.benchmark",
-    "hwsuites.optimizer.benchmark",
     "hwsuites.convergence.benchmarks",
-    "hwsuites.studies.benchmarks",
     "hwsuites.studies.benchmarks",
 )
 PRESETS = Path(__file__).parent / "presets"

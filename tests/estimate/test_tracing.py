@@ -7,11 +7,11 @@ import torch
 
 import hwoptim
 from hwbench.errors import InputError
+from hwsuites.convergence.pretrained.locating import Kind, Pretrained, locate
 from hwsuites.convergence.recipes import GUARDED, RECIPES
 from hwsuites.floats import DTYPES
 from hwsuites.gpus.estimate.step import USUAL_RECIPES, Kernels, Work, state_bytes
 from hwsuites.gpus.estimate.tracing import Tracer
-from hwsuites.pretrained.locating import Kind, Pretrained, locate
 
 FP32, BF16 = RECIPES["fp32"], RECIPES["bf16"]
 slow = pytest.mark.slow

@@ -6,8 +6,8 @@ import pytest
 
 from hwbench.errors import InputError
 from hwsuites.convergence.own import MOST_TEXT_BYTES
-from hwsuites.pretrained.data_files import read_columns
-from hwsuites.pretrained.encoding import classes_of
+from hwsuites.convergence.pretrained.data_files import read_columns
+from hwsuites.convergence.pretrained.encoding import classes_of
 
 CLEAN = {"text": ["good, very", 'a "bad"\none'], "label": ["1", "0"]}
 ROWS = [{"Sentence": "good, very", "LABEL": 1}, {"Sentence": 'a "bad"\none', "LABEL": 0}]

@@ -21,14 +21,14 @@ from hwbench.planning.protocol import REGISTRY, USER_WORKLOADS
 from hwbench.store.runfile import read_run
 from hwsuites.convergence.cases import described
 from hwsuites.convergence.history import train
+from hwsuites.convergence.pretrained.arguments import JobFlags
+from hwsuites.convergence.pretrained.fine_tuning import prepare
+from hwsuites.convergence.pretrained.job import Job
+from hwsuites.convergence.pretrained.locating import locate
 from hwsuites.convergence.recipes import GUARDED, Configuration
 from hwsuites.convergence.snippet import Loop, torch_lines, trainer_lines
 from hwsuites.convergence.task import Task
 from hwsuites.convergence.trainer import Trainer
-from hwsuites.pretrained.arguments import JobFlags
-from hwsuites.pretrained.fine_tuning import prepare
-from hwsuites.pretrained.job import Job
-from hwsuites.pretrained.locating import locate
 from tests.finetuning import tiny
 
 STEPS, LR = 12, 1e-2

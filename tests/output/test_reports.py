@@ -29,7 +29,7 @@ HOMONYMS = {
     "cli/estimate_table.py": {"recipe"},
     "results/report.py": {"optimizer", "bandwidth"},
     "running/devices.py": {"gpu"},
-    "running/importing/nvbench.py": {"gpu", "elements_per_s"},
+    "importers/nvbench.py": {"gpu", "elements_per_s"},
 }
 
 

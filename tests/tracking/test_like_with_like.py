@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from hwbench import Timed, benchmark
+from hwbench.importers import pytest_benchmark
 from hwbench.planning import protocol
 from hwbench.planning.cases import expand
 from hwbench.planning.suite_file import grid_of
 from hwbench.running import git, measuring
-from hwbench.running.importing import pytest_benchmark
 from hwbench.running.tasks import Activity, GroupTask
 from hwbench.store.schema import Commit, Device, Metric, Settings
 from hwbench.tracking.comparison import compare

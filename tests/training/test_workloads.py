@@ -103,5 +103,5 @@ def test_a_dry_run_sizes_a_users_workload(monkeypatch):
     axes = {"workload": name, "size": "small", "steps": "usual"}
     case = Case(axes | {"optimizer": "adamw", "recipe": "fp32"}, "cpu")
     # Its weights, their gradients and two moments.
-    assert benchmarks._memory(case) > 16 * 1024 * 1024
+    assert benchmarks.run_memory(case) > 16 * 1024 * 1024
     assert benchmarks._tried_seconds(case) == pytest.approx(10_000, rel=0.01)

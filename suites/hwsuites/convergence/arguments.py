@@ -64,7 +64,7 @@ def _workloads_in(plan: Plan) -> list[str]:
 
 
 def _is_here(name: str) -> bool:
-    from hwsuites.pretrained.fine_tuning import workload_named
+    from hwsuites.convergence.pretrained.fine_tuning import workload_named
 
     try:
         (workload_named if is_fine_tuning(name) else text_of)(name)

@@ -22,16 +22,14 @@ from hwsuites.convergence.recipes import (
 from hwsuites.convergence.report.metrics import RUN_METRICS, SCREENING_METRICS, STEP_METRICS
 from hwsuites.convergence.sizes import NETWORKS, SIZES
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
-from hwsuites.studies.report import CORRECTION_METRICS
 
 _PEERS = [*TORCH_FLAGS, *eight_bit.PEERS]
 _IF_OMITTED = {"recipe": RECIPES_IF_OMITTED, "impl": ("hwoptim", *TORCH_FLAGS)}
 _SEEDS = [0, 1, 2]
-_SIZES = ["small", "large"]
 _BASELINE: Axes = {"recipe": "fp32", "impl": "hwoptim", "mode": "strict"}
 _RUN_AXES: dict[str, Sequence[AxisValue]] = {
     "workload": list(SIZES),
-    "size": [*_SIZES, "brief"],
+    "size": ["small", "large", "brief"],
     "steps": ["usual"],
     "optimizer": list(RULES),
     "lr": list(LR_SHARES),
@@ -48,7 +46,7 @@ _WIDE_LR = 6e-4
 _SECONDS_PER_STEP = {"brief": 0.008, "small": 0.012, "large": 0.04}
 
 
-def _memory(case: Case) -> int:
+def run_memory(case: Case) -> int:
     if dimensions := costs.workload_size(dict(case.axes)):
         return costs.training_bytes(dimensions, case)
     size = size_of(dict(case.axes))
@@ -66,7 +64,7 @@ def _kept_memory(case: Case) -> int:
 
 def _screening_memory(case: Case) -> int:
     dimensions = costs.workload_size(dict(case.axes))
-    return costs.screening_bytes(dimensions, case) if dimensions else _memory(case)
+    return costs.screening_bytes(dimensions, case) if dimensions else run_memory(case)
 
 
 def _call_limit(axes: Axes) -> float | None:
@@ -86,7 +84,7 @@ def _tried_seconds(case: Case, steps: float | None = None) -> float:
     return costs.run_seconds(case, _steps(axes) if steps is None else steps)
 
 
-def _step_seconds(case: Case) -> float:
+def step_seconds(case: Case) -> float:
     """Of ours, only a large workload is ever too slow. fp32 runs beside every recipe."""
     from hwsuites.gemm.pilot import largest_square
 
@@ -100,7 +98,7 @@ def _step_seconds(case: Case) -> float:
     return size.flops / min(rates)
 
 
-def _run_seconds(axes: Axes) -> float:
+def least_seconds(axes: Axes) -> float:
     """For a user's workload it only says that the case is long, and a trial gives the time."""
     return (
         1e-3 if costs.workload_size(axes) else _SECONDS_PER_STEP[str(axes["size"])] * _steps(axes)
@@ -137,8 +135,8 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     run_seconds=_tried_seconds,
     call_limit=_call_limit,
     builds_on=("screening", "convergence"),
-    call_seconds=_step_seconds,
-    least_seconds=_run_seconds,
+    call_seconds=step_seconds,
+    least_seconds=least_seconds,
     host_clock=True,
     any_threads=True,
     parsers=PARSERS | {"gpu": parse_gpu},
@@ -151,7 +149,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     defaults=_RUN_DEFAULTS | {"gpu": NO_GPU},
     metrics=RUN_METRICS,
     peers=_PEERS,
-    memory=_memory,
+    memory=run_memory,
 )
 def convergence(case: Case) -> Timed | Untimed:
     """One training run on real data, judged against fp32, and the speed of its step."""
@@ -172,7 +170,7 @@ def _try_screening(case: Case) -> None:
     if_omitted=_IF_OMITTED,
     valid=is_a_run,
     trial=_try_screening,
-    call_seconds=_step_seconds,
+    call_seconds=step_seconds,
     call_limit=_call_limit,
     run_seconds=lambda case: _tried_seconds(case, steps=0),
     outlasts_budget=True,
@@ -266,32 +264,3 @@ def training_step(case: Case) -> Timed:
     from hwsuites.convergence.wide_step import wide_step
 
     return wide_step(case, _stepping(case.axes))
-
-
-@Refined(
-    compared=("correction",),
-    call_seconds=_step_seconds,
-    least_seconds=_run_seconds,
-    parsers=PARSERS,
-    resolved=with_numeric_lr,
-    cache=["warm"],
-)
-@benchmark(
-    axes={
-        "workload": ["gru", "transformer"],
-        "size": _SIZES,
-        "steps": ["usual"],
-        "lr": list(LR_SHARES),
-        "beta2": [0.999, 0.9999],
-        "seed": _SEEDS,
-        "correction": ["float", "float-correction-only", "double-nudged"],
-    },
-    defaults={"size": "small", "steps": "usual"},
-    metrics=CORRECTION_METRICS,
-    memory=_memory,
-)
-def bias_correction(case: Case) -> Untimed:
-    """How far Adam's 1 - beta^t in float moves the step, the weights and the loss from double's."""
-    from hwsuites.studies.bias_correction import study
-
-    return study(case)

@@ -14,13 +14,13 @@ from hwbench.device_kinds import HOST
 from hwbench.running.switches import seed_generators
 from hwsuites.convergence.batches import Batch, cast, rows_in
 from hwsuites.convergence.own import is_fine_tuning, is_text_file, named_workload, text_of
+from hwsuites.convergence.pretrained.fine_tuning import workload_named
 from hwsuites.convergence.sizes import SIZES
 from hwsuites.convergence.workload import FineTuning, Workload
 from hwsuites.convergence.workloads.gru import gru
 from hwsuites.convergence.workloads.skip_gram import skip_gram
 from hwsuites.convergence.workloads.text import python_text
 from hwsuites.convergence.workloads.transformer import transformer
-from hwsuites.pretrained.fine_tuning import workload_named
 
 _RATES_HASHED = 100
 

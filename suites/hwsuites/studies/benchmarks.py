@@ -5,10 +5,16 @@ from collections.abc import Sequence
 from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark
 from hwbench.store.schema import Axes, AxisValue
 from hwsuites import ITEMSIZES
-from hwsuites.convergence.axes import PARSERS, with_numeric_lr
+from hwsuites.convergence.axes import LR_SHARES, PARSERS, with_numeric_lr
+from hwsuites.convergence.benchmarks import least_seconds, run_memory, step_seconds
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
 from hwsuites.optimizer.shapes import sizes_of
-from hwsuites.studies.report import MATRIX_METRICS, SHARDING_METRICS, TRAINING_METRICS
+from hwsuites.studies.report import (
+    CORRECTION_METRICS,
+    MATRIX_METRICS,
+    SHARDING_METRICS,
+    TRAINING_METRICS,
+)
 
 # The dtypes that torch has each mode for.
 _MODES = {
@@ -129,3 +135,32 @@ def sharded_step(case: Case) -> Timed:
     from hwsuites.studies.sharding import sharded_step
 
     return sharded_step(case)
+
+
+@Refined(
+    compared=("correction",),
+    call_seconds=step_seconds,
+    least_seconds=least_seconds,
+    parsers=PARSERS,
+    resolved=with_numeric_lr,
+    cache=["warm"],
+)
+@benchmark(
+    axes={
+        "workload": ["gru", "transformer"],
+        "size": ["small", "large"],
+        "steps": ["usual"],
+        "lr": list(LR_SHARES),
+        "beta2": [0.999, 0.9999],
+        "seed": [0, 1, 2],
+        "correction": ["float", "float-correction-only", "double-nudged"],
+    },
+    defaults={"size": "small", "steps": "usual"},
+    metrics=CORRECTION_METRICS,
+    memory=run_memory,
+)
+def bias_correction(case: Case) -> Untimed:
+    """How far Adam's 1 - beta^t in float moves the step, the weights and the loss from double's."""
+    from hwsuites.studies.bias_correction import study
+
+    return study(case)

@@ -17,11 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hwbench.errors import InputError, describe
 from hwoptim.formats import FORMATS
 from hwsuites.convergence.autocast import cudas_autocast_rules
+from hwsuites.convergence.pretrained.locating import Kind, Pretrained
 from hwsuites.convergence.recipes import Recipe
 from hwsuites.floats import DTYPES
 from hwsuites.gpus.estimate.recording import GpuKernels, Recorder
 from hwsuites.gpus.estimate.step import Kernels, Step, state_bytes
-from hwsuites.pretrained.locating import Kind, Pretrained
 
 
 class Tracer:

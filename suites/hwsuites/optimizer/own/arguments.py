@@ -12,12 +12,12 @@ from hwbench.planning.suite_file import Grid, Suite
 from hwbench.results.common import UNKNOWN_RULE
 from hwbench.store.privacy import fingerprinted, selectable_name
 from hwbench.store.schema import Plan
+from hwsuites.convergence.pretrained.inspecting import shapes_of
+from hwsuites.convergence.pretrained.locating import is_pretrained
 from hwsuites.importing import Elsewhere, is_import_name
 from hwsuites.optimizer.own.inspecting import rule_of, shapes_made_by
 from hwsuites.optimizer.own.naming import Named, is_users
 from hwsuites.optimizer.own.safetensors_header import INDEX_SUFFIX, checkpoint_shapes
-from hwsuites.pretrained.inspecting import shapes_of
-from hwsuites.pretrained.locating import is_pretrained
 from hwsuites.rule_settings import STEPPING
 
 _BENCHMARK = "optimizer"

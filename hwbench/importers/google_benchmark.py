@@ -13,9 +13,9 @@ from cattrs import Converter
 
 from hwbench.errors import InputError, quote
 from hwbench.grouping import grouped
+from hwbench.importers import common
 from hwbench.results.numbers import binary_size
 from hwbench.results.specs import unjudged
-from hwbench.running.importing import common
 from hwbench.store.privacy import anonymous_id
 from hwbench.store.schema import Axes, Commit, Declaration, Device, Metric, Record, Run
 from hwbench.wording import counted

@@ -11,8 +11,8 @@ from typing import Any
 from cattrs import Converter
 
 from hwbench.errors import InputError, quote
-from hwbench.running.importing import common
-from hwbench.running.importing.common import plain, private, thinned
+from hwbench.importers import common
+from hwbench.importers.common import plain, private, thinned
 from hwbench.store.privacy import anonymous_id, public_name, public_part, without_fingerprint
 from hwbench.store.schema import Axes, Commit, Device, Record, Run
 from hwbench.wording import counted

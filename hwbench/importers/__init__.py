@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cattrs import BaseValidationError, transform_error
 
 from hwbench.errors import InputError
-from hwbench.running.importing import google_benchmark, nvbench, pytest_benchmark
+from hwbench.importers import google_benchmark, nvbench, pytest_benchmark
 from hwbench.store.files import refuse_git_leftovers
 from hwbench.store.runfile import MAX_RUN_FILE_MIB
 from hwbench.store.schema import Run

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hwbench.errors import InputError, quote
-from hwsuites.pretrained.data_files import Columns
-from hwsuites.pretrained.locating import Kind
+from hwsuites.convergence.pretrained.data_files import Columns
+from hwsuites.convergence.pretrained.locating import Kind
 
 Rows = dict[str, Tensor]
 

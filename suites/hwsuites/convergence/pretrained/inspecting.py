@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from hwbench.errors import InputError, describe
 from hwbench.results.numbers import size
 from hwsuites.convergence.costs import WorkloadSize, step_bytes
+from hwsuites.convergence.pretrained.job import Job
+from hwsuites.convergence.pretrained.locating import Kind, Pretrained, locate
 from hwsuites.convergence.recipes import RECIPES
 from hwsuites.convergence.report.words import count_of
-from hwsuites.pretrained.job import Job
-from hwsuites.pretrained.locating import Kind, Pretrained, locate
 
 # For each token, a layer keeps about this many vectors of its width for the backward pass, and each
 # head this many rows of scores. The loss keeps this many copies of the logits.
@@ -29,7 +29,7 @@ def inspect_job(job: Job, device: str | None, *, is_remote: bool) -> Inspected:
     from hwbench.accelerators import accelerator_of, available_devices
     from hwbench.device_kinds import HOST
     from hwbench.running.jobs import pick_devices
-    from hwsuites.pretrained.fine_tuning import prepare
+    from hwsuites.convergence.pretrained.fine_tuning import prepare
 
     spec = device if is_remote else pick_devices(device, available_devices())[0].spec
     name, job, found, workload = prepare(job, on_a_cpu=spec == HOST)

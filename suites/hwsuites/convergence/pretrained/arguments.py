@@ -11,12 +11,12 @@ from hwbench.errors import InputError, blaming, choose, quote
 from hwbench.planning.suite_file import Grid, Suite
 from hwsuites.convergence.axes import GIVEN_MODEL, LR_SHARES, rate
 from hwsuites.convergence.own import require_within_the_limit
+from hwsuites.convergence.pretrained.data_files import ROLES
+from hwsuites.convergence.pretrained.inspecting import inspect_job
+from hwsuites.convergence.pretrained.job import Job, announce
+from hwsuites.convergence.pretrained.locating import HUB_PREFIX, is_pretrained
 from hwsuites.convergence.workload import LEAST_STEPS, MOST_STEPS
 from hwsuites.importing import Elsewhere, is_import_name
-from hwsuites.pretrained.data_files import ROLES
-from hwsuites.pretrained.inspecting import inspect_job
-from hwsuites.pretrained.job import Job, announce
-from hwsuites.pretrained.locating import HUB_PREFIX, is_pretrained
 
 EXAMPLE = "hwbench run finetune --model hf://distilbert/distilgpt2"
 _RANGES = {"batch": (1, 4096), "length": (8, 1 << 17), "steps": (LEAST_STEPS, MOST_STEPS)}

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from cattrs import Converter
 
 from hwbench.errors import InputError, quote
+from hwbench.importers import common
 from hwbench.results.specs import unjudged
-from hwbench.running.importing import common
 from hwbench.store.privacy import anonymous_id
 from hwbench.store.schema import Axes, AxisValue, Declaration, Device, Metric, Record, Run, Status
 

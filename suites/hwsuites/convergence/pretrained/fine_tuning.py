@@ -13,12 +13,12 @@ from torch import Tensor
 from hwbench.errors import InputError, UnavailableError, blaming
 from hwbench.store.privacy import fingerprinted, selectable_name
 from hwsuites.convergence.own import FINE_TUNING_PREFIX
+from hwsuites.convergence.pretrained.data_files import Columns, read_columns
+from hwsuites.convergence.pretrained.encoding import Rows, classes_of, encoded, spread
+from hwsuites.convergence.pretrained.job import Job, announced
+from hwsuites.convergence.pretrained.locating import HUB_PREFIX, Kind, Pretrained, locate
 from hwsuites.convergence.workload import FineTuning
 from hwsuites.convergence.workloads.text import python_text
-from hwsuites.pretrained.data_files import Columns, read_columns
-from hwsuites.pretrained.encoding import Rows, classes_of, encoded, spread
-from hwsuites.pretrained.job import Job, announced
-from hwsuites.pretrained.locating import HUB_PREFIX, Kind, Pretrained, locate
 
 LEAST_ROWS = 20
 # `Trainer`'s own, as are the linear fall of the rate and the lack of weight decay.
