@@ -9,6 +9,9 @@ scale gives the block's largest element the largest code, and so keeps that elem
 Codes are rounded stochastically: to nearest, a second moment could never decay by 0.1% a step. One
 that is positive never gets code 0, because a step divides by its root.
 
+A block keeps its full precision while its largest moment is above 1e-30. A NaN or an infinity stays
+in its block's scale, so from the next step all of that block's moments are NaN.
+
 24-bit weights. The weight is rounded stochastically to eight bits more than its format has, and
 that is rounded to the format, ties away from zero. The signed byte holds the difference in size.
 """

@@ -1,4 +1,12 @@
-"""Gradient release: step each parameter in the backward pass, and free its gradient at once."""
+"""Gradient release: step each parameter in the backward pass, and free its gradient at once.
+
+`step()` ends the step, and serves any gradient that is left, such as one of a group without the
+option. Code that runs between `backward()` and `step()` sees the new weights.
+
+Release follows the groups' parameters as they are added, frozen or thawed. It ends with the
+optimizer's last reference, or when another of hwoptim's is built for the same parameters. A
+checkpoint never changes the option.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence

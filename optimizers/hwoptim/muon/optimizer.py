@@ -28,12 +28,20 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         X = a * X + (b * A + c * A @ A) @ X          `ns_steps` times, with A = X @ X.T
         w = w * (1 - lr * weight_decay) - lr * scale * X
 
-    `adjust_lr_fn` gives the scale from each matrix's shape. The arguments that torch lacks are
-    those of `hwoptim.AdamW`, and these, of which the last two are for a group:
+    Matrices are multiplied in batches of up to 1M elements on a CPU and 32M on a GPU, and the
+    results differ from torch's by roundings of the products. Except for bf16 products, X is
+    normalised in fp32, so fp16 takes gradients of any size. One NaN spreads to its whole matrix.
+    With stochastic rounding the state has a "step", which counts two for each step. Only an AdamW
+    group can have `offload`.
+
+    `adjust_lr_fn` gives the scale from each matrix's shape: sqrt(max(1, rows / columns)) for None
+    and "original", 0.2 * sqrt(max(rows, columns)) for "match_rms_adamw", and sqrt(rows / columns)
+    for "spectral_unclamped". The arguments that torch lacks are those of `hwoptim.AdamW`, and
+    these, of which the last two are for a group:
 
     Args:
-        ns_dtype: the dtype of the products. "auto" is bf16 where the device multiplies it in
-            hardware, fp16 on older GPUs, and otherwise fp32.
+        ns_dtype: the dtype of the products, by default bf16. "auto" is bf16 where the device
+            multiplies it in hardware, fp16 on older GPUs, and otherwise fp32.
         use_muon: False in a group has AdamW step it, with that group's `lr`, `weight_decay`,
             `betas` and `eps`. That is for embeddings, the output layer, biases and gains.
         stacked: how to take a tensor of more than two dimensions. With True its last two hold a

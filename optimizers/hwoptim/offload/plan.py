@@ -1,4 +1,9 @@
-"""Sort an offloaded group into pipelines, and notice when that has to be done again."""
+"""Sort an offloaded group into pipelines, and notice when that has to be done again.
+
+The parameters must be ordinary real tensors without gaps. An offloaded step waits for the
+gradients, cannot be captured in a CUDA graph, and does not write unscaled gradients back. Later
+work on the current stream waits for the last tile, and the host does not.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -33,6 +33,13 @@ class RowwiseAdagrad(SteppingOptimizer):
 
     A row is all that lies under one index of the first dimension. A dense gradient names every
     row. 16-bit values are summed and updated in fp32 and rounded once; `sum` stays in fp32.
+    Sums are serial, so a row with very many entries loses precision and limits the parallelism.
+    With `eps=0`, a new row's zero gradient gives NaN.
+
+    On a GPU, a sparse step waits for the device and cannot be captured in a CUDA graph, unless
+    `check_indices=False`. With an fp16 table the step does GradScaler's unscaling and skip itself,
+    and waits too. Plain torch serves fp64, gaps inside rows, and rows wider than 16,384 (8,192 on
+    a GPU).
 
     Args:
         prefetch: how many entries ahead a CPU starts to fetch rows, or 0 for not at all.
