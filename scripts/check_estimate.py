@@ -76,7 +76,7 @@ _MPT_125M |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 _MPT_1B = _MPT_125M | {"n_embd": 2048, "n_layer": 24, "n_head": 16}
 
 _V100, _A100_40, _A100_80 = "V100 SXM2 16 GB", "A100 SXM 40 GB", "A100 SXM 80 GB"
-# docs/estimate.md has their sources, and how each job differs from the one that is traced.
+# docs/measurements.md has their sources, and how each job differs from the one that is traced.
 PUBLISHED = [
     Published("BERT large", _BERT_LARGE, _V100, "fp32", 4, 512, 8.86 * 512),
     Published("BERT large", _BERT_LARGE, _V100, "fp16-autocast-scaled", 4, 512, 18.64 * 512),

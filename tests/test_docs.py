@@ -2,11 +2,7 @@
 
 import re
 
-import pytest
-
 import hwsuites
-from hwbench import Case
-from hwbench.planning import protocol
 from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.suite_file import read_suite
@@ -27,23 +23,26 @@ def example_under(page, heading):
     return re.search(rf"# {re.escape(heading)}\n.*?```python\n(.*?)```", text, re.DOTALL)[1]
 
 
+def test_no_example_is_left_out():
+    """Run a new one here. tests/optim and tests/stacks run the three that need a trained model."""
+    found = {
+        page.name: count
+        for page in [CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")]
+        if (count := len(re.findall("```(?:python|toml)", page.read_text(encoding="utf-8"))))
+    }
+    assert found == {"devices.md": 2, "hwoptim.md": 7, "reference.md": 1}
+
+
 def test_the_suite_file(tmp_path):
-    (tmp_path / "suite.toml").write_text(example("running.md", "toml"))
-    assert len(make_plan(read_suite(tmp_path / "suite.toml")).cases) == 4
-
-
-@pytest.mark.parametrize("impl", ["mine", "torch"])
-def test_the_benchmark(monkeypatch, impl):
-    monkeypatch.setattr(protocol, "REGISTRY", {})
-    exec(example("running.md", "python"), {})
-    timed = protocol.REGISTRY["softplus"].set_up(Case({"size": 64, "impl": impl}, "cpu"))
-    assert timed.check().keys() == protocol.REGISTRY["softplus"].specs.keys()
-    assert timed.bytes_moved == 512
+    (tmp_path / "suite.toml").write_text(example("reference.md", "toml"))
+    plan = make_plan(read_suite(tmp_path / "suite.toml"))
+    assert len(plan.cases) == 4
+    assert plan.thresholds == {"optimizer": {"median_ms": 8, "rel_error": 25}}
 
 
 def test_the_lean_optimizer():
     names = {}
-    exec(example("lean.md", "python"), names)
+    exec(example_under("hwoptim.md", "8-bit state"), names)
     state = names["optimizer"].state
     assert ["exp_avg_codes" in state[p] for p in names["model"].parameters()] == [
         False,
@@ -55,50 +54,31 @@ def test_the_lean_optimizer():
 
 def test_the_training_step():
     names = {}
-    exec(example("hwoptim.md", "python"), names)
+    exec(example_under("hwoptim.md", "hwoptim"), names)
     assert [state["step"] for state in names["optimizer"].state.values()] == [1, 1]
 
 
 def test_muon():
     names = {}
-    exec(example("muon.md", "python"), names)
+    exec(example_under("hwoptim.md", "Muon"), names)
     keys = [sorted(state) for state in names["optimizer"].state.values()]
     assert keys == [["momentum_buffer"], *[["exp_avg", "exp_avg_sq", "step"]] * 3]
 
 
-def test_the_emulation():
-    names = {}
-    exec(example("gemm.md", "python"), names)
-    assert names["layer"].weight.grad.isfinite().all()
-
-
 def test_the_tensor_cores():
     names = {}
-    exec(example("tensor-cores.md", "python"), names)
+    exec(example("devices.md", "python"), names)
     exact = names["a"].double() @ names["b"].double()
     assert 0 < (names["on_an_h100"] - exact).norm() / exact.norm() < 1e-5
     assert names["layer"].weight.grad.isfinite().all()
 
 
 def test_the_gemm_suite_file(tmp_path):
-    (tmp_path / "suite.toml").write_text(example("gemm.md", "toml"))
+    (tmp_path / "suite.toml").write_text(example("devices.md", "toml"))
     assert len(make_plan(read_suite(tmp_path / "suite.toml")).cases) == 6
-
-
-def test_the_suite_file_with_thresholds(tmp_path):
-    (tmp_path / "suite.toml").write_text(example("tracking.md", "toml"))
-    plan = make_plan(read_suite(tmp_path / "suite.toml"))
-    assert plan.thresholds == {"optimizer": {"median_ms": 8, "rel_error": 25}}
-
-
-def test_the_workload():
-    names = {}
-    exec(example("convergence.md", "python"), names)
-    workload = names["make"]()
-    assert 0.5 < workload.loss(workload.model(), *workload.held_out) < 1
 
 
 def test_the_row_updates():
     names = {}
-    exec(example("rowwise-adagrad.md", "python"), names)
+    exec(example_under("hwoptim.md", "Row-wise Adagrad"), names)
     assert names["state"].nonzero().flatten().tolist() == [3, 5]

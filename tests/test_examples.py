@@ -15,7 +15,7 @@ import hwbench
 from hwbench.cli import report, run_command
 from hwbench.planning import protocol
 from tests.processes import CHECKOUT, python
-from tests.test_manual import one_quick_case
+from tests.test_manual import forget_the_examples, one_quick_case
 
 EXAMPLES = CHECKOUT / "examples"
 
@@ -44,8 +44,7 @@ def measure(cli, monkeypatch, tmp_path):
 
     with patch.dict(os.environ), patch.dict(protocol.REGISTRY):
         yield call
-    for module in ("benchmark", "examples", "examples.benchmark"):
-        sys.modules.pop(module, None)
+    forget_the_examples()
 
 
 def test_every_example_has_a_test_here():

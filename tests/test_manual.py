@@ -25,7 +25,6 @@ from tests.finetuning import tiny
 from tests.processes import CHECKOUT, SOURCE_ROOTS
 from tests.suites.test_bring_your_own import write_header
 from tests.synthetic import step_record, write_run
-from tests.test_docs import example
 
 PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted((CHECKOUT / "docs").glob("*.md"))]
 PROGRAMS = "hwbench|pytest|scripts/|python"
@@ -53,8 +52,7 @@ def printed_commands():
     for page in PAGES:
         text = page.read_text(encoding="utf-8").replace("\\\n", " ")
         for block in re.findall(r"^```\w*\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-            if "[SUITE]" not in block:
-                found += re.findall(rf"^(?:{PROGRAMS}).*", block, re.MULTILINE)
+            found += re.findall(rf"^(?:{PROGRAMS}).*", block, re.MULTILINE)
     plain = (line.removeprefix("python3 scripts/bootstrap.py ") for line in found)
     return sorted({shlex.join(shlex.split(line, comments=True)) for line in plain})
 
@@ -72,6 +70,13 @@ def one_quick_case(suite, selections):
     return replace(plan, cases=[min(anywhere, key=cost)], settings=Settings(sample_s=0, power_s=0))
 
 
+def forget_the_examples():
+    """The next test has a copy of its own, whose benchmark must be registered again."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("benchmark", "examples"):
+            del sys.modules[name]
+
+
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch, request):
     """With the files that the manual takes its reader to have."""
@@ -83,15 +88,13 @@ def readers_folder(tmp_path, monkeypatch, request):
     # Drawing them all takes a minute, and the page's own tests open them all.
     (tmp_path / "results").mkdir()
     for recorded in (CHECKOUT / "results").iterdir():
-        if recorded.stat().st_size < 100_000 or recorded.name in " ".join(printed_commands()):
+        if recorded.stat().st_size < 100_000:
             shutil.copy(recorded, tmp_path / "results")
     # What a run draws is tested with the main job.
     monkeypatch.setattr(report, "write_report", lambda *_: [])
     (tmp_path / "my_pkg").mkdir()
-    (tmp_path / "my_pkg/optim.py").write_text("from torch.optim import AdamW as MyAdamW")
     (tmp_path / "my_pkg/models.py").write_text("import torch\nmake = lambda: torch.nn.Linear(3, 2)")
-    (tmp_path / "my_tasks.py").write_text(example("convergence.md", "python"))
-    (tmp_path / "my_bench.py").write_text(example("running.md", "python"))
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
     (tmp_path / "suite.toml").write_text('version = 1\n[[benchmark]]\nname = "softplus"')
     (tmp_path / "notes.txt").write_text(python_text(large=False), encoding="utf-8")
     if "hf://" in request.node.callspec.params["command"]:
@@ -108,7 +111,7 @@ def readers_folder(tmp_path, monkeypatch, request):
     )
     with patch.dict(os.environ), patch.dict(REGISTRY):
         yield
-    sys.modules.pop("my_bench", None)
+    forget_the_examples()
 
 
 def is_a_run(command):

@@ -1,4 +1,4 @@
-# docs/tracking.md describes this job. Every `run` step also works in a clone.
+# docs/regressions.md describes this job. Every `run` step also works in a clone.
 name: nightly
 
 on:

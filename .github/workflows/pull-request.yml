@@ -1,4 +1,4 @@
-# docs/against.md describes this job. Its `run` step also works in a clone.
+# docs/regressions.md describes this job. Its `run` step also works in a clone.
 name: pull-request
 
 on: pull_request

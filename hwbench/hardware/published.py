@@ -1,6 +1,6 @@
 """The GEMM times that NVIDIA publishes for real cards, in its package `aiconfigurator-core`.
 
-Its files are read, and its code is never imported. docs/published.md says what each kernel does.
+Its files are read, and its code is never imported. docs/gpus.md says what each kernel does.
 """
 
 import math

@@ -15,7 +15,8 @@ from tests.estimate.made_up import rates
 from tests.processes import CHECKOUT, output_of, python
 from tests.synthetic import write_run
 
-PAGE = (CHECKOUT / "docs" / "estimate.md").read_text(encoding="utf-8")
+PAGE = (CHECKOUT / "docs" / "gpus.md").read_text(encoding="utf-8")
+FIGURES = (CHECKOUT / "docs" / "measurements.md").read_text(encoding="utf-8")
 CHECK = CHECKOUT / "scripts" / "check_estimate.py"
 # Its 13 billion weights are nearly all in one table, which takes no time to trace.
 HUGE = {"vocab_size": 200_000_000}
@@ -198,7 +199,7 @@ def test_the_manual_has_the_checks_figures_for_published_speeds():
     finished = python(CHECK, "gpu")
     figures = re.findall(r"published (\d+) ms, \w+ the estimated (\d+) to (\d+)", finished.stdout)
     assert len(figures) >= 3, finished.stderr
-    table = re.findall(r"\| (\d+) \| (\d+)–(\d+) \|", PAGE.partition("## Against published")[2])
+    table = re.findall(r"\| (\d+) \| (\d+)–(\d+) \|", FIGURES.partition("## Against published")[2])
     # Another release of transformers may add or drop an operation.
     for row, found in zip(table, figures, strict=True):
         assert [*map(int, row)] == pytest.approx([*map(int, found)], rel=0.05)

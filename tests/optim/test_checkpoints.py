@@ -206,11 +206,11 @@ def test_the_manuals_lines_load_torchs_checkpoint_into_our_options(tmp_path, mon
     theirs = torch.optim.AdamW(trained.parameters(), lr=0.25)
     take_steps(2, theirs)
     theirs.zero_grad()
-    exec(example_under("training-stacks.md", "Save"), {"model": trained, "optimizer": theirs})
+    exec(example_under("hwoptim.md", "Save"), {"model": trained, "optimizer": theirs})
 
     options = {"weight_update": how, "state_dtype": torch.float32, "max_grad_norm": 50.0}
     ours = AdamW(model.parameters(), **options)
-    exec(example_under("training-stacks.md", "Resume"), {"model": model, "optimizer": ours})
+    exec(example_under("hwoptim.md", "Resume"), {"model": model, "optimizer": ours})
     assert ours.param_groups[0].items() >= (options | {"lr": 0.25}).items()
     assert_same(ours.state[model.bias]["exp_avg"], theirs.state[trained.bias]["exp_avg"].float())
     take_steps(1, theirs, ours)

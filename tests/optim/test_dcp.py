@@ -16,7 +16,7 @@ from tests.optim.helpers import assert_same, take_steps, through_a_file
 from tests.test_docs import example_under
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-SAVE, RESUME = (example_under("training-stacks.md", heading) for heading in ("Save", "Resume"))
+SAVE, RESUME = (example_under("hwoptim.md", heading) for heading in ("Save", "Resume"))
 PARTIALLY = RESUME.replace("LoadPlanner()", "dcp.DefaultLoadPlanner(allow_partial_load=True)")
 INT8 = {"state_dtype": "int8"}
 RULES = {"AdamW": {}, "SGD": {"momentum": 0.9, "weight_decay": 0.1}, "Muon": {}}

@@ -79,7 +79,9 @@ def test_the_examples():
     for module in (function, optimizer):
         assert doctest.testmod(module) == (0, 5 if module is optimizer else 3)
     (code,) = re.findall(
-        r"```python\n(.*?)```", (CHECKOUT / "docs/rowwise-adagrad.md").read_text("utf-8"), re.S
+        r"# Row-wise Adagrad\n.*?```python\n(.*?)```",
+        (CHECKOUT / "docs/hwoptim.md").read_text("utf-8"),
+        re.S,
     )
     names = {}
     exec(code, names)

@@ -26,7 +26,7 @@ from tests.optim.helpers import assert_same, is_freed
 from tests.test_docs import example_under
 
 RANK, RANKS = int(sys.argv[1]), int(sys.argv[2])
-SAVE, RESUME = (example_under("training-stacks.md", heading) for heading in ("Save", "Resume"))
+SAVE, RESUME = (example_under("hwoptim.md", heading) for heading in ("Save", "Resume"))
 LEAN = {"state_dtype": "int8", "weight_update": "master24"}
 
 

@@ -111,7 +111,7 @@ def test_trainer_clips_skips_schedules_and_resumes(train_with_trainer, tmp_path)
 def test_the_manuals_settings_train_fp16_weights_in_trainer(train_with_trainer, tmp_path):
     def train(**options):
         names = {"model": Model()}
-        exec(example_under("training-stacks.md", "fp16 weights"), names)
+        exec(example_under("hwoptim.md", "fp16 weights"), names)
         names["optimizer"].param_groups[0].update(job.SETTINGS)
         chosen = {"optimizers": (names["optimizer"], None)}
         return train_with_trainer(tmp_path / "ours", names["model"], **chosen, **options)

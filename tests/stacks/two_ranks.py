@@ -19,7 +19,7 @@ from tests.stacks import job
 from tests.test_docs import example_under
 
 RANK = int(sys.argv[1])
-SAVE, RESUME = (example_under("training-stacks.md", heading) for heading in ("Save", "Resume"))
+SAVE, RESUME = (example_under("hwoptim.md", heading) for heading in ("Save", "Resume"))
 
 
 def sharded(model):

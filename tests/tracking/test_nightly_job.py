@@ -135,7 +135,7 @@ def test_a_confirmed_regression_fails_the_job_until_it_is_acknowledged(repositor
     page = clone / JOBS["track"]["steps"][-1]["with"]["path"] / "index.html"
     assert "day-1-cpu" in content_in(page.read_text())["runs"]
 
-    manual = (CHECKOUT / "docs" / "tracking.md").read_text()
+    manual = (CHECKOUT / "docs" / "regressions.md").read_text()
     (commands,) = re.findall(r"```sh\n(scripts/history.sh pull\n.*?)```", manual, re.DOTALL)
     (own_id,) = re.findall(r"^\| `?([0-9a-f]{8})`? \| new ", summary, re.MULTILINE)
     commands = re.sub(r"--acknowledge \w+", f"--acknowledge {own_id}", commands)

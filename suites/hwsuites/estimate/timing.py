@@ -1,4 +1,4 @@
-"""Price each operation of a step at a device's rates. docs/estimate.md gives the reasons."""
+"""Price each operation of a step at a device's rates. docs/gpus.md gives the reasons."""
 
 import math
 from typing import NamedTuple
