@@ -234,7 +234,9 @@ USER_MODELS: dict[str, list[list[int]]] = {}
 USER_WORKLOADS: dict[str, dict[str, float]] = {}
 
 
-def _forget_ceiling(name: str) -> None:
+def _unregister(name: str) -> None:
+    """Make way for a user's benchmark of this name, which is no ceiling for ours."""
+    del REGISTRY[name]
     for ours in [entry for entry in REGISTRY.values() if entry.built_in]:
         REGISTRY[ours.name] = replace(ours, ceilings=[own for own in ours.ceilings if own != name])
 
@@ -297,8 +299,7 @@ def benchmark(
         if chosen in REGISTRY and REGISTRY[chosen].set_up.__module__ != set_up.__module__:
             if REGISTRY[chosen].built_in is None or chosen in RESERVED:
                 raise ValueError(f"there already is a benchmark {chosen!r}: pass another name")
-            # A user's benchmark replaces ours, and is no ceiling for the rest of them.
-            _forget_ceiling(chosen)
+            _unregister(chosen)
         declared = Benchmark(
             name=chosen,
             summary=(inspect.getdoc(set_up) or "").partition("\n")[0],

@@ -35,7 +35,7 @@ def unread(tmp_path):
 @pytest.mark.parametrize(
     ("command", "redirections", "status"),
     [
-        ("compare base base --format json", "", 0),
+        ("compare new base --format json", "", 0),
         ("compare base new", "", 1),
         ("export base --out /dev/stdout", "", 0),
         ("show absent", "2>&1", 2),

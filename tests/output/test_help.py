@@ -50,7 +50,7 @@ def test_the_list_fits_a_screen_and_sets_the_studies_apart(cli, monkeypatch):
 def test_the_list_says_more_of_one_name(cli):
     both = cli("list", "GEMM").stdout
     assert re.search(r"\d+ cases of gemm", both)
-    assert re.search(r"^mode .*strict, reduced", both, re.MULTILINE)
+    assert re.search(r"^mode .*strict, tf32", both, re.MULTILINE)
     assert "did you mean 'quick'" in cli("list", "quik").stderr
 
 

@@ -23,12 +23,12 @@ BUILT_IN = [entry for entry in REGISTRY.values() if entry.built_in]
 ENGINES_OWN = {"impl", "cache", GRAPH_AXIS, "precision", *ENGINE_METRICS}
 # Names that mean something else in these files.
 HOMONYMS = {
-    "analysis/page/sortable.py": {"rows"},
+    "analysis/page/content.py": {"rows"},
     "cli/dry_run.py": {"seconds"},
     # The heading of its own rows, which are no results.
     "cli/estimate_table.py": {"recipe"},
     "results/report.py": {"optimizer", "bandwidth"},
-    "running/devices.py": {"gpu"},
+    "running/jobs.py": {"gpu"},
     "importers/nvbench.py": {"gpu", "elements_per_s"},
 }
 

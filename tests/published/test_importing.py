@@ -73,7 +73,8 @@ def test_every_command_names_the_origin_and_gives_no_advice(
     cli(*IMPORT)
     finished = cli(*command.split())
     text = " ".join(finished.stdout.split())
-    assert finished.returncode == 0
+    # A folder cannot be judged against itself.
+    assert finished.returncode == (2 if command.startswith("compare") else 0)
     assert "imported" in text.lower()
     assert all(fact in text for fact in ORIGIN)
     assert not any(word in text for word in ("hwbench run", "Emulated", "Fleet", "Use "))
