@@ -26,12 +26,12 @@ from hwbench.accelerators import accelerator_of
 from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import InputError
 from hwbench.store.folders import read_runs
+from hwsuites.convergence.pretrained.locating import Kind, locate
 from hwsuites.convergence.recipes import RECIPES
-from hwsuites.estimate.devices import targets
-from hwsuites.estimate.rows import estimate
-from hwsuites.estimate.tracing import Tracer
 from hwsuites.floats import DTYPES
-from hwsuites.pretrained.locating import Kind, locate
+from hwsuites.gpus.estimate.devices import targets
+from hwsuites.gpus.estimate.rows import estimate
+from hwsuites.gpus.estimate.tracing import Tracer
 
 JOBS = [
     "hf://distilbert/distilgpt2,2,128",
@@ -76,7 +76,7 @@ _MPT_125M |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 _MPT_1B = _MPT_125M | {"n_embd": 2048, "n_layer": 24, "n_head": 16}
 
 _V100, _A100_40, _A100_80 = "V100 SXM2 16 GB", "A100 SXM 40 GB", "A100 SXM 80 GB"
-# docs/estimate.md has their sources, and how each job differs from the one that is traced.
+# docs/measurements.md has their sources, and how each job differs from the one that is traced.
 PUBLISHED = [
     Published("BERT large", _BERT_LARGE, _V100, "fp32", 4, 512, 8.86 * 512),
     Published("BERT large", _BERT_LARGE, _V100, "fp16-autocast-scaled", 4, 512, 18.64 * 512),

@@ -10,9 +10,9 @@ import pandas as pd
 
 from hwbench.analysis.figure_data import Frames
 from hwbench.grouping import grouped
+from hwbench.results.report import usual_name
 from hwbench.results.result import DeviceResults
 from hwbench.store.schema import Axes, AxisValue, Record, Run
-from hwbench.topics import usual_name
 
 _TIMES = {"ms": "median_ms", "low": "median_low_ms", "high": "median_high_ms"}
 _FACTOR = re.compile(r"(\d{1,30}(?:\.\d+)?) ?([kmg]?)(i?)b?")
@@ -101,7 +101,7 @@ def rows_of(device: str, name: str, points: Sequence[Point]) -> Iterator[dict[st
             "device": device,
             "benchmark": name,
             "fixed": label(axes, names.keys() - others - {size}),
-            "line": (label(axes, others) or name) + " (peer)" * point.record.peer,
+            "line": (label(axes, others) or name) + (" (peer)" if point.record.peer else ""),
             "axis": size,
             "tick": str(axes.get(size, "")),
             "place": places.get(axes.get(size), math.nan),

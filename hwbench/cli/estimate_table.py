@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from hwbench.cli.answer import COLUMNS
 from hwbench.cli.terminal import print_grid, say, stdout, wrapped
 from hwbench.grouping import grouped
-from hwbench.hardware import published
 from hwbench.results.numbers import significant
 from hwbench.wording import counted, first_few, listed
+from hwsuites.convergence.pretrained.locating import Kind
 from hwsuites.convergence.recipes import RECIPES
-from hwsuites.estimate.devices import Basis, Target
-from hwsuites.estimate.recipes import keeps_its_updates, needs_hwoptim
-from hwsuites.estimate.rows import Row
-from hwsuites.estimate.tracing import Tracer
-from hwsuites.pretrained.locating import Kind
+from hwsuites.gpus import published_times
+from hwsuites.gpus.estimate.devices import Basis, Target
+from hwsuites.gpus.estimate.rows import Row
+from hwsuites.gpus.estimate.step import keeps_its_updates
+from hwsuites.gpus.estimate.tracing import Tracer
 
 _GUTTER, _MOST_DEVICES = 11, 12
 # Past this share of a card, an error of the estimate could decide whether the step fits.
@@ -53,7 +53,7 @@ def _job(tracer: Tracer) -> str:
     kind = tracer.model.kind
     return (
         f"{kind.words}, {_count(tracer.parameters)} parameters, batch {tracer.batch:,} × "
-        f"{counted(tracer.length, 'token')}{' in and as many out' * (kind is Kind.SEQ2SEQ)}."
+        f"{counted(tracer.length, 'token')}{' in and as many out' if kind is Kind.SEQ2SEQ else ''}."
     )
 
 
@@ -64,7 +64,7 @@ def _choice(rows: Sequence[Row]) -> Row:
         return min(sound, key=lambda row: row.memory_bytes)
     longest = _WORTH_ANOTHER_OPTIMIZER * min(map(_middle, fitting))
     close = [row for row in fitting if _middle(row) <= longest]
-    return min(close, key=lambda row: (needs_hwoptim(RECIPES[row.recipe]), _middle(row)))
+    return min(close, key=lambda row: (RECIPES[row.recipe].needs_hwoptim, _middle(row)))
 
 
 def _middle(row: Row) -> float:
@@ -122,7 +122,7 @@ def _print_recipes(rows: Sequence[Row]) -> None:
     for name, own in grouped(rows, lambda row: row.recipe).items():
         fitting = [row for row in own if row.fits]
         smallest = min(fitting, key=lambda r: (r.device_memory_bytes, _middle(r)), default=None)
-        note = "needs hwoptim" if needs_hwoptim(RECIPES[name]) else ""
+        note = "needs hwoptim" if RECIPES[name].needs_hwoptim else ""
         lines.append(
             (
                 name,
@@ -185,8 +185,8 @@ def _notes(
         formats = listed(sorted(lacking))
         yield "No time", f"for {formats} on a device of yours: slower there than fp32, or not run."
     yield "Not shown", "whether a recipe converges: `hwbench run finetune` tests that."
-    if any(row.basis is Basis.VENDOR for row in rows) and not published.is_installed():
-        release = f"{published.PACKAGE}=={published.CHECKED_VERSION}"
+    if any(row.basis is Basis.VENDOR for row in rows) and not published_times.is_installed():
+        release = f"{published_times.PACKAGE}=={published_times.CHECKED_VERSION}"
         yield "Narrow it", f"with published times: pip install {release}"
     if any(target.is_host and not target.filling for target in own):
         yield "Narrow it", "a new `hwbench run` also times your CPU's page faults and dropout."

@@ -23,34 +23,30 @@ from hwbench.errors import InputError
 from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks, load_named, named_module, search_from_here
 from hwbench.planning.suite_file import ALL_NAMED, Suite, find_suite, list_presets
-from hwbench.running.cluster.address import parse_address
-from hwbench.running.cluster.connection import require_ray
-from hwbench.running.devices import parse_device
+from hwbench.running.cluster.connection import parse_address, require_ray
 from hwbench.running.events import Begun, Event, Setback
 from hwbench.running.headers import Launch, require_same_plan
 from hwbench.running.host import work_on
-from hwbench.running.jobs import Job
+from hwbench.running.jobs import Job, parse_device
 from hwbench.running.worker import Worker
 from hwbench.store.files import write_whole
-from hwbench.store.folders import each_readable_run, run_files_in
-from hwbench.store.newest import newest_of
+from hwbench.store.folders import each_readable_run, newest_of, run_files_in
 from hwbench.store.privacy import public_part
-from hwbench.store.runfile import SUFFIX, read_run
+from hwbench.store.runfile import DEFAULT_OUT, SUFFIX, read_run
 from hwbench.store.schema import Plan, Run
 from hwsuites.convergence.arguments import files_of, require_workloads, with_workloads
-from hwsuites.importing import Elsewhere, is_import_name
-from hwsuites.optimizer.own.arguments import require_optimizers, with_models, with_optimizers
-from hwsuites.pretrained.arguments import (
+from hwsuites.convergence.pretrained.arguments import (
     EXAMPLE,
     JobFlags,
     refuse_other_uses,
     wants_a_model,
     with_jobs,
 )
-from hwsuites.pretrained.locating import HUB_PREFIX
+from hwsuites.convergence.pretrained.locating import HUB_PREFIX
+from hwsuites.importing import Elsewhere, is_import_name
+from hwsuites.optimizer.own.arguments import require_optimizers, with_models, with_optimizers
 
-DEFAULT_SUITE, _WIDER_SUITE = "quick", "survey"
-DEFAULT_OUT = Path("hwbench-runs")
+DEFAULT_SUITE = "quick"
 # A shell adds the signal's number to this.
 _KILLED_BY_A_SIGNAL = 128
 
@@ -273,26 +269,10 @@ def _plan(request: Request) -> Plan:
 
 
 def plan_of(request: Request, inspector: Worker) -> Plan:
-    name = request.suite_name
-    try:
-        return _plan_of_suite(name, request, inspector.call)
-    except InputError as error:
-        if name.casefold() != DEFAULT_SUITE or not (request.select or request.optimizers):
-            raise
-        # Scripts and published pages select cases from the default suite that only this one has.
-        try:
-            plan = _plan_of_suite(_WIDER_SUITE, request, inspector.call)
-        except InputError:
-            raise error from None
-        remark(f"{DEFAULT_SUITE} has no such case, so this runs {_WIDER_SUITE}")
-        return plan
-
-
-def _plan_of_suite(name: str, request: Request, elsewhere: Elsewhere) -> Plan:
     modules = list(dict.fromkeys(map(named_module, request.benchmarks)))
-    suite = find_suite(name, list_presets(hwsuites.PRESETS), modules)
-    suite = _with_models_and_data(suite, request, elsewhere)
-    suite = with_optimizers(suite, request.optimizers, elsewhere, remark)
+    suite = find_suite(request.suite_name, list_presets(hwsuites.PRESETS), modules)
+    suite = _with_models_and_data(suite, request, inspector.call)
+    suite = with_optimizers(suite, request.optimizers, inspector.call, remark)
     return make_plan(suite, request.select)
 
 

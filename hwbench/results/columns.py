@@ -6,9 +6,9 @@ from functools import partial
 
 from hwbench.results import cells
 from hwbench.results.cells import Cell
-from hwbench.results.finding import Finding
 from hwbench.results.result import Result
 from hwbench.results.specs import ENGINE_METRICS
+from hwbench.results.statement import Finding
 from hwbench.store.schema import Better, MetricSpec
 
 
@@ -29,7 +29,7 @@ class Column(Heading):
     _: KW_ONLY
     # A pattern for the metrics that it shows or stands for. Any other gets a column of its own.
     covers: str = ""
-    # For a topic's column, the header of the column that it follows.
+    # For a report's column, the header of the column that it follows.
     after: str = "ULP"
 
 

@@ -1,11 +1,23 @@
-"""One line of a device's answer."""
+"""The sentences about a device: a finding under its tables, and a line of its answer."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 
-from hwbench.results.finding import Finding
-from hwbench.results.result import Result
-from hwbench.store.schema import Axes
+from hwbench.device_kinds import DeviceKind
+from hwbench.results.result import Result, ids_of
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    warning: bool = False
+    results: tuple[str, ...] = ()
+
+    def based_on(self, *results: Result) -> "Finding":
+        """A sentence is read without its table, so it must carry the table's doubts."""
+        doubt = " (!) Other work disturbed this." if any(r.disturbed for r in results) else ""
+        return Finding(self.text + doubt, self.warning, tuple(ids_of(results)))
 
 
 class Section(Enum):
@@ -33,10 +45,10 @@ class Statement:
     # When the screen is full, the highest rank goes first. 0 stays for as long as its device does.
     rank: int
     results: tuple[str, ...] = ()
-    # The axes and details of a way to train, for which the code is shown.
-    recipe: Axes | None = None
-    # Whether that code is for transformers' Trainer, and not for a plain loop.
-    for_trainer: bool = False
+    # The lines that apply its advice on a kind of device.
+    code: Callable[[DeviceKind], list[str]] = lambda kind: []
+    # Whether that code is a second way to apply the statement before it.
+    is_second_way: bool = False
     # What to type. The text then says why.
     command: str = ""
 

@@ -12,8 +12,8 @@ from hwbench.planning import protocol
 from hwbench.planning.cases import expand, make_plan
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.suite_file import grid_of, list_presets, read_suite
-from hwbench.running.devices import parse_device, pick_devices
 from hwbench.running.headers import Launch, new_header, require_same_machine, require_same_plan
+from hwbench.running.jobs import parse_device, pick_devices
 from hwbench.running.worker import Worker
 from hwbench.store.schema import Device
 from hwsuites.optimizer.implementations import IMPLEMENTATIONS
@@ -103,7 +103,6 @@ def test_the_optimizers_preset_covers_every_model_precision_and_implementation()
         for name, plan in plans.items()
     }
     assert impls["optimizers"] == impls["full"] == set(IMPLEMENTATIONS)
-    assert impls["survey"] == usual
 
 
 @pytest.mark.parametrize(
@@ -114,6 +113,8 @@ def test_the_optimizers_preset_covers_every_model_precision_and_implementation()
         ('"bf16"', '"bfloat16"', "unknown dtype 'bfloat16': did you mean 'bf16'?"),
         ('"fp32"', '"float32"', "did you mean 'fp32'?"),
         ('"fp32"', '["fp32"]', "unknown dtype ['fp32']"),
+        ('"fp32"', '"float16"', "did you mean 'fp16'?"),
+        ('"fp32"', '"qlora"', "unknown dtype 'qlora'. Valid: "),
         ('"gpt2"', '"gpt-2"', "did you mean 'gpt2'?"),
         ('"gpt2"', "[]", "shapes is empty"),
         ('"gpt2"', "gpt2", "line 8"),
@@ -261,7 +262,7 @@ WITH_AXES_OMITTED = {
 
 @pytest.mark.parametrize("name", WITH_AXES_OMITTED)
 def test_a_new_value_does_not_join_an_axis_that_a_stored_suite_file_leaves_out(name):
-    """If this fails, keep the new value out with `refined(if_omitted=...)`."""
+    """If this fails, keep the new value out with `Refined(if_omitted=...)`."""
     cases = [case.axes for case in expand(grid_of(protocol.REGISTRY[name], {}))]
     digest = hashlib.sha256(repr(cases).encode()).hexdigest()[:8]
     assert (len(cases), digest) == WITH_AXES_OMITTED[name]

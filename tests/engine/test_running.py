@@ -221,7 +221,8 @@ def test_the_count_of_progress_moves_with_each_pass(project):
 def test_a_dry_run_lists_cases_and_writes_nothing(project):
     finished = project.run(project.suite(["good", "huge"], n=[1, 2]), "--dry-run")
     assert finished.stdout.count("impl=good") == 2
-    assert "Left out: 2 will not fit\n2 cases on" in finished.stdout
+    assert finished.stdout.startswith("2 cases on")
+    assert "\nLeft out: 2 will not fit\n" in finished.stdout
     assert not (project.folder / "hwbench-runs").exists()
 
 
@@ -233,7 +234,7 @@ def test_a_broken_plugin_is_left_out(project):
     assert "left out the benchmarks in no_such_module" in finished.stderr
 
 
-def test_a_users_benchmark_keeps_a_name_that_a_built_in_one_has_too(project):
+def test_a_users_benchmark_replaces_a_built_in_one_of_its_name(project):
     (project.folder / "mine.py").write_text(
         "import hwbench\n@hwbench.benchmark(axes={'n': [1, 2]})\ndef peak_gemm(case): ...\n"
     )
@@ -253,4 +254,5 @@ for grid in read_suite(hwsuites.PRESETS / "quick.toml", preset=True).grids:
 """
     lines = output_of(code, env=environment(project.folder), cwd=project.folder).splitlines()
     assert lines[0] == "n cache cuda_graph"
-    assert {"hwbench.peak_gemm peak_gemm", "gemm gemm bandwidth hwbench.peak_gemm"} <= set(lines)
+    assert "gemm gemm bandwidth" in lines
+    assert not any("peak_gemm" in line for line in lines)

@@ -15,10 +15,10 @@ import numpy.random.mtrand
 import pytest
 
 from hwbench.errors import InputError
-from hwbench.running.pairing import installs
+from hwbench.running.pairing import isolation
+from hwbench.running.pairing.checkouts import Checkouts
 from hwbench.running.pairing.repository import Repository
 from hwbench.running.pairing.side import Side
-from hwbench.running.pairing.workshop import Workshop
 from tests.pairing.projects import SUITE, Project, verdicts_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs sh, and reads /proc")
@@ -49,7 +49,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(own.environment / "site-packages"), *sys.path])
     # Only what `install` adds, as a look through every installed package is slow.
     own.installed = []
-    monkeypatch.setattr(installs, "_built_from", lambda _: own.installed)
+    monkeypatch.setattr(isolation, "_built_from", lambda _: own.installed)
     return own
 
 
@@ -81,10 +81,10 @@ def on_each_side(project, code, build=None, sides=("base", "new")):
     """The value of the code's last line, at HEAD and in the working tree."""
     repository, found, before = Repository(project.folder), [], project.state()
     scratch = Path(tempfile.mkdtemp(dir=project.folder.parent))
-    workshop = Workshop(repository, scratch, build, lambda _: None)
-    head = partial(workshop.revision, repository.revision("HEAD"))
+    checkouts = Checkouts(repository, scratch, build, lambda _: None)
+    head = partial(checkouts.revision, repository.revision("HEAD"))
     for name in sides:
-        version = head() if name == "base" else workshop.working_tree()
+        version = head() if name == "base" else checkouts.working_tree()
         with Side(version.tree, None, forks=False) as side:
             found.append(side.call(partial(evaluated, code)))
             project.own = side.ask("own_modules")

@@ -5,14 +5,13 @@ import torch
 
 import hwsuites
 from hwbench import Case
-from hwbench.cli import run_command
 from hwbench.planning.cases import make_plan
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import list_presets, read_suite
 from hwbench.running.environment import describe_machine
 from hwbench.running.worker import Worker
-from hwbench.topics.training.evidence import LEAST_RATES, LEAST_SEEDS
+from hwsuites.convergence.report.evidence import LEAST_RATES, LEAST_SEEDS
 from hwsuites.convergence.sizes import NETWORKS, Network
 from hwsuites.convergence.trainer import Trainer
 from hwsuites.convergence.workloads.transformer import LanguageModel
@@ -87,14 +86,14 @@ def dry_run(cli, monkeypatch):
 def test_a_dry_run_counts_only_what_will_run(dry_run):
     listed = dry_run("--select", "benchmark=gemm", "--select", "dtype=bf16").stdout
     assert "llama-mlp-up-4096" in listed
-    assert "Left out: 3 too slow\n3 cases on " in listed
+    assert listed.startswith("3 cases on ")
+    assert "\nLeft out: 3 too slow\n" in listed
 
 
-def test_a_selection_from_the_released_default_suite_still_runs(dry_run):
+def test_a_selection_that_the_default_suite_lacks_names_one_that_has_it(dry_run):
     listed = dry_run("--select", "optimizer=lion", "--select", "benchmark=optimizer")
-    assert listed.returncode == 0
-    assert f"{run_command.DEFAULT_SUITE} has no such case, so this runs survey" in listed.stderr
-    assert dry_run("--select", "optimizer=lino").returncode == 2
+    assert listed.returncode == 2
+    assert "Use the `full` preset" in listed.stderr
 
 
 def test_the_timed_step_attends_through_sdpa_and_is_the_judged_model(step):

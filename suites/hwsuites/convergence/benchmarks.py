@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from hwbench.planning.protocol import Case, Timed, Untimed, benchmark
-from hwbench.planning.refinements import refined
+from hwbench.planning.protocol import Case, Refined, Timed, Untimed, benchmark
 from hwbench.store.schema import Axes, AxisValue, Metric
-from hwbench.topics.bias_correction import METRICS as CORRECTION_METRICS
-from hwbench.topics.training.metrics import RUN_METRICS, SCREENING_METRICS, STEP_METRICS
 from hwoptim.rules import ELEMENTWISE, RULES
 from hwsuites import ITEMSIZES, eight_bit
 from hwsuites.convergence import costs
@@ -22,17 +19,17 @@ from hwsuites.convergence.recipes import (
     USUAL_EPS,
     Configuration,
 )
+from hwsuites.convergence.report.metrics import RUN_METRICS, SCREENING_METRICS, STEP_METRICS
 from hwsuites.convergence.sizes import NETWORKS, SIZES
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU, parse_gpu
 
 _PEERS = [*TORCH_FLAGS, *eight_bit.PEERS]
 _IF_OMITTED = {"recipe": RECIPES_IF_OMITTED, "impl": ("hwoptim", *TORCH_FLAGS)}
 _SEEDS = [0, 1, 2]
-_SIZES = ["small", "large"]
 _BASELINE: Axes = {"recipe": "fp32", "impl": "hwoptim", "mode": "strict"}
 _RUN_AXES: dict[str, Sequence[AxisValue]] = {
     "workload": list(SIZES),
-    "size": [*_SIZES, "brief"],
+    "size": ["small", "large", "brief"],
     "steps": ["usual"],
     "optimizer": list(RULES),
     "lr": list(LR_SHARES),
@@ -49,9 +46,9 @@ _WIDE_LR = 6e-4
 _SECONDS_PER_STEP = {"brief": 0.008, "small": 0.012, "large": 0.04}
 
 
-def _memory(case: Case) -> int:
-    if extent := costs.extent_of(dict(case.axes)):
-        return costs.training_bytes(extent, case)
+def run_memory(case: Case) -> int:
+    if dimensions := costs.workload_size(dict(case.axes)):
+        return costs.training_bytes(dimensions, case)
     size = size_of(dict(case.axes))
     weights = RECIPES[str(case.axes.get("recipe", "fp32"))].weights
     return int(size.memory_bytes * max(1, ITEMSIZES[weights] / 4)) if size else 0
@@ -59,39 +56,39 @@ def _memory(case: Case) -> int:
 
 def _kept_memory(case: Case) -> int:
     """A run's model waits for the others of its group, to be timed in turn with them."""
-    extent = costs.extent_of(dict(case.axes))
-    if extent is None or is_fine_tuning(case["workload"]):
+    dimensions = costs.workload_size(dict(case.axes))
+    if dimensions is None or is_fine_tuning(case["workload"]):
         return 0
-    return costs.resident_bytes(extent, RECIPES[case["recipe"]], case["optimizer"])
+    return costs.resident_bytes(dimensions, RECIPES[case["recipe"]], case["optimizer"])
 
 
 def _screening_memory(case: Case) -> int:
-    extent = costs.extent_of(dict(case.axes))
-    return costs.screening_bytes(extent, case) if extent else _memory(case)
+    dimensions = costs.workload_size(dict(case.axes))
+    return costs.screening_bytes(dimensions, case) if dimensions else run_memory(case)
 
 
 def _call_limit(axes: Axes) -> float | None:
-    extent = costs.extent_of(axes)
-    return extent.max_call_s if extent else None
+    dimensions = costs.workload_size(axes)
+    return dimensions.max_call_s if dimensions else None
 
 
 def _steps(axes: Axes) -> float:
-    known = costs.extent_of(axes) or size_of(axes)
+    known = costs.workload_size(axes) or size_of(axes)
     usual = known.steps if known else 0
     return usual if axes["steps"] == "usual" else int(axes["steps"])
 
 
 def _tried_seconds(case: Case, steps: float | None = None) -> float:
-    if costs.extent_of(axes := dict(case.axes)) is None:
+    if costs.workload_size(axes := dict(case.axes)) is None:
         return 0.0
     return costs.run_seconds(case, _steps(axes) if steps is None else steps)
 
 
-def _step_seconds(case: Case) -> float:
+def step_seconds(case: Case) -> float:
     """Of ours, only a large workload is ever too slow. fp32 runs beside every recipe."""
     from hwsuites.gemm.pilot import largest_square
 
-    if costs.extent_of(dict(case.axes)):
+    if costs.workload_size(dict(case.axes)):
         return costs.step_seconds(case)
     size = size_of(dict(case.axes))
     if size is None or case["size"] != "large":
@@ -101,9 +98,11 @@ def _step_seconds(case: Case) -> float:
     return size.flops / min(rates)
 
 
-def _run_seconds(axes: Axes) -> float:
+def least_seconds(axes: Axes) -> float:
     """For a user's workload it only says that the case is long, and a trial gives the time."""
-    return 1e-3 if costs.extent_of(axes) else _SECONDS_PER_STEP[str(axes["size"])] * _steps(axes)
+    return (
+        1e-3 if costs.workload_size(axes) else _SECONDS_PER_STEP[str(axes["size"])] * _steps(axes)
+    )
 
 
 def _try_run(case: Case) -> None:
@@ -122,7 +121,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     return {"seconds_to_target": Metric(steps * ms / 1e3, "s", "lower")} | _peak_memory(metrics)
 
 
-@refined(
+@Refined(
     compared=("recipe", "impl", "mode", "eps", "gpu"),
     unstated={"gpu": NO_GPU},
     ratios={
@@ -136,8 +135,8 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     run_seconds=_tried_seconds,
     call_limit=_call_limit,
     builds_on=("screening", "convergence"),
-    call_seconds=_step_seconds,
-    least_seconds=_run_seconds,
+    call_seconds=step_seconds,
+    least_seconds=least_seconds,
     host_clock=True,
     any_threads=True,
     parsers=PARSERS | {"gpu": parse_gpu},
@@ -150,7 +149,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     defaults=_RUN_DEFAULTS | {"gpu": NO_GPU},
     metrics=RUN_METRICS,
     peers=_PEERS,
-    memory=_memory,
+    memory=run_memory,
 )
 def convergence(case: Case) -> Timed | Untimed:
     """One training run on real data, judged against fp32, and the speed of its step."""
@@ -165,13 +164,13 @@ def _try_screening(case: Case) -> None:
     require_real_arithmetic(Configuration.of(case.axes), case.device)
 
 
-@refined(
+@Refined(
     compared=("recipe", "impl", "mode", "eps"),
     ratios={"speedup": _BASELINE | {"eps": USUAL_EPS}, "mode_speedup": {"mode": "strict"}},
     if_omitted=_IF_OMITTED,
     valid=is_a_run,
     trial=_try_screening,
-    call_seconds=_step_seconds,
+    call_seconds=step_seconds,
     call_limit=_call_limit,
     run_seconds=lambda case: _tried_seconds(case, steps=0),
     outlasts_budget=True,
@@ -232,7 +231,7 @@ def _wide_seconds(case: Case) -> float:
     return 0.0 if network.layers == 1 and own > wide / 2 else network.flops / min(wide, own)
 
 
-@refined(
+@Refined(
     compared=("recipe", "impl", "mode"),
     ratios={"speedup": _BASELINE, "mode_speedup": {"mode": "strict"}},
     if_omitted=_IF_OMITTED | {"network": ("gpt2-block", "gpt2-small", "gpt2-medium")},
@@ -265,32 +264,3 @@ def training_step(case: Case) -> Timed:
     from hwsuites.convergence.wide_step import wide_step
 
     return wide_step(case, _stepping(case.axes))
-
-
-@refined(
-    compared=("correction",),
-    call_seconds=_step_seconds,
-    least_seconds=_run_seconds,
-    parsers=PARSERS,
-    resolved=with_numeric_lr,
-    cache=["warm"],
-)
-@benchmark(
-    axes={
-        "workload": ["gru", "transformer"],
-        "size": _SIZES,
-        "steps": ["usual"],
-        "lr": list(LR_SHARES),
-        "beta2": [0.999, 0.9999],
-        "seed": _SEEDS,
-        "correction": ["float", "float-correction-only", "double-nudged"],
-    },
-    defaults={"size": "small", "steps": "usual"},
-    metrics=CORRECTION_METRICS,
-    memory=_memory,
-)
-def bias_correction(case: Case) -> Untimed:
-    """How far Adam's 1 - beta^t in float moves the step, the weights and the loss from double's."""
-    from hwsuites.convergence.bias_correction import study
-
-    return study(case)

@@ -10,17 +10,25 @@ from hwbench.accelerators import accelerator_of
 from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import Case, RefinedTimed, Timed, Untimed
 from hwbench.store.schema import Axes, AxisValue, Record, Settings
-from hwbench.topics.training.metrics import RUN_METRICS
 from hwoptim.formats import FORMATS
 from hwoptim.rules import STOCHASTIC
 from hwsuites import eight_bit
-from hwsuites.convergence import costs, outcome, stored
+from hwsuites.convergence import costs, stored
 from hwsuites.convergence.forensics.autopsy import autopsy
 from hwsuites.convergence.forensics.overflow import Survey, survey
-from hwsuites.convergence.history import History, train
+from hwsuites.convergence.history import (
+    History,
+    excess_pct,
+    margin_pct,
+    outcome_of,
+    steps_to,
+    target_loss,
+    train,
+)
 from hwsuites.convergence.muon import has_3d_weights
 from hwsuites.convergence.own import is_fine_tuning
 from hwsuites.convergence.recipes import TORCH_FLAGS, Configuration
+from hwsuites.convergence.report.metrics import RUN_METRICS
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.timed_step import TimedStep
 from hwsuites.convergence.trainer import (
@@ -38,7 +46,7 @@ from hwsuites.optimizer.own.naming import is_users
 _TRIAL_WEIGHTS = 100
 
 
-class Verdict(NamedTuple):
+class RunResult(NamedTuple):
     metrics: dict[str, float]
     details: dict[str, AxisValue]
     curves: dict[str, list[float]]
@@ -88,7 +96,7 @@ def training_run(case: Case) -> Timed | Untimed:
 
 def _trained(
     case: Case, configuration: Configuration, in_fp32: tuple[str, ...]
-) -> tuple[Trainer | None, Verdict]:
+) -> tuple[Trainer | None, RunResult]:
     task = task_of(case)
 
     def trained(wanted: Configuration) -> tuple[Trainer | None, History]:
@@ -108,9 +116,9 @@ def _trained(
     return trainer, _judge(task, configuration, history, baseline[1], in_fp32)
 
 
-def _recalled(record: Record) -> Verdict:
+def _recalled(record: Record) -> RunResult:
     metrics = {name: x for name, x in stored.numbers_in(record).items() if name in RUN_METRICS}
-    return Verdict(metrics, record.details, record.curves)
+    return RunResult(metrics, record.details, record.curves)
 
 
 def surveyed(case: Case) -> Survey:
@@ -133,7 +141,7 @@ def too_slow_to_time(case: Case, longest_s: float) -> float:
     """If a user's step would take a CPU too long, how many times as slow its products are."""
     dtype = Configuration.of(case.axes).parts.products
     is_narrow_on_a_cpu = FORMATS[dtype].is_narrow and accelerator_of(case.device).is_host
-    if not (is_narrow_on_a_cpu and costs.extent_of(dict(case.axes))):
+    if not (is_narrow_on_a_cpu and costs.workload_size(dict(case.axes))):
         return 0
     times = slowdown(dtype, case.device)
     return times if times >= SLOW_PRODUCTS and times * costs.step_seconds(case) > longest_s else 0
@@ -206,15 +214,15 @@ def _judge(
     run: History,
     baseline: History,
     in_fp32: tuple[str, ...],
-) -> Verdict:
-    target = outcome.target_loss(baseline)
+) -> RunResult:
+    target = target_loss(baseline)
     metrics = {
         "final_loss": run.final_loss,
         "control_loss": baseline.final_loss,
-        "loss_excess_pct": outcome.excess_pct(run, baseline),
-        "margin_pct": outcome.margin_pct(baseline),
+        "loss_excess_pct": excess_pct(run, baseline),
+        "margin_pct": margin_pct(baseline),
         "target_loss": target,
-        "steps_to_target": outcome.steps_to(target, run),
+        "steps_to_target": steps_to(target, run),
         "steps_planned": task.steps,
         "nonfinite": not run.finite,
         "trivial_loss": task.workload.trivial_loss,
@@ -224,11 +232,11 @@ def _judge(
         "underflowed_pct": None if run.underflowed_share is None else 100 * run.underflowed_share,
     }
     if is_users(configuration.impl):
-        metrics["control_steps_to_target"] = outcome.steps_to(target, baseline)
+        metrics["control_steps_to_target"] = steps_to(target, baseline)
     # What stochastic rounding leaves unmoved, it makes up for on average.
     if run.updates_due and configuration.parts.weight_update not in STOCHASTIC:
         metrics["lost_updates_pct"] = 100 * run.updates_lost / run.updates_due
-    details: Axes = {"outcome": outcome.outcome_of(run, baseline, configuration.impl)} | run.facts
+    details: Axes = {"outcome": outcome_of(run, baseline, configuration.impl)} | run.facts
     details |= described(task, configuration, in_fp32)
     if not run.finite:
         trial = partial(_try_remedy, baseline)
@@ -240,13 +248,13 @@ def _judge(
         "held_out_loss": run.held_out_loss,
         "train_loss": run.train_loss,
     }
-    return Verdict({k: v for k, v in metrics.items() if v is not None}, details, curves)
+    return RunResult({k: v for k, v in metrics.items() if v is not None}, details, curves)
 
 
 def _try_remedy(baseline: History, trainer: Trainer) -> str | None:
     run = train(trainer)
-    if outcome.outcome_of(run, baseline, trainer.configuration.impl) in ("non-finite", "diverged"):
+    if outcome_of(run, baseline, trainer.configuration.impl) in ("non-finite", "diverged"):
         return None
-    excess = outcome.excess_pct(run, baseline)
+    excess = excess_pct(run, baseline)
     side = "above" if excess > 0 else "below"
     return f"the whole run trains, and ends {abs(excess):.2f}% {side} fp32's loss"

@@ -7,10 +7,14 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from hwbench.device_kinds import DeviceKind
+from hwbench.store.schema import Axes
 from hwoptim.formats import FORMATS
+from hwoptim.rules import RULES
 from hwsuites import eight_bit
 from hwsuites.convergence.recipes import (
     FIRST_LOSS_SCALE,
+    MODES,
+    RECIPES,
     TORCH_FLAGS,
     USUAL_EPS,
     Configuration,
@@ -49,6 +53,16 @@ class Loop:
 
 
 _PLAIN = Loop()
+
+
+def code_for(recipe: Axes, kind: DeviceKind, *, for_trainer: bool = False) -> list[str]:
+    """Write the lines that apply a stored run, given its axes and details."""
+    configuration = Configuration.of(recipe)
+    known = configuration.recipe in RECIPES and configuration.mode in MODES
+    if not (known and configuration.optimizer in RULES):
+        return ["# The lines that apply it need a newer hwbench."]
+    write = trainer_lines if for_trainer else torch_lines
+    return write(configuration, kind, Loop.of(recipe))
 
 
 def torch_lines(configuration: Configuration, kind: DeviceKind, loop: Loop = _PLAIN) -> list[str]:
@@ -162,7 +176,8 @@ def _set_up(
             )
     if parts.weights != "fp32":
         lines.append(
-            f"model.to({_DTYPES[parts.weights]})" + "  # float inputs too" * (not loop.checkpoint)
+            f"model.to({_DTYPES[parts.weights]})"
+            + ("" if loop.checkpoint else "  # float inputs too")
         )
     elif loop.checkpoint:
         lines.append("model.float()")
@@ -220,7 +235,7 @@ def _muon(configuration: Configuration, loop: Loop, options: Mapping[str, str]) 
 
 
 def _guards(patterns: list[str], device: str) -> list[str]:
-    """What `guarding.py` does."""
+    """Print what `keep_in_fp32` does."""
     return [
         "def widened(module, args):",
         '    return tuple(x.float() if getattr(x, "dtype", 0) == torch.half else x for x in args)',

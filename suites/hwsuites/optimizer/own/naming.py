@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from hwbench.errors import InputError, quote
-from hwbench.topics.common import UNKNOWN_RULE
+from hwbench.results.common import UNKNOWN_RULE
 from hwsuites.importing import is_import_name
 
 _LONGEST = 500
@@ -41,7 +41,7 @@ class Named:
     def impl(self) -> str:
         """Its value on the `impl` axis. A known rule has an axis of its own."""
         pairs = (f"{key}={value}" for key, value in sorted(self.arguments.items()))
-        return f"{UNKNOWN_RULE}=" * self.is_unknown + ",".join([self.name, *pairs])
+        return (f"{UNKNOWN_RULE}=" if self.is_unknown else "") + ",".join([self.name, *pairs])
 
 
 def is_users(impl: object) -> bool:

@@ -1,0 +1,142 @@
+"""Keep one command's copies of a repository, each built and ready to import from."""
+
+import shutil
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count
+from pathlib import Path
+
+from hwbench.running import git
+from hwbench.running.pairing import copies, ignored, isolation, links, programs
+from hwbench.running.pairing.copies import blaming_if_full
+from hwbench.running.pairing.isolation import Tree
+from hwbench.running.pairing.repository import Repository, Revision
+from hwbench.store.schema import Commit
+
+
+@dataclass(frozen=True)
+class Version:
+    tree: Tree
+    commit: Commit | None
+    # The modules of benchmarks that it lacks, and has from the working tree.
+    backported: frozenset[str] = frozenset()
+
+
+class Checkouts:
+    """Makes each version's copy once, and keeps it for the rest of the command."""
+
+    def __init__(
+        self, repository: Repository, scratch: Path, build: str | None, say: Callable[[str], None]
+    ) -> None:
+        self._repository, self._scratch, self._build, self._say = repository, scratch, build, say
+        if build:
+            copies.refuse_an_install(build)
+        self._numbers = count()
+        self._revisions: dict[str, Version] = {}
+        self._working: Version | None = None
+        # The files of the benchmarks, within the working tree's copy.
+        self._portable: dict[str, Path] = {}
+        self._said_backported = False
+        self._too_large: set[Path] = set()
+        self._lacking: ignored.Files = {}
+
+    def working_tree(self) -> Version:
+        if self._working is None:
+            top, copy = self._repository.top, self._new_folder()
+            commit = git.commit_at(top)
+            with blaming_if_full(self._scratch):
+                copies.copy_working_tree(top, copy)
+                self._confine_links(copy)
+                self._working = Version(self._built("the working tree", copy), commit)
+        return self._working
+
+    def revision(self, revision: Revision) -> Version:
+        """Raises a BuildError if it does not build."""
+        if revision.id not in self._revisions:
+            copy = self._new_folder()
+            with blaming_if_full(self._scratch):
+                copies.copy_revision(self._repository.top, revision.id, copy, revision.name)
+                self._confine_links(copy)
+                backported = self._backport_benchmarks(copy, revision.name)
+                tree = self._built(revision.name, copy, revision, backported)
+            commit = git.commit_named(self._repository.top, revision.id)
+            self._revisions[revision.id] = Version(tree, commit, backported)
+        return self._revisions[revision.id]
+
+    def offer_to_backport(self, modules: Sequence[str]) -> None:
+        """A benchmark that was written today can then measure last year's code."""
+        copy = self.working_tree().tree.copy
+        for name in modules:
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            if file.is_relative_to(copy):
+                self._portable[name] = file.relative_to(copy)
+
+    def _confine_links(self, copy: Path) -> None:
+        for path in sorted(links.confine_links(self._repository.top, copy) - self._too_large):
+            self._too_large.add(path)
+            self._say(
+                f"The copies lack {path}, as links may bring {links.MAX_LINKED_MIB} MiB in all. "
+                "Open it by that path"
+            )
+
+    def _backport_benchmarks(self, copy: Path, name: str) -> frozenset[str]:
+        own, backported = self.working_tree().tree.copy, set()
+        for module, file in self._portable.items():
+            # It may only have moved since, as into `src`.
+            if any(
+                (copy / place).exists() for place in (file, file.as_posix().removeprefix("src/"))
+            ):
+                continue
+            # It may be a link to a folder that is not there yet.
+            (folder := (copy / file.parent).resolve()).mkdir(parents=True, exist_ok=True)
+            if file.name == "__init__.py":
+                shutil.copytree(own / file.parent, folder, ignore=links.endless, dirs_exist_ok=True)
+            else:
+                shutil.copy(own / file, copy / file)
+            if not self._said_backported:
+                self._say(f"{name} has no {file.as_posix()}, so it gets the working tree's")
+            self._said_backported = True
+            backported.add(module)
+        return frozenset(backported)
+
+    def _new_folder(self) -> Path:
+        return self._scratch / f"{next(self._numbers):04d}"
+
+    def _built(
+        self,
+        name: str,
+        copy: Path,
+        revision: Revision | None = None,
+        backported: Collection[str] = (),
+    ) -> Tree:
+        top = self._repository.top
+        here = copy / Path.cwd().resolve().relative_to(top)
+        here.resolve().mkdir(parents=True, exist_ok=True)
+        known = self._working.tree.installed if self._working else frozenset[str]()
+        files = (copy / self._portable[module] for module in backported)
+        places = frozenset(own.parent if own.name == "__init__.py" else own for own in files)
+        tree = Tree(name, top, copy, here, known, build=self._build, backported=places)
+        tree = isolation.surveyed(tree)
+        if revision is None:
+            self._lacking = ignored.lacking_from(tree)
+        ignored.bring_version_files(tree, self._lacking)
+        if self._build is not None:
+            self._say(f"Building {name}")
+            copies.build(self._build, here, name, isolation.variables_for(tree))
+            tree = isolation.surveyed(tree)
+        stand_ins = ignored.put_stand_ins(tree, self._lacking, partial(self._knows, revision))
+        return programs.equipped(isolation.surveyed(replace(tree, stand_ins=stand_ins)))
+
+    def _knows(self, revision: Revision | None, place: Path) -> bool:
+        """Tell whether a version may be meant to have a built file. An old one may predate it."""
+        if revision is None or place.name in self._unbuilt_today:
+            return True
+        stem = ignored.stem_of(place)
+        is_still_python = place.with_name(f"{stem}.py").exists()
+        return not is_still_python and self._repository.mentions(revision.id, stem)
+
+    @cached_property
+    def _unbuilt_today(self) -> set[str]:
+        return {place.name for place in self.working_tree().tree.stand_ins}
