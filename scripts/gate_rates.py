@@ -139,7 +139,10 @@ def _print(title: str, trials: Sequence[Trial], rates: Rates) -> None:
 def main() -> None:
     if len(sys.argv) != 2 or not (trials := list(read_trials(Path(sys.argv[1])))):
         sys.exit(__doc__)
-    for kind, own in grouped(trials, lambda trial: trial.kind).items():
+    kinds = grouped(
+        trials, lambda trial: f"{trial.kind} on {trial.runs[0].header.device.device_class}"
+    )
+    for kind, own in kinds.items():
         by_neighbour = grouped(own, lambda trial: trial.neighbour)
         rates_of = against_rates if own[0].runs[0].header.pair else compare_rates
         for neighbour, alike in by_neighbour.items():

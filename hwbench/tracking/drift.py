@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hwbench.tracking import gate
 from hwbench.tracking.gate import Shift, Variance
-from hwbench.tracking.samples import Controlled, Level, Timing
+from hwbench.tracking.samples import Controlled, Level, Timing, over_passes
 
 # A quarter of the distances between normal values are below this many deviations, and half.
 _QUARTILE_OF_DISTANCES, _MEDIAN_OF_DISTANCES = 0.4506, 0.9539
@@ -28,6 +28,9 @@ _MOST_FREEDOM = 15
 _LEAST_DEVIATION = 1e-3
 # From this many degrees of freedom, a result's repeats show what the machine does to all results.
 _ENOUGH_REPEATS = 3
+# From this many results, their scatter is observed, and no longer mostly assumed. At least this
+# share of it is drift, which no number of samples would remove.
+_ENOUGH_RESULTS, _LEAST_SHARE = 6, 0.1
 # Before its passes are seen, a kernel is taken to follow its control, give or take this much.
 _DOUBT_OF_A_SLOPE = 0.5
 
@@ -85,10 +88,18 @@ def between_ratios(
 
     `upheaval` is how far all controls moved, which a kernel may feel where its own did not.
     """
-    found = between([own.ratio for own in base], [own.ratio for own in new])
     moved, (lag, mismatch) = control_shift(base, new), lag_behind([*base, *new])
+    found = between(*([_with_lag(own, lag) for own in side] for side in (base, new)))
     doubt = Variance((mismatch * max(abs(moved), upheaval)) ** 2)
-    return replace(found, size=found.size + lag * moved, open=[*found.open, doubt])
+    return replace(found, open=[*found.open, doubt])
+
+
+def _with_lag(run: Controlled, lag: float) -> Level:
+    """Put back the share of the control that the kernel does not follow, with its noise."""
+    if not (run.passes and run.is_calm):
+        return run.ratio._replace(log=run.ratio.log + lag * run.control)
+    log, variance = over_passes([ratio + lag * control for control, ratio in run.passes])
+    return Level(log, run.ratio.drift, variance)
 
 
 def control_shift(base: Sequence[Controlled], new: Sequence[Controlled]) -> float:
@@ -158,7 +169,14 @@ def shifts_of(family: Sequence[Difference], tests: int, *, bare: bool) -> list[S
     common = min(median(sizes), sizes[len(sizes) // 4] + math.sqrt(scatter.value))
     if not bare or len(family) == 1:
         common = 0.0
-    return [shift_of(own, scatter, common, tests) for own in family]
+    # The scatter already holds what the samples of a typical result leave open.
+    opens = [sum(part.value for part in own.open) for own in family]
+    typical = median(opens) if len(family) >= _ENOUGH_RESULTS else 0.0
+    rests = (max(scatter.value - min(own, typical), _LEAST_SHARE * scatter.value) for own in opens)
+    return [
+        shift_of(own, scatter._replace(value=rest), common, tests)
+        for own, rest in zip(family, rests, strict=True)
+    ]
 
 
 def shift_of(own: Difference, scatter: Variance, common: float, tests: int) -> Shift:

@@ -71,6 +71,7 @@ class Controlled(NamedTuple):
     may_excuse: bool
     # For each pass, the logarithms of the control's time and of the ratio.
     passes: Sequence[tuple[float, float]] = ()
+    is_calm: bool = True
 
 
 class Timing(NamedTuple):
@@ -113,13 +114,15 @@ def timing_of(record: Record, samples: Samples, whole: float) -> Timing:
         logs = [math.log(median(times[at] for at in own)) for own in passes]
         kept = [times[at] for own in passes for at in own]
         moved = math.log(median(kept) / median(times))
-        level = Level(whole + moved, gate.BARE_DRIFT, _over_passes(logs)[1])
+        level = Level(whole + moved, gate.BARE_DRIFT, over_passes(logs)[1])
     else:
         level = Level(whole, gate.BARE_DRIFT, _variance_between(record, "median{}_ms"))
     controlled = _controlled(record, samples, passes)
     if not is_calm:
         level = _disturbed(level, record)
-        controlled = controlled and controlled._replace(ratio=_disturbed(controlled.ratio, record))
+        if controlled:
+            ratio = _disturbed(controlled.ratio, record)
+            controlled = controlled._replace(ratio=ratio, is_calm=False)
     return Timing(level, controlled, is_calm)
 
 
@@ -146,7 +149,7 @@ def _controlled(record: Record, samples: Samples, passes: list[list[int]]) -> Co
     if len(passes) == 1:
         ratio = Level(logs[0], gate.ONE_PASS_DRIFT, _variance_of_median(ratios[0]))
         return Controlled(name, ratio, controls[0], may_excuse)
-    log, variance = _over_passes(logs)
+    log, variance = over_passes(logs)
     drift = gate.ONE_PASS_DRIFT if name == CEILING_PROBE else gate.POOLED_DRIFT
     by_pass = list(zip(controls, logs, strict=True))
     return Controlled(name, Level(log, drift, variance), fmean(controls), may_excuse, by_pass)
@@ -175,7 +178,7 @@ def _variance_between(record: Record, name: str) -> Variance:
     return Variance((width / _DEVIATIONS_IN_AN_INTERVAL) ** 2)
 
 
-def _over_passes(logs: list[float]) -> tuple[float, Variance]:
+def over_passes(logs: list[float]) -> tuple[float, Variance]:
     """Their mean and its variance. The extremes of many are drawn in to their neighbours."""
     count, ordered = len(logs), sorted(logs)
     if count >= 2 * _FEWEST_CALM_PASSES:
