@@ -1,55 +1,41 @@
-"""Draw every figure that has data."""
+"""Turn every figure into the content of a file."""
 
 import io
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping, Sequence
+from itertools import chain, count
 
 import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 
-from hwdash import gemm_figure, hardware_figures
-from hwdash.hardware_figures import devices_side_by_side
-from hwdash.optimizer_figures import optimizer_figures
+from hwdash.chart_figures import chart_figures
+from hwdash.looks import Chart, with_looks
 from hwdash.style import STYLE
 from hwdash.time_figures import time_figures
-from hwdash.training_figures import training_figures
 
 # So that the same runs give the same files.
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-# The figure's name, the frame that it shows, and what draws it.
-_SINGLE_FIGURES = (
-    ("bandwidth", "working_sets", hardware_figures.bandwidth_by_size),
-    ("roofline", "roofline", hardware_figures.roofline),
-    ("precisions", "precisions", hardware_figures.precision_ratios),
-    ("sustained", "paces", hardware_figures.pace_under_load),
-    ("gemm", "gemm", gemm_figure.speed_against_error),
-    ("generations", "generations", gemm_figure.error_by_generation),
-)
+_LONGEST_NAME = 90
 
 
 def draw_figures(
-    frames: Mapping[str, pd.DataFrame], format: str, dpi: int, *, briefly: bool = False
+    charts: Sequence[Chart],
+    frames: Mapping[str, pd.DataFrame],
+    format: str,
+    dpi: int,
+    *,
+    briefly: bool = False,
 ) -> dict[str, bytes]:
-    """The content of each figure's file, by its name. `briefly` gives a benchmark one page."""
-    files = {}
+    """Draw each figure, under a name of its own. `briefly` gives a benchmark's times one sheet."""
+    files, taken = {}, set()
+    times = (time_figures(kind, rows, briefly=briefly) for kind, rows in frames.items())
     with matplotlib.rc_context(STYLE):
-        for name, figure in _figures(frames, briefly):
+        for wanted, figure in chain(chart_figures(with_looks(charts)), *times):
+            stem = re.sub(r"^\W|[^\w.+-]+", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
+            names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+            name = next(name for name in names if name.casefold() not in taken)
+            taken.add(name.casefold())
             file = io.BytesIO()
             figure.savefig(file, format=format, dpi=dpi, metadata=_UNDATED.get(format))
             files[name] = file.getvalue()
     return files
-
-
-def _figures(frames: Mapping[str, pd.DataFrame], briefly: bool) -> Iterator[tuple[str, Figure]]:
-    if "ceilings" in frames and frames["ceilings"]["device"].nunique() > 1:
-        yield "devices", devices_side_by_side(frames["ceilings"])
-    if "steps" in frames:
-        yield from optimizer_figures(frames["steps"])
-    for name, frame, draw in _SINGLE_FIGURES:
-        if frame in frames:
-            yield name, draw(frames[frame])
-    if "training" in frames:
-        yield from training_figures(frames["training"])
-    for kind in ("time", "change"):
-        if kind in frames:
-            yield from time_figures(kind, frames[kind], briefly=briefly)

@@ -12,20 +12,16 @@ from urllib.parse import quote
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from hwdash import colours, markers
+from hwdash import looks
 
 _PALETTE = {
-    "named": list(colours.COLOURS.items()),
-    "other": colours.OTHER_COLOUR,
-    "devices": colours.DEVICE_COLOURS,
+    "named": list(looks.COLOURS.items()),
+    "other": looks.OTHER_COLOUR,
+    "devices": looks.DEVICE_COLOURS,
 }
 _MARKERS = {
-    "outlines": {name: shape.outline for name, shape in markers.SHAPES.items()},
-    "in_turn": markers.SHAPES_IN_TURN,
-    "kernels": markers.KERNEL_SHAPES,
-    "other_kernels": markers.OTHER_KERNEL_SHAPES,
-    "modes": markers.MODE_SHAPES,
-    "other_mode": markers.OTHER_MODE_SHAPE,
+    "outlines": {name: shape.outline for name, shape in looks.SHAPES.items()},
+    "in_turn": looks.SHAPES_IN_TURN,
 }
 
 
@@ -36,7 +32,8 @@ def render_page(content: Mapping[str, Any]) -> str:
     def read(name: str) -> str:
         return (web / name).read_text(encoding="utf-8")
 
-    everything = {**content, "palette": _PALETTE, "markers": _MARKERS}
+    charts = looks.with_looks(content["charts"])
+    everything = {**content, "charts": charts, "palette": _PALETTE, "markers": _MARKERS}
     data = json.dumps(everything, allow_nan=False, separators=(",", ":"))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(read("page.html")).render(

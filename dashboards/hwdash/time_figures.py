@@ -1,22 +1,18 @@
 """The figures of any benchmark's times: by size or by case, alone or as before and after."""
 
 import math
-import re
-import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, count, islice
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from hwdash.colours import REGRESSION_COLOUR, device_colour
-from hwdash.markers import SHAPES, SHAPES_IN_TURN
-from hwdash.style import GUIDE, Paging, add_legend, plain_log_ticks, warning
+from hwdash.looks import REGRESSION_COLOUR, SHAPES, SHAPES_IN_TURN, device_colour
+from hwdash.style import GUIDE, add_legend, fitted, legend_label, plain_log_ticks, warning
 
-_BY_SIZE, _BY_CASE = Paging(["line"], "line", 6), Paging(["line"], "line", 40)
+_LINES_BY_SIZE, _LINES_BY_CASE = 6, 40
 _UNITS = (("s", 1e3), ("ms", 1.0), ("µs", 1e-3), ("ns", 1e-6))
 _TIMES = ["ms", "low", "high", "base_ms", "base_low", "base_high"]
 _MOST_TICKS, _LONGEST_NAME = 16, 80
@@ -32,24 +28,22 @@ _Heading = Callable[[pd.DataFrame], tuple[str, str]]
 
 def time_figures(kind: str, data: pd.DataFrame, *, briefly: bool) -> Iterator[tuple[str, Figure]]:
     """Draw each benchmark on each device. `briefly` draws only the first page of each."""
-    taken = set()
     for (benchmark, _), rows in data.groupby(["benchmark", "device"], sort=False):
-        paging, draw = (_BY_SIZE, _by_size) if rows["axis"].iloc[0] else (_BY_CASE, _by_case)
-        if "percent" in rows and rows["line"].nunique() > paging.most_rows:
+        most, draw = (
+            (_LINES_BY_SIZE, _by_size) if rows["axis"].iloc[0] else (_LINES_BY_CASE, _by_case)
+        )
+        if "percent" in rows and rows["line"].nunique() > most:
             rows = rows.sort_values(["regression", "percent"], ascending=False, ignore_index=True)
-        pages = paging.figures("", rows, partial(draw, heading=partial(_heading, rows, briefly)))
-        stem = kind + "-" + re.sub(r"[^\w.+-]+", "_", benchmark, flags=re.ASCII)[-_LONGEST_NAME:]
-        for _, figure in islice(pages, 1 if briefly else None):
-            names = chain([stem], (f"{stem}-{number}" for number in count(2)))
-            name = next(name for name in names if name.casefold() not in taken)
-            taken.add(name.casefold())
-            yield name, figure
+        pages = [page for _, page in rows.groupby(rows["line"].factorize()[0] // most)]
+        for page in pages[: 1 if briefly else None]:
+            name = f"{kind}-{benchmark[-_LONGEST_NAME:]}"
+            yield name, draw(page, partial(_heading, rows, briefly))
 
 
 def _by_size(rows: pd.DataFrame, heading: _Heading) -> Figure:
     is_change, (rows, unit) = "percent" in rows, _in_a_unit(rows)
     lines = rows.groupby("line", sort=False)
-    labels = [_fitted(line, 36, 2) for line, _ in lines]
+    labels = [fitted(line, 36, 2) for line, _ in lines]
     heights = [3.4, 2.2] if is_change else [3.8]
     figure = _figure(*heading(rows), 7.5, sum(heights) + sum(map(len, labels)) / 250)
     panels = figure.subplots(len(heights), 1, sharex=True, squeeze=False, height_ratios=heights)
@@ -58,7 +52,7 @@ def _by_size(rows: pd.DataFrame, heading: _Heading) -> Figure:
     span = sizes["place"].max() - sizes["place"].min() or 1
     # Changes at one size stand side by side, so that their intervals do not hide one another.
     step = min(span / 60, span / len(sizes) / (len(lines) + 1))
-    for index, (_, own) in enumerate(lines):
+    for index, (line, own) in enumerate(lines):
         own = own.sort_values("place")
         colour, marker = device_colour(index), SHAPES[SHAPES_IN_TURN[index]].matplotlib
         look = {"color": colour, "marker": marker, "ms": 4.5, "lw": 1.2}
@@ -67,9 +61,7 @@ def _by_size(rows: pd.DataFrame, heading: _Heading) -> Figure:
             times.vlines(own["place"], own["base_low"], own["base_high"], color=colour, alpha=0.5)
             places = own["place"] + step * (index - (len(lines) - 1) / 2)
             _changes_at(last, places, own, look)
-        # A legend leaves out a label that begins with an underscore.
-        label = re.sub("^_", "\N{HAIR SPACE}_", labels[index])
-        times.plot(own["place"], own["ms"], label=label, **look)
+        times.plot(own["place"], own["ms"], label=legend_label(line), **look)
         times.vlines(own["place"], own["low"], own["high"], color=colour)
     _time_axis(times, "y", rows, unit)
     if is_change:
@@ -97,7 +89,7 @@ def _size_ticks(panel: Any, sizes: pd.DataFrame, span: float) -> None:
     ticks: dict[float, str] = {}
     for place, size in zip(sizes["place"], sizes["tick"], strict=True):
         if place - max(ticks, default=-math.inf) >= span / _MOST_TICKS:
-            ticks[place] = f"{int(size):,}" if size.isdecimal() else _fitted(size, 24, 1)
+            ticks[place] = f"{int(size):,}" if size.isdecimal() else fitted(size, 24, 1)
     is_crowded = (
         len(ticks) > 1
         and min(later - place for place, later in zip(ticks, [*ticks][1:], strict=False))
@@ -106,12 +98,12 @@ def _size_ticks(panel: Any, sizes: pd.DataFrame, span: float) -> None:
     slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
     panel.set_xticks(list(ticks), list(ticks.values()), **slanted)
     panel.set_xlim(sizes["place"].min() - span / 14, sizes["place"].max() + span / 14)
-    panel.set_xlabel(_fitted(sizes["axis"].iloc[0], 80, 1))
+    panel.set_xlabel(fitted(sizes["axis"].iloc[0], 80, 1))
 
 
 def _by_case(rows: pd.DataFrame, heading: _Heading) -> Figure:
     is_change, (rows, unit) = "percent" in rows, _in_a_unit(rows)
-    labels = [_fitted(line, 36, 3) for line in rows["line"]]
+    labels = [fitted(line, 36, 3) for line in rows["line"]]
     heights = pd.Series([0.22 + 0.13 * label.count("\n") for label in labels], rows.index)
     figure = _figure(*heading(rows), 9 if is_change else 7.5, 0.4 + 0.4 * is_change + heights.sum())
     panels = figure.subplots(1, 1 + is_change, squeeze=False)[0]
@@ -150,7 +142,7 @@ def _outcome(row: Any) -> str:
 def _heading(whole: pd.DataFrame, briefly: bool, page: pd.DataFrame) -> tuple[str, str]:
     """Say what was measured, and for a comparison what came of it."""
     first, is_change = page.iloc[0], "percent" in page
-    title = _fitted(first["benchmark"], 60, 1) + (": before and after" if is_change else "")
+    title = fitted(first["benchmark"], 60, 1) + (": before and after" if is_change else "")
     facts = ["; ".join(filter(None, [first["device"], first["fixed"]]))]
     if is_change:
         if first["base_commit"] and first["commit"]:
@@ -161,7 +153,9 @@ def _heading(whole: pd.DataFrame, briefly: bool, page: pd.DataFrame) -> tuple[st
         more = ", worst first" if is_change else ""
         more += ". hwbench plot draws them all" if briefly else ""
         facts.append(f"{len(page)} of {len(whole)} cases{more}")
-    return title, "\n".join(_fitted(fact, 95, 2) for fact in facts) + warning(page)
+    return title, "\n".join(fitted(fact, 95, 2) for fact in facts) + warning(
+        page["disturbed"].any()
+    )
 
 
 def _figure(title: str, text: str, width: float, height: float) -> Figure:
@@ -186,21 +180,12 @@ def _time_axis(panel: Any, along: str, rows: pd.DataFrame, unit: str) -> None:
     least, most = times.min(axis=None), times.max(axis=None)
     if most > _LINEAR_WITHIN * least > 0:
         panel.set(**{f"{along}scale": "log"})
-        plain_log_ticks(axis)
-        if along == "x":
-            axis.set_ticks(_thinned(axis))
+        plain_log_ticks(axis, most=5 if along == "x" else 9)
     else:
         panel.set(**{f"{along}lim": (0, 1.1 * most or 1)})
     interval = ", with 95% interval" if rows["low"].notna().any() else ""
     axis.set_label_text(f"Median time in {unit}{interval}")
     panel.grid()
-
-
-def _thinned(axis: Any) -> list[float]:
-    """Keep as many ticks as have room side by side."""
-    low, high = axis.get_view_interval()
-    ticks = [tick for tick in axis.get_majorticklocs() if low <= tick <= high]
-    return ticks[:: math.ceil(len(ticks) / 5)]
 
 
 def _change_axis(panel: Any, along: str, rows: pd.DataFrame) -> None:
@@ -221,13 +206,3 @@ def _change_axis(panel: Any, along: str, rows: pd.DataFrame) -> None:
     what = "Change against the control" if rows["control"].any() else "Change"
     axis.set_label_text(f"{what}\n(above 0 is slower)")
     panel.grid()
-
-
-def _fitted(text: str, width: int, most_lines: int) -> str:
-    """Wrap a user's text. If it is too long it loses its middle, as names differ at their ends."""
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    lines, half = textwrap.wrap(text, width), (width * most_lines - 1) // 2
-    if len(lines) > most_lines:
-        text = f"{text[:half]}…{text[-half:]}" if len(text) > width * most_lines else text
-        lines = [text[start : start + width] for start in range(0, len(text), width)]
-    return "\n".join(lines)

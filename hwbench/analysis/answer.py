@@ -10,7 +10,7 @@ from hwbench.results import common
 from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults, Result, ids_of
 from hwbench.results.speed import Speed
-from hwbench.results.statement import Section, Statement
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import FAILURES, Run
 from hwbench.wording import counted, first_few
 
@@ -26,17 +26,17 @@ _DOUBTS: dict[str, Callable[[Result], object]] = {
 def answer_of(device: DeviceResults, to_finish: Callable[[Run], str]) -> list[Statement]:
     """In the order of the sections, with one command at most."""
     concluded = [statement for report in all_reports() for statement in report.answer(device)]
-    unspoken = _other_results(device, {key for s in concluded for key in s.results})
+    unspoken = _other_results(device, {r.id for s in concluded for r in s.results})
     found = [*_problems(device, to_finish), *concluded, *unspoken]
-    steps = sorted((s for s in found if s.section is Section.NEXT), key=lambda s: s.rank)
+    steps = sorted((s for s in found if s.section is Section.NEXT), key=lambda s: s.priority)
     found = [s for s in found if s.section is not Section.NEXT]
     found += [_on_this_device(step, device) for step in steps[:1]]
-    return sorted(found, key=lambda s: (list(Section).index(s.section), s.rank))
+    return sorted(found, key=lambda s: (list(Section).index(s.section), s.priority))
 
 
 def _problems(device: DeviceResults, to_finish: Callable[[Run], str]) -> Iterator[Statement]:
-    def problem(text: str, results: list[Result], rank: int) -> Statement:
-        return Statement(Section.PROBLEMS, text, rank=rank, results=tuple(ids_of(results)))
+    def problem(text: str, results: list[Result], priority: Priority) -> Statement:
+        return Statement(text, Section.PROBLEMS, priority, results=results)
 
     failed = [result for result in device.results if result.record.status in FAILURES]
     for is_peer, own in sorted(grouped(failed, lambda result: result.record.peer).items()):
@@ -45,16 +45,23 @@ def _problems(device: DeviceResults, to_finish: Callable[[Run], str]) -> Iterato
         reason = " ".join(str(first.reason).split())
         reason = reason if len(reason) <= _LONGEST_REASON else f"{reason[:_LONGEST_REASON]}..."
         example = f"{', such as' if len(own) > 1 else ':'} {name} ({first.status}: {reason})"
-        yield problem(f"{counted(len(own), 'case')}{whose} failed{example}.", own, 4 * is_peer)
+        priority = Priority.DETAIL if is_peer else Priority.ALWAYS
+        yield problem(f"{counted(len(own), 'case')}{whose} failed{example}.", own, priority)
     for doubt, applies in _DOUBTS.items():
         if own := [result for result in device.results if applies(result)]:
             names = first_few(list(dict.fromkeys(result.record.benchmark for result in own)), 3)
-            yield problem(f"{counted(len(own), 'case')} of {names} {doubt}.", own, 3)
+            yield problem(
+                f"{counted(len(own), 'case')} of {names} {doubt}.", own, Priority.SUPPORTING
+            )
     if pending := (newest := device.runs[-1]).pending:
         names = first_few(list(dict.fromkeys(case.benchmark for case in pending)), 3)
         total = len(newest.header.plan.cases)
-        yield problem(f"{len(pending)} of {total} cases have not run ({names}).", [], 0)
-        yield Statement(Section.NEXT, "Finishes the run.", rank=0, command=to_finish(newest))
+        yield problem(
+            f"{len(pending)} of {total} cases have not run ({names}).", [], Priority.ALWAYS
+        )
+        yield Statement(
+            "Finishes the run.", Section.NEXT, Priority.ALWAYS, command=to_finish(newest)
+        )
 
 
 def _other_results(device: DeviceResults, spoken_of: set[str]) -> Iterator[Statement]:
@@ -73,7 +80,7 @@ def _other_results(device: DeviceResults, spoken_of: set[str]) -> Iterator[State
         text = f"{benchmark}: {counted(len(results), 'case')} ({counts})."
         for name, count in wins:
             text += f" {name} is clearly the fastest in {count} of {counted(len(groups), 'group')}."
-        yield Statement(Section.RESULTS, text, rank=2, results=tuple(ids_of(results)))
+        yield Statement(text, Section.RESULTS, Priority.MAIN, results=results)
 
 
 def _clear_winner(group: list[Result]) -> str | None:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from hwbench.analysis.figure_data import Frames
 from hwbench.analysis.latest import plain_name
-from hwbench.analysis.times import Point, by_figure, is_timed, rows_of, times_of
+from hwbench.analysis.times import Frames, Point, by_figure, is_timed, rows_of, times_of
 from hwbench.grouping import grouped
 from hwbench.store.folders import StoredRuns, once_each
 from hwbench.store.schema import CaseKey, Record, Run

@@ -11,7 +11,7 @@ from hwbench.results import common
 from hwbench.results.numbers import times
 from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding
+from hwbench.results.statement import Statement
 from hwbench.store.schema import Run
 from hwbench.wording import counted
 
@@ -139,7 +139,7 @@ def _name(result: Result) -> str:
     return " ".join(filter(None, [result.record.benchmark, result.label, result.case.variant]))
 
 
-def findings(device: DeviceResults, view: str | None = None) -> list[Finding]:
+def findings(device: DeviceResults, view: str | None = None) -> list[Statement]:
     """Those of every report, or of the reports in one view of the page."""
     return [
         finding
@@ -149,7 +149,7 @@ def findings(device: DeviceResults, view: str | None = None) -> list[Finding]:
     ]
 
 
-def fleet_findings(devices: Sequence[DeviceResults]) -> Iterator[Finding]:
+def fleet_findings(devices: Sequence[DeviceResults]) -> Iterator[Statement]:
     for alike in device_classes(devices):
         odd = [d for d in alike.devices if any(o.device is d for o in alike.outliers)]
         count, compared = len(alike.devices), len(alike.compared)
@@ -159,12 +159,12 @@ def fleet_findings(devices: Sequence[DeviceResults]) -> Iterator[Finding]:
             verdict = counted(len(odd), "outlier") if odd else "no outlier"
             if compared < count:
                 verdict += f" among the {compared} that could be compared"
-        yield Finding(f"{count} × {alike.name}: {verdict}.")
+        yield Statement(f"{count} × {alike.name}: {verdict}.")
         for device in odd:
             yield _describe(device, [o for o in alike.outliers if o.device is device])
 
 
-def _describe(device: DeviceResults, outliers: list[Outlier]) -> Finding:
+def _describe(device: DeviceResults, outliers: list[Outlier]) -> Statement:
     worst_first = sorted(outliers, key=lambda outlier: -(outlier.time_ratio or float("inf")))
     parts = list(map(_difference, worst_first[:_NAMED_PER_DEVICE]))
     if len(outliers) > len(parts):
@@ -173,7 +173,7 @@ def _describe(device: DeviceResults, outliers: list[Outlier]) -> Finding:
     seen = ", ".join(sorted(held_back - {"none"}))
     own = device.hardware
     text = f"#{own.id[:6]} ({own.spec}) is an outlier: {'; '.join(parts)}."
-    return Finding(f"{text} It was held back by: {seen}." if seen else text, warning=True)
+    return Statement(f"{text} It was held back by: {seen}." if seen else text, warning=True)
 
 
 def _difference(outlier: Outlier) -> str:

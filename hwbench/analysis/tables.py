@@ -10,7 +10,7 @@ from hwbench.results.cells import Cell
 from hwbench.results.columns import CASE, ENGINE_COLUMNS, Column, Heading, Row, Table
 from hwbench.results.report import Report, report_of
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding
+from hwbench.results.statement import Statement
 from hwbench.store.schema import FAILURES, MetricSpec, Run, origin_in
 from hwbench.wording import first_few
 
@@ -39,7 +39,7 @@ def tables_with_reports(device: DeviceResults) -> Iterator[tuple[Report, Table]]
         )
         table = _dated(table, device.runs[-1].header.started[:10])
         is_vague = any(cell.vague for row in table.rows for cell in row.values)
-        notes = [*table.notes, *([Finding(_ON_VAGUE_FIGURES)] if is_vague else [])]
+        notes = [*table.notes, *([Statement(_ON_VAGUE_FIGURES)] if is_vague else [])]
         empty = [
             column
             for index, column in enumerate(table.columns)
@@ -54,10 +54,10 @@ def _dated(table: Table, newest_day: str) -> Table:
     if set(days) <= {newest_day}:
         return table
     if len(set(days)) == 1:
-        return replace(table, notes=[Finding(f"Measured on {days[0]}."), *table.notes])
+        return replace(table, notes=[Statement(f"Measured on {days[0]}."), *table.notes])
     pairs = zip(table.rows, days, strict=True)
     rows = [replace(row, values=[*row.values, Cell(day)]) for row, day in pairs]
-    note = Finding(f"Measured from {min(days)} to {max(days)}.")
+    note = Statement(f"Measured from {min(days)} to {max(days)}.")
     return replace(table, columns=[*table.columns, _DAY], rows=rows, notes=[note, *table.notes])
 
 

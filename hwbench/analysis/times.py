@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from hwbench.analysis.figure_data import Frames
 from hwbench.grouping import grouped
 from hwbench.results.report import usual_name
 from hwbench.results.result import DeviceResults
 from hwbench.store.schema import Axes, AxisValue, Record, Run
+
+Frames = dict[str, pd.DataFrame]
 
 _TIMES = {"ms": "median_ms", "low": "median_low_ms", "high": "median_high_ms"}
 _FACTOR = re.compile(r"(\d{1,30}(?:\.\d+)?) ?([kmg]?)(i?)b?")

@@ -16,14 +16,14 @@ from hwbench.cli.details import print_table
 from hwbench.cli.terminal import literal, say, stdout, wrapped
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults
-from hwbench.results.statement import Section, Statement, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Run
 from hwbench.wording import counted
 from hwsuites.gpus import published
 
 LINES, COLUMNS = 40, 100
 _GUTTER = 11
-_CODE_RANK, _LAST_MAIN_RANK, _MOST_ON_A_FLEET = 2, 3, 6
+_MOST_ON_A_FLEET = 6
 _CODE_HINT = "Its code is under --details."
 _STYLES = {Section.USE: "bold green", Section.AVOID: "bold yellow", Section.PROBLEMS: "bold red"}
 
@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 
     block: int
     section: Section
-    rank: int
+    priority: Priority
     lines: list[_Line]
 
 
@@ -99,16 +99,16 @@ def _height(text: str) -> int:
 def _fitted(
     devices: Sequence[DeviceResults], to_finish: Callable[[Run], str], room: float
 ) -> list[_Line]:
-    """As many devices as there is room to name, and then their statements by rank."""
+    """As many devices as there is room to name, and then their statements by priority."""
     fleet = list(fleet_findings(devices))
     titles = ["Fleet"] * bool(fleet) + [device.name for device in devices]
-    outliers = [of_finding(Section.PROBLEMS, f, rank=0) for f in fleet if f.warning]
-    summaries = [of_finding(Section.RESULTS, f, rank=0) for f in fleet if not f.warning]
+    outliers = [f.placed(Section.PROBLEMS, Priority.ALWAYS) for f in fleet if f.warning]
+    summaries = [f.placed(Section.RESULTS, Priority.ALWAYS) for f in fleet if not f.warning]
     parts = [_part(0, s) for s in [*summaries, *outliers][:_MOST_ON_A_FLEET]]
     answers = [answer_of(device, to_finish) for device in devices]
     # The screen ends with one command: the most pressing of any device.
     steps = [s for answer in answers for s in answer if s.section is Section.NEXT]
-    step = min(steps, key=lambda statement: statement.rank, default=None)
+    step = min(steps, key=lambda statement: statement.priority, default=None)
     for block, (device, answer) in enumerate(zip(devices, answers, strict=True), bool(fleet)):
         for statement in (s for s in answer if s.section is not Section.NEXT):
             code = [_Line(text, "cyan") for text in statement.code(device.kind)]
@@ -120,7 +120,9 @@ def _fitted(
                 room += 2 * len(code)
             parts.append(_part(block, statement))
             if code:
-                parts.append(_Part(block, statement.section, _CODE_RANK, [_Line(), *code, _Line()]))
+                parts.append(
+                    _Part(block, statement.section, Priority.MAIN, [_Line(), *code, _Line()])
+                )
 
     def laid_out(kept: list[_Part], blocks: int) -> list[_Line]:
         shown = [part for part in parts if part in kept]
@@ -137,19 +139,19 @@ def _fitted(
 
     def fits(kept: list[_Part], blocks: int) -> bool:
         # A narrow terminal still gets the main statements, on more lines.
-        is_main = len(devices) == 1 and all(part.rank <= _LAST_MAIN_RANK for part in kept)
+        is_main = len(devices) == 1 and all(part.priority <= Priority.SUPPORTING for part in kept)
         most = room * COLUMNS / _width() if is_main else room
         return sum(_height(x.text) for x in laid_out(kept, blocks)) <= most
 
-    kept = [part for part in parts if part.rank == 0]
+    kept = [part for part in parts if part.priority is Priority.ALWAYS]
     blocks = next((count for count in range(len(titles), 0, -1) if fits(kept, count)), 1)
-    lesser = sorted((part for part in parts if part.rank), key=lambda part: part.rank)
+    lesser = sorted((part for part in parts if part not in kept), key=lambda part: part.priority)
     # Several devices get a kind of statement together or not at all.
-    kinds = grouped(lesser, lambda p: (p.rank, p.section) if len(devices) > 1 else id(p))
+    kinds = grouped(lesser, lambda p: (p.priority, p.section) if len(devices) > 1 else id(p))
     for more in kinds.values() if blocks == len(titles) else ():
         if fits([*kept, *more], blocks):
             kept += more
-        elif more[0].section is Section.SURE and more[0].rank <= _LAST_MAIN_RANK:
+        elif more[0].section is Section.SURE and more[0].priority <= Priority.SUPPORTING:
             # Lesser lines in its place would make the answer look whole.
             break
     return laid_out(kept, blocks)
@@ -161,7 +163,7 @@ def _part(block: int, statement: Statement) -> _Part:
     texts = wrapped(statement.text, max(20, _width() - _GUTTER), first="  " * len(lines))
     lines += [_Line(text, style) for text in texts]
     indented = [lines[0], *(x._replace(text=" " * _GUTTER + x.text) for x in lines[1:])]
-    return _Part(block, statement.section, statement.rank, indented)
+    return _Part(block, statement.section, statement.priority, indented)
 
 
 def _block(title: str, block: int, parts: list[_Part]) -> Iterator[_Line]:

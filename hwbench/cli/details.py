@@ -14,7 +14,7 @@ from hwbench.cli.terminal import empty_table, literal, paragraph, say, stdout
 from hwbench.results.cells import EMPTY
 from hwbench.results.columns import CASE, Heading, Row, Table
 from hwbench.results.result import DeviceResults
-from hwbench.results.statement import Finding
+from hwbench.results.statement import Statement
 from hwbench.store.schema import Run
 
 _GAP = 2
@@ -48,7 +48,7 @@ def print_details(
         _print_findings(fleet)
 
 
-def _print_findings(found: Iterable[Finding]) -> None:
+def _print_findings(found: Iterable[Statement]) -> None:
     for finding in found:
         if finding.warning:
             paragraph(f"- Warning: {finding.text}", "yellow")

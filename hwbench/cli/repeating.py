@@ -1,5 +1,6 @@
 """The command that measures a stored case again, with the rest of its group."""
 
+import json
 import shlex
 from functools import cache
 from importlib import import_module
@@ -44,12 +45,9 @@ def repeating_command(header: Header, case: PlannedCase) -> Command:
         has_no_file = suite.casefold() in (ALL_NAMED, case.benchmark.casefold())
         still_has_it = has_no_file or Path(suite).is_file()
     if not still_has_it:
-        if other := next((name for name in _presets() if series in _cases_of(name)), None):
-            suite, users, files, selected = other, [], [], set()
-        elif is_preset:
-            needs = f"the hwbench that made this run, as today's {suite} lacks this case"
-        else:
-            files.append(suite)
+        if not users:
+            return Command(_from_a_new_suite(header, case))
+        files.append(suite)
     if absent := [name for name in files if not Path(name).exists()]:
         needs = f"the path of {', '.join(absent)}"
 
@@ -65,6 +63,17 @@ def repeating_command(header: Header, case: PlannedCase) -> Command:
         if not any("," in value for value in values):
             command += ["--select", f"{axis}={','.join(values)}"]
     return Command(shlex.join(command), needs)
+
+
+def _from_a_new_suite(header: Header, case: PlannedCase) -> str:
+    """Write the stored cases of its group into a suite file, and run that."""
+    lines = ["version = 1"]
+    for each in (other for other in header.plan.cases if _is_beside(other, case)):
+        entries = {"name": each.benchmark, **each.axes}.items()
+        lines += ["[[benchmark]]", *(f"{json.dumps(k)} = {json.dumps(v)}" for k, v in entries)]
+    written = shlex.join(["printf", r"%s\n", *lines])
+    device = shlex.quote(header.device.spec)
+    return f'suite=$(mktemp) && {written} > "$suite" && hwbench run "$suite" --device {device}'
 
 
 def _is_beside(other: PlannedCase, case: PlannedCase) -> bool:

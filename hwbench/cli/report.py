@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hwbench.analysis.figure_data import Frames, figure_frames
+from hwbench.analysis.charts import Drawing, charts_of
 from hwbench.analysis.latest import latest_by_device
 from hwbench.analysis.page.content import page_content
-from hwbench.analysis.times import time_frames
+from hwbench.analysis.times import Frames, time_frames
 from hwbench.cli.repeating import repeating_command
 from hwbench.errors import InputError, choose
 from hwbench.results.result import DeviceResults
@@ -52,7 +52,7 @@ def dashboard_of(paths: Sequence[Path]) -> bytes:
     if not find_spec("ruptures"):
         warnings.warn("the page has no history, which needs: pip install ruptures", stacklevel=1)
         devices = _newest_results(paths)
-        return _page(devices, figure_frames(devices), None)
+        return _page(devices, charts_of(devices), None)
     # These are slow to import, and `hwbench run` has no use for them.
     from hwbench.analysis.page.timelines import timelines
     from hwbench.tracking.acknowledgements import read_acknowledgements
@@ -64,7 +64,7 @@ def dashboard_of(paths: Sequence[Path]) -> bytes:
     gathered, newest = read_history(paths)
     found = histories(gathered, acknowledged=acknowledged)
     devices = latest_by_device(newest, merging_hosts=True)
-    return _page(devices, figure_frames(devices), timelines(found, devices))
+    return _page(devices, charts_of(devices), timelines(found, devices))
 
 
 def write_plots(
@@ -81,8 +81,8 @@ def write_plots(
     devices = latest_by_device(newest.runs, merging_hosts=True)
     compared = comparisons_in(paths, paired, threshold)
     drawn = {run.header.run_id for own in compared for run in (*own.base, *own.new)}
-    frames = figure_frames(devices) | time_frames(devices, drawn) | change_frames(compared)
-    if written := _write_plots(frames, folder, "", format, _PRINT_DPI):
+    frames = time_frames(devices, drawn) | change_frames(compared)
+    if written := _write_plots(charts_of(devices), frames, folder, "", format, _PRINT_DPI):
         return written
     raise InputError(
         "these runs have nothing to plot: that needs a timed case of your own, or a finished one "
@@ -100,7 +100,7 @@ def write_comparison_plots(
     frames = change_frames([Compared([base], [new], comparison.changes)])
     with or_elsewhere("plot", beside.parent, "plots"):
         return _write_plots(
-            frames, beside.parent, f"{beside.stem}-", "png", _SCREEN_DPI, briefly=True
+            [], frames, beside.parent, f"{beside.stem}-", "png", _SCREEN_DPI, briefly=True
         )
     return []
 
@@ -108,13 +108,15 @@ def write_comparison_plots(
 def write_report(runs: Sequence[Run], run_file: Path) -> Iterator[tuple[str, Path]]:
     """Write the plots, and the page without a history, beside a run file. Say what is where."""
     devices, page = latest_by_device(runs, merging_hosts=True), run_file.with_suffix(".html")
-    frames = figure_frames(devices)
+    charts = charts_of(devices)
     with or_elsewhere("plot", run_file.parent, "plots"):
-        every, prefix = frames | time_frames(devices), f"{run_file.stem}-"
-        plots = _write_plots(every, run_file.parent, prefix, "png", _SCREEN_DPI, briefly=True)
+        frames, prefix = time_frames(devices), f"{run_file.stem}-"
+        plots = _write_plots(
+            charts, frames, run_file.parent, prefix, "png", _SCREEN_DPI, briefly=True
+        )
         yield from (("Plot", path) for path in plots)
     with or_elsewhere("dashboard", run_file.parent, "page.html"):
-        yield "Page", write_own(page, _page(devices, frames, None)).resolve()
+        yield "Page", write_own(page, _page(devices, charts, None)).resolve()
 
 
 @contextmanager
@@ -130,22 +132,31 @@ def _newest_results(paths: Sequence[Path]) -> list[DeviceResults]:
     return latest_by_device(newest_of(StoredRuns(paths)), merging_hosts=True)
 
 
-def _page(devices: list[DeviceResults], frames: Frames, history: Mapping[str, Any] | None) -> bytes:
+def _page(
+    devices: list[DeviceResults], charts: list[Drawing], history: Mapping[str, Any] | None
+) -> bytes:
     with _drawing("the page"):
         from hwdash.page import render_page
 
-    content = page_content(devices, frames, [*vendors_ceilings()], history, repeating_command)
+    content = page_content(devices, charts, [*vendors_ceilings()], history, repeating_command)
     return render_page(content).encode(errors="replace")
 
 
 def _write_plots(
-    frames: Frames, folder: Path, prefix: str, format: str, dpi: int, *, briefly: bool = False
+    charts: list[Drawing],
+    frames: Frames,
+    folder: Path,
+    prefix: str,
+    format: str,
+    dpi: int,
+    *,
+    briefly: bool = False,
 ) -> list[Path]:
     with _drawing("the plots"):
         from hwdash.figures import draw_figures
 
     written = []
-    for name, content in draw_figures(frames, format, dpi, briefly=briefly).items():
+    for name, content in draw_figures(charts, frames, format, dpi, briefly=briefly).items():
         folder.mkdir(parents=True, exist_ok=True)
         written.append(write_own(folder / f"{prefix}{name}.{format}", content))
     return written

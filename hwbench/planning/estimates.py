@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hwbench.device_kinds import kind_of
 from hwbench.errors import InputError
 from hwbench.planning.protocol import REGISTRY, Case
-from hwbench.store.schema import Device, PlannedCase, Settings
+from hwbench.store.schema import TOO_LARGE, TOO_SLOW, Device, PlannedCase, Settings
 
 _USABLE_SHARE = 0.9
 _CHECK_S = 0.15
@@ -36,7 +36,7 @@ def memory_shortfall(
         return None
     company = " beside the rest of its group" if alone <= usable else ""
     return (
-        f"needs about {needed / 1e9:.1f} GB of memory{company}, and {usable / 1e9:.1f} GB is usable"
+        f"needs about {needed / 1e9:.1f} {TOO_LARGE}{company}, and {usable / 1e9:.1f} GB is usable"
     )
 
 
@@ -46,7 +46,7 @@ def time_excess(case: PlannedCase, device: Device, settings: Settings) -> str | 
     limit = benchmark.call_limit(case.axes) or settings.max_call_s
     if benchmark.call_seconds(Case(case.axes, device.spec)) <= limit:
         return None
-    return f"a call would take over {limit:g} s here: raise max_call_s to run it"
+    return f"a call would take over {limit:g} s here: {TOO_SLOW} to run it"
 
 
 def seconds_needed(group: Sequence[PlannedCase], device: Device, settings: Settings) -> float:

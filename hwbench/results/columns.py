@@ -8,7 +8,7 @@ from hwbench.results import cells
 from hwbench.results.cells import Cell
 from hwbench.results.result import Result
 from hwbench.results.specs import ENGINE_METRICS
-from hwbench.results.statement import Finding
+from hwbench.results.statement import Statement
 from hwbench.store.schema import Better, MetricSpec
 
 
@@ -51,7 +51,7 @@ class Table:
     title: str
     columns: Sequence[Heading]
     rows: list[Row]
-    notes: list[Finding]
+    notes: list[Statement]
     # All of its benchmark's, also those that got no row.
     results: Sequence[Result] = ()
 

@@ -1,4 +1,4 @@
-"""How a suite tells the engine what its results mean: its tables, findings and answer."""
+"""How a suite tells the engine what its results mean: its tables, findings, charts and answer."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,9 +6,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from hwbench.results.chart import Chart
 from hwbench.results.columns import Column, Table
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding, Statement
+from hwbench.results.statement import Statement
 from hwbench.store.schema import CaseKey, Declaration, Plan, Record
 
 FrameRow = dict[str, Any]
@@ -52,8 +53,11 @@ class Report:
     answer: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
     # For a benchmark that is printed as soon as it ends, what follows its table then.
     at_once: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
-    findings: Callable[[DeviceResults], Iterable[Finding]] | None = None
-    # By name, the rows of a figure's frame.
+    findings: Callable[[DeviceResults], Iterable[Statement]] | None = None
+    charts: Callable[[DeviceResults], Iterable[Chart]] = lambda device: ()
+    # Charts that hold every device.
+    side_by_side: Callable[[Sequence[DeviceResults]], Iterable[Chart]] = lambda devices: ()
+    # By name, rows from which the page's scripts make a table or a comparison.
     frames: Mapping[str, Callable[[DeviceResults], Iterable[FrameRow]]] = field(
         default_factory=dict
     )
@@ -101,6 +105,5 @@ def frame_row(result: Result, texts: Sequence[str], numbers: Sequence[str]) -> F
     return {
         **{name: result.values.get(name) for name in texts},
         **{name: result.number(name) for name in numbers},
-        "disturbed": result.disturbed,
         "results": [result.id],
     }

@@ -1,5 +1,7 @@
 """The metrics that the engine measures for any benchmark."""
 
+import re
+
 from hwbench.store.schema import Better, MetricSpec
 
 
@@ -14,6 +16,12 @@ def with_interval(name: str, spec: MetricSpec) -> dict[str, MetricSpec]:
     """An estimate and the ends of its interval. `name` has {} where those have _low and _high."""
     end = unjudged(spec.unit, spec.better)
     return {name.format(""): spec, name.format("_low"): end, name.format("_high"): end}
+
+
+def interval_names(metric: str) -> tuple[str, str]:
+    """Name the ends of a metric's interval, which stand before a unit such as `_ms`."""
+    pattern = re.sub(r"(_ms|_pct)?$", r"{}\1", metric, count=1)
+    return pattern.replace("{}", "_low"), pattern.replace("{}", "_high")
 
 
 ENGINE_METRICS = {

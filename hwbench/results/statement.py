@@ -1,23 +1,11 @@
-"""The sentences about a device: a finding under its tables, and a line of its answer."""
+"""A sentence about a device: a line of its answer, a finding, or a note under a table."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from enum import Enum
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum, IntEnum
 
 from hwbench.device_kinds import DeviceKind
-from hwbench.results.result import Result, ids_of
-
-
-@dataclass(frozen=True)
-class Finding:
-    text: str
-    warning: bool = False
-    results: tuple[str, ...] = ()
-
-    def based_on(self, *results: Result) -> "Finding":
-        """A sentence is read without its table, so it must carry the table's doubts."""
-        doubt = " (!) Other work disturbed this." if any(r.disturbed for r in results) else ""
-        return Finding(self.text + doubt, self.warning, tuple(ids_of(results)))
+from hwbench.results.result import Result
 
 
 class Section(Enum):
@@ -37,14 +25,31 @@ class Section(Enum):
     NEXT = "Next"
 
 
+class Priority(IntEnum):
+    """A full screen drops the last ones first."""
+
+    # It stays for as long as its device does.
+    ALWAYS = 0
+    # The page shows these even beside many other devices.
+    URGENT = 1
+    MAIN = 2
+    # Down to here, a narrow terminal takes more lines and drops nothing.
+    SUPPORTING = 3
+    DETAIL = 4
+    # From here, the page folds them away.
+    MINOR = 5
+    ASIDE = 6
+
+
 @dataclass(frozen=True)
 class Statement:
-    section: Section
     text: str
+    # Its place, where it is part of the answer.
+    section: Section = Section.RESULTS
+    priority: Priority = Priority.DETAIL
     _: KW_ONLY
-    # When the screen is full, the highest rank goes first. 0 stays for as long as its device does.
-    rank: int
-    results: tuple[str, ...] = ()
+    results: Sequence[Result] = ()
+    warning: bool = False
     # The lines that apply its advice on a kind of device.
     code: Callable[[DeviceKind], list[str]] = lambda kind: []
     # Whether that code is a second way to apply the statement before it.
@@ -52,10 +57,11 @@ class Statement:
     # What to type. The text then says why.
     command: str = ""
 
+    def based_on(self, *results: Result) -> "Statement":
+        """Cite results, with their doubts, as a sentence is read without its table."""
+        doubt = " (!) Other work disturbed this." if any(r.disturbed for r in results) else ""
+        return replace(self, text=self.text + doubt, results=results)
 
-def stated(section: Section, text: str, *results: Result, rank: int) -> Statement:
-    return of_finding(section, Finding(text).based_on(*results), rank)
-
-
-def of_finding(section: Section, finding: Finding, rank: int) -> Statement:
-    return Statement(section, finding.text, rank=rank, results=finding.results)
+    def placed(self, section: Section, priority: Priority) -> "Statement":
+        """Make a finding part of the answer."""
+        return replace(self, section=section, priority=priority)

@@ -28,6 +28,17 @@ NOT_YET_TIMED = "it is checked, and not yet timed"
 # The reason for the skip, in one run of a pair, of a case that only the other version has.
 NOT_THERE = "this version has no such case"
 REPLACED = "this version has other cases in its place"
+# Words of the reasons for which a case is skipped before it is tried.
+TOO_LARGE, TOO_SLOW = "GB of memory", "raise max_call_s"
+Cause = Literal["out of budget", "not there", "replaced", "too large", "too slow"]
+# A run file holds only a reason's words, so these are kept for good, and read here alone.
+_CAUSES: dict[Cause, str] = {
+    "out of budget": OUT_OF_BUDGET,
+    "not there": NOT_THERE,
+    "replaced": REPLACED,
+    "too large": TOO_LARGE,
+    "too slow": TOO_SLOW,
+}
 MOST_CPU_WAIT_PCT = 5
 # Begins the names of the samples that were taken on half of a CPU's threads.
 ON_HALF = "half_threads_"
@@ -129,6 +140,21 @@ class MetricSpec:
 
 
 @dataclass(frozen=True)
+class ChartSpec:
+    """A chart for `plot` and the page. Pass it in `benchmark(charts=...)`.
+
+    Args:
+        x: one of its axes, or a metric. Along an axis, each choice of the other axes is a series.
+        y: a metric: one of its own, or one of hwbench's such as "median_ms" or "gb_per_s".
+        title: by default, the names of the benchmark and of both.
+    """
+
+    x: str
+    y: str
+    title: str = ""
+
+
+@dataclass(frozen=True)
 class Declaration:
     """What a reader of a run needs to know about one benchmark."""
 
@@ -145,6 +171,7 @@ class Declaration:
     # The details that say that a case is too slow to be a fair baseline. A case with a speed-up
     # over such a baseline gets the detail `baseline_NAME`.
     baseline_flags: tuple[str, ...] = ()
+    charts: tuple[ChartSpec, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -268,6 +295,12 @@ class Record:
     @property
     def key(self) -> CaseKey:
         return self.benchmark, frozenset(self.axes.items())
+
+    @property
+    def cause(self) -> Cause | None:
+        """Say why hwbench itself left the case out, if it did."""
+        reason = self.reason or ""
+        return next((cause for cause, words in _CAUSES.items() if words in reason), None)
 
     @property
     def is_final(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from hwbench.store.folders import fullness
-from hwbench.store.schema import OUT_OF_BUDGET, Run
+from hwbench.store.schema import Run
 from hwbench.tracking import paired
 from hwbench.tracking.changes import (
     CONTROL_SLOWER,
@@ -53,6 +53,8 @@ class Comparison:
     suspects: list[Change] = field(default_factory=list)
     # And the ones that rest on half of the threads.
     halved: list[Change] = field(default_factory=list)
+    # The number of our own cases in whose place the base has others.
+    replaced: int = 0
     # For a comparison on one device: each result's difference of levels, if it has one.
     shifts: dict[ResultId, Shift] = field(default_factory=dict)
     # Of those, the ones that both sides sampled in turn.
@@ -118,7 +120,9 @@ def compare(
             if isinstance(entry, Result):
                 comparison.judge(own.device, entry, next(moved))
             else:
-                comparison.add(entry, is_own=all(case.gates for case in old + now))
+                comparison.add(entry, is_own=(is_own := all(case.gates for case in old + now)))
+                if is_own and entry.verdict == NOT_MEASURED and old[-1].cause == "replaced":
+                    comparison.replaced += 1
     return comparison
 
 
@@ -179,7 +183,7 @@ def _left_out(base: _Repeats, new: _Repeats) -> str:
     """Why a case that may have got slower was not measured, if the base left it out."""
     if not (base and new and all(observed.was_left_out for observed in base)):
         return ""
-    is_unreached = new[-1].reason.endswith(OUT_OF_BUDGET)
+    is_unreached = new[-1].cause == "out of budget"
     return f"the base: {base[-1].reason}" if _status(new) == "ok" or is_unreached else ""
 
 

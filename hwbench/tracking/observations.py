@@ -11,9 +11,9 @@ from hwbench.results.report import declaration_in, usual_name
 from hwbench.results.specs import ENGINE_METRICS
 from hwbench.store.schema import (
     FAILURES,
-    NOT_THERE,
     RESULT_ULP,
     AxisValue,
+    Cause,
     Metric,
     MetricSpec,
     Plan,
@@ -90,6 +90,7 @@ class Observed(NamedTuple):
     record: Record | None = None
     # The version may well have it, but the run had no time or no room to measure it.
     was_left_out: bool = False
+    cause: Cause | None = None
 
     @property
     def disturbed(self) -> bool:
@@ -161,10 +162,12 @@ def _observed(case: PlannedCase, record: Record | None, plan: Plan, pair: str | 
         status = ranked(STATUS, "fails" if record.status in FAILURES else "missing")
         reason = f"{record.status}: {record.reason}"
         # The sides of a pair share the memory, and one may have other cases in this one's place.
-        is_new = str(record.reason).startswith(NOT_THERE)
+        is_new = record.cause == "not there"
         is_unmatched = pair and record.status in ("skipped", "oom") and not is_new
         left_out = bool(is_unmatched) or not record.is_final
-        return Observed(case, plan, not record.peer, reason, (), {STATUS: status}, None, left_out)
+        return Observed(
+            case, plan, not record.peer, reason, (), {STATUS: status}, None, left_out, record.cause
+        )
 
     declaration, details = declaration_in(plan, record), record.details
     inputs = [(name, details[name]) for name in sorted(declaration.inputs) if name in details]

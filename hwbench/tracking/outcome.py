@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from hwbench.errors import BAD_INPUT, FAILED
-from hwbench.store.schema import REPLACED
 from hwbench.tracking import changes as verdicts
 from hwbench.tracking.changes import Change, slowdown_pct
 from hwbench.tracking.comparison import Comparison
@@ -91,7 +90,7 @@ def _of_a_comparison(comparison: Comparison) -> Outcome:
     if comparison.suspects:
         return _unsettled(comparison.suspects, _how_to_settle(comparison))
     left_out = [change for change in own if change.verdict == verdicts.NOT_MEASURED]
-    if replaced := sum(change.note.endswith(REPLACED) for change in left_out):
+    if replaced := comparison.replaced:
         finding = f"the base has other cases in place of {replaced} of these"
         advice = (
             "Keep the old cases beside the new until a later change, and give a new axis a default"

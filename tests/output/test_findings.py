@@ -7,16 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from hwbench.analysis.figure_data import figure_frames
-from hwbench.analysis.latest import latest_by_device
 from hwbench.cli import terminal
 from hwbench.hardware.catalogue import vendor_details
-from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
 from hwsuites.hardware.benchmarks import WORKING_SETS
 from hwsuites.hardware.report.memory import find_steps
 from tests.output.test_tables_and_plots import HOSTILE, plots
 from tests.page.content import content_of
+from tests.page.test_figures import charts_in
 from tests.synthetic import made_up, write_run
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -251,8 +249,8 @@ def test_two_devices_get_every_plot_and_finding(cli, tmp_path):
         "fp32 keeps 80% of its burst rate",
     ):
         assert text in found
-    frames = figure_frames(latest_by_device(read_runs([tmp_path])))
-    assert frames["gemm"].query("emulated")["tflop_per_s"].isna().all()
+    *_, emulated = charts_in(tmp_path, "gemm")
+    assert (emulated["provenance"], emulated["y"]["title"]) == ("emulated", "")
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 0.0, -1.0, None])

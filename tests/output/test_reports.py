@@ -10,7 +10,7 @@ from hwbench.planning.protocol import GRAPH_AXIS, REGISTRY
 from hwbench.results.columns import metric_column
 from hwbench.results.report import Report, report_of
 from hwbench.results.specs import ENGINE_METRICS
-from hwbench.results.statement import Finding
+from hwbench.results.statement import Statement
 from hwbench.store.schema import Declaration, MetricSpec
 from hwsuites import reports
 from tests.page.content import content_of
@@ -72,7 +72,7 @@ def test_a_report_agrees_with_its_benchmark(entry):
 def new_report(monkeypatch):
     def findings(device):
         for result in device.passed("sort"):
-            yield Finding(f"Sorting takes {result.number('swaps'):.0f} swaps.").based_on(result)
+            yield Statement(f"Sorting takes {result.number('swaps'):.0f} swaps.").based_on(result)
 
     metrics = {"swaps": MetricSpec("", "lower", heading="swaps made", format=",.0f")}
     report = Report(

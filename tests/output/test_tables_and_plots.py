@@ -78,7 +78,7 @@ def test_a_disturbed_or_vague_figure_is_marked(cli, tmp_path, monkeypatch, sign,
     assert note in shown
     monkeypatch.setattr(Axes, "set_title", lambda _, title: titles.append(title))
     assert plots(cli, tmp_path) == ["speedup", "ceiling"]
-    assert titles == ["Made-up CPU\n(!) Disturbed by other work"] * 2
+    assert titles == ["(!) Disturbed by other work"] * 2
 
 
 def test_a_skip_does_not_hide_an_older_measurement(cli, tmp_path):

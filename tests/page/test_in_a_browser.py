@@ -19,9 +19,9 @@ PHONE = {"viewport": {"width": 390, "height": 800}, "color_scheme": "dark"}
 VIEWS = {
     "overview": ("Use bf16 autocast + hwoptim's AdamW: 1.51x", 0),
     "compare": ("Case by case", 0),
-    "optimizers": ("One adamw step on gpt2", 1),
-    "gemm": ("Error of each mode emulated", 1),
-    "hardware": ("Precision ratios", 3),
+    "optimizers": ("One adamw step on gpt2", 2),
+    "gemm": ("without a speed emulated", 2),
+    "hardware": ("Precision ratios", 5),
     "convergence": ("overflow at step 120", 1),
     "history": ("1 new regression", 1),
 }
@@ -51,7 +51,7 @@ def test_every_view_shows_its_figures(visit, fleet, several, options):
 def test_speed_is_plotted_against_memory_with_a_mark_for_each_verdict(visit, tmp_path):
     write_run(tmp_path / "runs", RECORDS)
     tab = visit(tmp_path / "runs", fragment="view=optimizers")
-    chart = tab.page.locator("figure.chart", has=tab.page.get_by_label("Speed against bytes"))
+    chart = tab.page.locator("figure.chart", has=tab.page.get_by_label("Speed against memory"))
     legend = chart.locator(".legend span").all_inner_texts()
     assert legend == ["trains as fp32 does", "fails in training", "not trained here"]
     drawn = chart.locator(".plot").evaluate("plot => plot.data.map(trace => trace.x)")
@@ -169,7 +169,7 @@ def test_the_keyboard_filters_sorts_and_reaches_the_samples(visit, fleet):
     page.wait_for_selector("dialog .scatterlayer .point")
     assert page.locator("dialog .scatterlayer .point").count() == 7
     assert "torch 2.13.0" in tab.text("dialog")
-    assert "--select shapes=gpt2 --select dtype=bf16" in tab.text("dialog pre")
+    assert """ '"shapes" = "gpt2"' '"dtype" = "bf16"' """ in tab.text("dialog pre")
     page.keyboard.press("Escape")
     page.wait_for_function("() => !location.hash.includes('result')")
     assert page.evaluate("document.activeElement.textContent") == "41.4 ms"

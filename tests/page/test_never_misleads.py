@@ -211,8 +211,7 @@ def test_a_few_curves_are_drawn_each_in_a_colour_of_its_own(visit, tmp_path):
     tab = visit(tmp_path, fragment="view=convergence")
     lines = tab.page.locator(".legend path[fill=none]")
     colours = lines.evaluate_all("paths => paths.map(path => path.getAttribute('stroke'))")
-    # Five configurations, and the loss of guessing.
-    assert len(colours) == len(set(colours)) == 6
+    assert len(colours) == len(set(colours)) == 5
     assert "fp16 hwoptim: NaN" in tab.text(".legend")
 
 

@@ -8,10 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 
-from hwbench.analysis.figure_data import figure_frames
-from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import UnavailableError
-from hwbench.store.folders import read_runs
 from hwsuites import eight_bit
 from hwsuites.convergence.cases import require_support
 from hwsuites.convergence.history import outcome_of, train
@@ -19,6 +16,7 @@ from hwsuites.convergence.snippet import torch_lines
 from hwsuites.convergence.task import Task, load_workload
 from hwsuites.convergence.trainer import Trainer
 from hwsuites.optimizer.step import optimizer_step
+from tests.page.test_figures import charts_in
 from tests.processes import CHECKOUT
 from tests.suites.test_optimizer_suite import case_of, plant, with_options
 from tests.synthetic import made_up, write_run
@@ -181,16 +179,16 @@ RECORDS = [
 
 def test_each_step_is_plotted_with_the_verdict_on_its_own_settings(tmp_path):
     write_run(tmp_path, RECORDS)
-    rows = figure_frames(latest_by_device(read_runs([tmp_path])))["trade_offs"]
-    found = {(r.impl, r.state): (r.bytes_per_param, r.verdict) for r in rows.itertuples()}
+    (chart,) = charts_in(tmp_path, "memory")
+    found = {p["label"]: (p["x"], own["name"]) for own in chart["series"] for p in own["points"]}
     assert found == {
-        ("hwoptim", "int8"): (6, "untrained"),
-        ("hwoptim-master24", "int8"): (7, "matches"),
-        ("torch-fused", "fp32"): (16, "matches"),
-        ("bitsandbytes", "int8"): (6, "untrained"),
-        ("torchao", "int8"): (6, "untrained"),
-        ("hwoptim-stochastic", "bf16"): (8, "rejected"),
-        ("hwoptim-stochastic", "fp32"): (12, "untrained"),
+        "hwoptim, bf16 weights, int8 state": (6, "not trained here"),
+        "hwoptim-master24, bf16 weights, int8 state": (7, "trains as fp32 does"),
+        "torch-fused, fp32 weights, fp32 state": (16, "trains as fp32 does"),
+        "bitsandbytes, bf16 weights, int8 state": (6, "not trained here"),
+        "torchao, bf16 weights, int8 state": (6, "not trained here"),
+        "hwoptim-stochastic, bf16 weights, bf16 state": (8, "fails in training"),
+        "hwoptim-stochastic, bf16 weights, fp32 state": (12, "not trained here"),
     }
 
 

@@ -7,18 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hwbench.analysis.figure_data import figure_frames
-from hwbench.analysis.latest import latest_by_device
 from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import REGISTRY
 from hwbench.planning.suite_file import grid_of
-from hwbench.store.folders import read_runs
 from hwbench.store.schema import Metric
-from hwdash.optimizer_figures import optimizer_figures
 from hwsuites.optimizer import predictions
 from hwsuites.optimizer.predictions import Expected, Inputs, predictor
 from hwsuites.optimizer.step import optimizer_step
 from hwsuites.rule_settings import STEPPING
+from tests.page.test_figures import charts_in
 from tests.suites import stand_ins
 from tests.suites.test_optimizer_suite import case_of, plant, with_options
 from tests.synthetic import made_up, write_run
@@ -160,13 +157,8 @@ def test_figures_keep_optimizers_and_updates_apart(tmp_path):
                 records.append(made_up("optimizer", axes | {"state_dtype": "param"}, numbers))
             records[-1].metrics["slowdown"] = Metric(1.3, "x", "lower")
     write_run(tmp_path, records)
-    steps = figure_frames(latest_by_device(read_runs([tmp_path])))["steps"]
-    figures = dict(optimizer_figures(steps))
-    rows = {
-        name: [label.get_text() for label in figures[name].axes[0].get_yticklabels()]
-        for name in ("speedup", "slowdown")
-    }
+    rows = {name: charts_in(tmp_path, name)[0]["y"]["order"] for name in ("speedup", "slowdown")}
     plain = ["adamw gpt2 bf16, bf16 state", "lion gpt2 bf16, bf16 state"]
     assert rows["slowdown"] == plain
     assert rows["speedup"] == [name + end for name in plain for end in ("", ": hwoptim-kahan")]
-    assert len(figures["sweep"].subfigs) == 2
+    assert len(charts_in(tmp_path, "sweep")) == 2

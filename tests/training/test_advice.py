@@ -7,12 +7,10 @@ import pytest
 from scipy.stats import binomtest
 
 import hwbench
-from hwbench.analysis.figure_data import figure_frames
-from hwbench.analysis.latest import latest_by_device
-from hwbench.store.folders import read_runs
-from hwdash.training_figures import loss_curves
+from hwdash.chart_figures import chart_figures
 from hwsuites.convergence.report.trials import binomial_interval_pct
 from tests.page.fleet import with_metrics
+from tests.page.test_figures import charts_in
 from tests.synthetic import made_up, write_run
 from tests.training.made_up import FP32, RATES, runs, tried, wide_step
 
@@ -302,8 +300,8 @@ def test_a_narrower_run_erases_no_evidence(advice):
 def test_damaged_records_give_no_traceback(advice, damage, tmp_path):
     damaged = [replace(record, **damage) for record in runs("bf16", 2, [math.nan], mode="reduced")]
     assert "Use fp32" in advice(FP32, damaged)
-    frames = figure_frames(latest_by_device(read_runs([tmp_path / "runs"])))
-    assert len(loss_curves(frames["training"]).axes) == 2
+    ((_, figure),) = chart_figures(charts_in(tmp_path / "runs", "loss-curves"))
+    assert len(figure.axes) == 2
 
 
 def test_a_device_without_training_runs_is_told_what_to_run(advice):

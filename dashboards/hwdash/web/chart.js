@@ -13,6 +13,8 @@ import { table } from "hwdash/table.js";
  * @property {any} y
  * @property {string} [label]
  * @property {string[]} [results]
+ * @property {number} [low] With `high`, its interval. Along a line without markers, it is a band.
+ * @property {number} [high]
  * @property {any} [spelled] What is written in place of a `y` that only says where to draw it.
  *
  * @typedef {object} Series
@@ -23,7 +25,6 @@ import { table } from "hwdash/table.js";
  * @property {number} [size]
  * @property {boolean | string} [line] True, or "thin".
  * @property {string} [dash]
- * @property {boolean} [band] Whether the points are the corners of an area to fill.
  *
  * @typedef {object} Axis
  * @property {string} [title]
@@ -139,7 +140,7 @@ function drawPlot(plot, series, points, { x, y, shapes, annotations }) {
     dragmode: false,
     showlegend: false,
   };
-  const traces = series.map((own) => trace(own, x, y));
+  const traces = [...series.map((own) => trace(own, x, y)), ...series.flatMap(band)];
   const drawing = JSON.stringify([traces, layout]);
   if (drawing !== plot.drawing)
     Plotly.react(plot, traces, layout, { displayModeBar: false, responsive: true });
@@ -166,7 +167,7 @@ function axisLayout(axis, values, room) {
     const [tickvals, ticktext] = [axis.names.map((_, row) => row), axis.names.map(plotlyText)];
     Object.assign(layout, { tickvals, ticktext, range: [axis.names.length - 0.5, -0.5] });
   } else if (axis.log) {
-    Object.assign(layout, logTicks(values, axis, room));
+    Object.assign(layout, logTicks(axis.limits ?? values, axis, room));
   } else {
     Object.assign(layout, { rangemode: axis.zero ? "tozero" : "normal", exponentformat: "e" });
   }
@@ -194,7 +195,7 @@ function logTicks(values, axis, room) {
   return { type: "log", range, tickvals, ticktext: tickvals.map(axis.tick ?? plain), tickangle: 0 };
 }
 
-function trace({ name, colour, shape, line, dash, band, size = 8, points }, x, y) {
+function trace({ name, colour, shape, line, dash, size = 8, points }, x, y) {
   const hover = (point) =>
     [name, point.label, `${x.title}: ${written(point.x, x)}`]
       .concat(
@@ -204,16 +205,34 @@ function trace({ name, colour, shape, line, dash, band, size = 8, points }, x, y
       .filter(Boolean)
       .map(plotlyText)
       .join("<br>");
-  const common = { x: points.map((point) => point.x), y: points.map((point) => point.y) };
-  if (band)
-    return { ...common, mode: "none", fill: "toself", fillcolor: `${colour}22`, hoverinfo: "skip" };
+  const whiskers = shape && {
+    array: points.map((p) => (p.high ?? NaN) - (y.names ? p.x : p.y)),
+    arrayminus: points.map((p) => (y.names ? p.x : p.y) - (p.low ?? NaN)),
+    thickness: 1,
+    width: 0,
+  };
   return {
-    ...common,
+    x: points.map((point) => point.x),
+    y: points.map((point) => point.y),
+    ...(points.some((point) => point.low != null) && { [y.names ? "error_x" : "error_y"]: whiskers }),
     mode: [(line || dash) && "lines", shape && "markers"].filter(Boolean).join("+"),
     line: { color: colour, width: line === "thin" ? 1 : 2, dash },
     marker: { color: colour, symbol: shape, size, opacity: 0.9, line: { color: colour, width: 1 } },
     text: points.map(hover),
     hoverinfo: "text",
+  };
+}
+
+function band({ colour, shape, points }) {
+  if (shape || points.some((point) => point.low == null)) return [];
+  const back = [...points].reverse();
+  return {
+    x: [...points, ...back].map((point) => point.x),
+    y: [...points.map((point) => point.high), ...back.map((point) => point.low)],
+    mode: "none",
+    fill: "toself",
+    fillcolor: `${colour}22`,
+    hoverinfo: "skip",
   };
 }
 
@@ -224,16 +243,14 @@ function pointsTable(title, series, x, y) {
     numeric: !axis.names,
   });
   const cell = (value, axis) => ({ text: written(value, axis), value: axis.names ? null : value });
-  const rows = series
-    .filter((own) => !own.band)
-    .flatMap(({ name, points }) =>
-      points.map((p) => [
-        name,
-        p.label,
-        cell(p.x, x),
-        { ...cell(p.spelled ?? p.y, y), results: p.results },
-      ]),
-    );
+  const rows = series.flatMap(({ name, points }) =>
+    points.map((p) => [
+      name,
+      p.label,
+      cell(p.x, x),
+      { ...cell(p.spelled ?? p.y, y), results: p.results },
+    ]),
+  );
   return table(title, [{ header: "series" }, { header: "point" }, column(x), column(y)], rows);
 }
 

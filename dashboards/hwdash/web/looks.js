@@ -1,14 +1,12 @@
 // A device, a precision or a kernel has one colour and one shape, wherever it is drawn.
 
-import { page, unique } from "hwdash/data.js";
+import { page } from "hwdash/data.js";
 import { el } from "hwdash/dom.js";
 
 export const darkMode = matchMedia("(prefers-color-scheme: dark)");
 const namedColours = new Map(page.palette.named);
 export const GREY = "#888888";
 const { markers } = page;
-const kernelShapes = new Map(Object.entries(markers.kernels));
-const modeShapes = new Map(Object.entries(markers.modes));
 
 // The darkest colours would vanish on a dark page, so there they are mixed with white.
 export function legible(colour) {
@@ -24,26 +22,9 @@ export function colourOf(name) {
   return legible(namedColours.get(name) ?? page.palette.other);
 }
 
-const otherKernels = unique((page.frames.steps ?? []).map((row) => row.impl))
-  .filter((impl) => !kernelShapes.has(impl))
-  .sort();
-
-export function kernelLook(impl) {
-  const turn = Math.max(0, otherKernels.indexOf(impl)) % markers.other_kernels.length;
-  return { colour: colourOf(impl), shape: kernelShapes.get(impl) ?? markers.other_kernels[turn] };
-}
-
-export function modeLook({ precision, mode }) {
-  return { colour: colourOf(precision), shape: modeShapes.get(mode) ?? markers.other_mode };
-}
-
-// For things that have no colour of their own, such as devices and loss curves.
-export function nthColour(index) {
-  return legible(page.palette.devices[index % page.palette.devices.length]);
-}
-
 export function deviceLook({ position }) {
-  return { colour: nthColour(position), shape: markers.in_turn[position % markers.in_turn.length] };
+  const colour = legible(page.palette.devices[position % page.palette.devices.length]);
+  return { colour, shape: markers.in_turn[position % markers.in_turn.length] };
 }
 
 /**

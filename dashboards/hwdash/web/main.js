@@ -1,6 +1,7 @@
 // Show the view that the URL names.
 
 import { drawCharts } from "hwdash/chart.js";
+import { chartPanels } from "hwdash/charts.js";
 import { devices } from "hwdash/data.js";
 import { showDetails } from "hwdash/details.js";
 import { el, fill, panel, refill, required } from "hwdash/dom.js";
@@ -32,8 +33,9 @@ const VIEWS = [
 // Users' own benchmarks, and imported ones.
 function otherView() {
   const [device, words] = [oneDevice(hasTables("other")), search()];
+  const keeps = (result) => words.keeps(result.title);
   const body = hasTables("other")(device.value)
-    ? resultTables(device.value, "other", (result) => words.keeps(result.title))
+    ? [chartPanels(device.value, "other", keeps), resultTables(device.value, "other", keeps)]
     : panel("This device ran no other benchmark");
   return { controls: [device.node, words.node], body };
 }

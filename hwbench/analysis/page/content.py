@@ -3,12 +3,10 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
-import pandas as pd
-
 from hwbench.analysis.answer import answer_of
+from hwbench.analysis.charts import Drawing
 from hwbench.analysis.findings import findings
 from hwbench.analysis.page.details import (
     Repeater,
@@ -23,11 +21,12 @@ from hwbench.results.columns import Heading, Row
 from hwbench.results.report import all_reports
 from hwbench.results.result import DeviceResults, ids_of, short_hash
 from hwbench.results.speed import NOTABLE_GAIN
+from hwbench.results.statement import Statement
 
 
 def page_content(
     devices: Sequence[DeviceResults],
-    frames: Mapping[str, pd.DataFrame],
+    charts: Sequence[Drawing],
     vendors: Sequence[Mapping[str, Any]],
     history: Mapping[str, Any] | None,
     repeat: Repeater,
@@ -36,7 +35,8 @@ def page_content(
     return {
         "devices": list(map(_device, devices)),
         "vendors": vendors,
-        "frames": {name: _records(frame) for name, frame in frames.items()},
+        "frames": _frames(devices),
+        "charts": [chart for chart in charts if chart["on_page"]],
         "cases": like_cases(devices),
         "results": {r.id: row for d in devices for r, row in result_details(d, repeat)},
         "runs": {run.header.run_id: run_details(run) for d in devices for run in d.runs},
@@ -59,22 +59,32 @@ def _device(device: DeviceResults) -> dict[str, Any]:
             {
                 "section": statement.section.value,
                 "text": statement.text,
-                "rank": statement.rank,
-                "results": statement.results,
+                "priority": statement.priority.name,
+                "results": ids_of(statement.results),
                 "command": statement.command,
                 "code": "\n".join(statement.code(device.kind)),
             }
             for statement in answer_of(device, command_in_its_folder)
         ],
-        "findings": {view: list(map(asdict, findings(device, view))) for view in views},
+        "findings": {view: list(map(_finding, findings(device, view))) for view in views},
         **{key: part(device) for report in all_reports() for key, part in report.page.items()},
         "tables": sortable_tables(device),
     }
 
 
-def _records(frame: pd.DataFrame) -> Any:
-    """With null for each number that is missing or not finite, within lists too."""
-    return json.loads(json.dumps(frame.to_dict("records")), parse_constant=lambda _: None)
+def _finding(finding: Statement) -> dict[str, Any]:
+    return {"text": finding.text, "warning": finding.warning, "results": ids_of(finding.results)}
+
+
+def _frames(devices: Sequence[DeviceResults]) -> Any:
+    """Give each row its device's `position`, and null for a number that is not finite."""
+    frames = {
+        name: [{"position": at} | row for at, device in enumerate(devices) for row in rows(device)]
+        for report in all_reports()
+        for name, rows in report.frames.items()
+    }
+    filled = {name: rows for name, rows in frames.items() if rows}
+    return json.loads(json.dumps(filled), parse_constant=lambda _: None)
 
 
 def sortable_tables(device: DeviceResults) -> list[dict[str, Any]]:
@@ -84,7 +94,7 @@ def sortable_tables(device: DeviceResults) -> list[dict[str, Any]]:
             "view": report.view,
             "columns": list(map(_column, table.columns)),
             "rows": list(map(_row, table.rows)),
-            "notes": list(map(asdict, table.notes)),
+            "notes": list(map(_finding, table.notes)),
             "results": ids_of(table.results),
         }
         for report, table in tables_with_reports(device)

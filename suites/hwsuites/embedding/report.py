@@ -10,7 +10,7 @@ from hwbench.results.numbers import percent, times
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
-from hwbench.results.statement import Section, Statement, stated
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration
 from hwbench.wording import counted
 
@@ -84,7 +84,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
             f"The row-wise Adagrad update alone, hwoptim against {base.removesuffix(' default')}: "
             f"{span} its speed in fp32, over {counted(len(own), 'case')}."
         )
-        yield stated(Section.KERNELS, text, *own, rank=6)
+        yield Statement(text, Section.KERNELS, Priority.MINOR).based_on(*own)
 
 
 def _meets_fbgemm_at_its_best(result: Result) -> bool:

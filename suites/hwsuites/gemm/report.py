@@ -7,13 +7,14 @@ from itertools import chain, islice
 from hwbench.grouping import grouped
 from hwbench.results import cells, common
 from hwbench.results.cells import Cell
+from hwbench.results.chart import Axis, Chart, Point, Series
 from hwbench.results.columns import Column, metric_column
 from hwbench.results.numbers import percent, ratio, times
-from hwbench.results.report import FrameRow, Report, frame_row
-from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.report import Report
+from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
 from hwbench.results.speed import LEVEL, Speed
-from hwbench.results.statement import Finding, Section, Statement, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.wording import counted
 
@@ -61,26 +62,28 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         if moved:
             speeds = _span(result.number("mode_speedup") for result in moved)
             text = f"{switch} changed no bit ({shapes}), but gives {speeds} the speed."
-        yield Statement(Section.REDUCTION, text, rank=3, results=tuple(ids_of(defaults)))
+        yield Statement(text, Section.REDUCTION, Priority.SUPPORTING, results=defaults)
     elif (trained := device.passed("convergence")) and not any(
         map(common.emulates_a_card, trained)
     ):
         text = f"Does not matter here: {switch} is for NVIDIA's GPUs."
         if device.kind.has_reduction_switches:
             text = "Not measured. `hwbench run gemm` shows whether the switch matters here."
-        yield Statement(Section.REDUCTION, text, rank=3)
+        yield Statement(text, Section.REDUCTION, Priority.SUPPORTING)
     for finding in islice(_fp8_findings(products, device), 1):
-        yield of_finding(Section.REDUCTION, finding, rank=4)
+        yield finding.placed(Section.REDUCTION, Priority.DETAIL)
     for finding in _findings(device) if products else ():
         if finding.warning:
-            yield of_finding(Section.REDUCTION, finding, rank=5)
+            yield finding.placed(Section.REDUCTION, Priority.DETAIL)
 
 
 def _matters(
     dtype: str, count: int, changed: list[Result], strict: dict[object, Result]
 ) -> Statement:
     switch = f"Matters in {dtype}. torch's default, allow_{dtype}_reduced_precision_reduction=True,"
-    return of_finding(Section.REDUCTION, _switch(switch, count, changed, strict, "False"), rank=3)
+    return _switch(switch, count, changed, strict, "False").placed(
+        Section.REDUCTION, Priority.SUPPORTING
+    )
 
 
 def _is_strict(result: Result) -> bool:
@@ -101,7 +104,7 @@ def _own_products(device: DeviceResults) -> list[Result]:
     return [result for result in device.passed("gemm") if not common.emulates_a_card(result)]
 
 
-def _fp8_findings(products: list[Result], device: DeviceResults) -> Iterator[Finding]:
+def _fp8_findings(products: list[Result], device: DeviceResults) -> Iterator[Statement]:
     wide = {r.group: r for r in products if r.values.get("dtype") == "bf16" and _is_strict(r)}
     for dtype in _FP8:
         if not (own := [result for result in products if result.values.get("dtype") == dtype]):
@@ -124,7 +127,7 @@ def _fp8_findings(products: list[Result], device: DeviceResults) -> Iterator[Fin
             text += f" This {device.kind.noun} only converts fp8, so it has no fp8 speed."
         elif speeds := _span(gains):
             text += f" It runs at {speeds} the speed of bf16, not counting the quantising."
-        yield Finding(text).based_on(*own)
+        yield Statement(text).based_on(*own)
 
 
 def _span_of_errors(errors: Iterable[float]) -> str:
@@ -132,7 +135,7 @@ def _span_of_errors(errors: Iterable[float]) -> str:
     return " to ".join(dict.fromkeys(f"{end(known):.1e}" for end in (min, max)))
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     products = _own_products(device)
     yield from _fp8_findings([result for result in products if result.measured], device)
     by_variant = grouped(
@@ -156,24 +159,24 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
         moved = [r for r in results if r not in changed and _moves_speed(r)]
         if moved and device.kind.has_reduction_switches:
             speeds = _span(result.number("mode_speedup") for result in moved)
-            yield Finding(
+            yield Statement(
                 f"{name} changes no bit of {counted(len(moved), 'product')}, "
                 f"but gives {speeds} the speed of strict mode."
             ).based_on(*moved)
     if idle:
-        yield Finding(f"These switches had no effect on any product's bits: {', '.join(idle)}.")
+        yield Statement(f"These switches had no effect on any product's bits: {', '.join(idle)}.")
 
 
 def _moves_speed(result: Result) -> bool:
     return not Speed.of(result, "mode_speedup").ties(LEVEL)
 
 
-def _strict(dtype: str, results: list[Result]) -> Iterator[Finding]:
+def _strict(dtype: str, results: list[Result]) -> Iterator[Statement]:
     rivals = [result for result in results if not result.is_base and result.number("speedup") > 0]
     if rivals := sorted(rivals, key=lambda result: result.number("speedup")):
         ends = (f"{times(r.number('speedup'))} ({r.label})" for r in (rivals[0], rivals[-1]))
         speeds = " to ".join(dict.fromkeys(ends))
-        yield Finding(f"{dtype} products run at {speeds} the speed of fp32.").based_on(*results)
+        yield Statement(f"{dtype} products run at {speeds} the speed of fp32.").based_on(*results)
     narrow = [
         result
         for result in results
@@ -182,7 +185,7 @@ def _strict(dtype: str, results: list[Result]) -> Iterator[Finding]:
         or result.values.get("accumulator") in ("fp16", "bf16")
     ]
     if narrow:
-        yield Finding(
+        yield Statement(
             f"Even in strict mode, {dtype} sums were rounded to 16 bits, or overflowed, in "
             f"{len(narrow)} of {len(results)} products, such as {narrow[0].label}.",
             warning=True,
@@ -195,7 +198,7 @@ def _switch(
     changed: list[Result],
     strict: dict[object, Result],
     rival: str = "strict mode",
-) -> Finding:
+) -> Statement:
     pairs = [(r, strict[_product_of(r)]) for r in changed if _product_of(r) in strict]
     # In fp8 the quantisation would hide what the mode does.
     is_fp8 = changed[0].values.get("dtype") in _FP8
@@ -214,7 +217,7 @@ def _switch(
         text += f", to {' and '.join(against)} of {rival}"
     if (overflow := max(result.number("nonfinite_pct") for result in changed)) > 0:
         text += f". With large values, up to {percent(overflow)} of the results are inf or NaN"
-    return Finding(f"{text}.").based_on(*changed)
+    return Statement(f"{text}.").based_on(*changed)
 
 
 def _span(ratios: Iterable[float]) -> str:
@@ -246,12 +249,37 @@ def _sums(result: Result) -> Cell:
     return Cell(", ".join(parts))
 
 
-def _errors(device: DeviceResults) -> Iterator[FrameRow]:
-    for result in _own_products(device):
-        row = frame_row(result, ("dtype", "mode", "effect"), ("rel_error", "tflop_per_s"))
-        if row["rel_error"] > 0 and (row["tflop_per_s"] > 0 or not result.measured):
-            named = {"case": result.label, "precision": common.precision(result)}
-            yield row | named | {"emulated": not result.measured}
+def _charts(device: DeviceResults) -> Iterator[Chart]:
+    """Chart speed against error. Emulated products have no speed, and get a row for each mode."""
+    products = _own_products(device)
+    timed = [result for result in products if result.measured and result.number("tflop_per_s") > 0]
+    effective = [result for result in timed if not common.has_no_effect(result)]
+    emulated = [result for result in products if not result.measured]
+    note = "A point for each shape, with its error against float64."
+    note += " Modes that changed no bit are left out." if 0 < len(effective) < len(timed) else ""
+    errors = Axis("Relative error", "lower", log=True, ticks="exponent")
+    speeds = Axis("TFLOP/s", "higher", log=True)
+
+    def by_mode(results: list[Result]) -> Iterator[Series]:
+        modes = grouped(results, lambda r: (r.values.get("dtype"), str(r.values.get("mode"))))
+        for (dtype, mode), own in modes.items():
+            name, is_timed = f"{dtype} {mode}", own[0].measured
+            points = [
+                Point(
+                    r.number("rel_error"),
+                    r.number("tflop_per_s") if is_timed else name,
+                    [r],
+                    r.label,
+                )
+                for r in own
+            ]
+            colour = common.precision(own[0])
+            yield Series(name if is_timed else "", points, colour=colour, marker=mode)
+
+    title = "GEMM speed against error"
+    yield Chart("gemm", title, errors, speeds, [*by_mode(effective or timed)], note=note)
+    part = "A model of a GPU's rounding, without a speed"
+    yield Chart("gemm", title, errors, Axis(), [*by_mode(emulated)], note=note, part=part)
 
 
 REPORT = Report(
@@ -287,5 +315,5 @@ REPORT = Report(
     remarks=_remarks,
     answer=_answer,
     findings=_findings,
-    frames={"gemm": _errors},
+    charts=_charts,
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hwbench.results.numbers import percent
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding, Section, Statement, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.wording import counted, span_of
 from hwsuites.gpus import published
 from hwsuites.gpus.published import SHARED_PRECISION, Sizes, sizes_of
@@ -81,7 +81,9 @@ def _like_pairs(device: DeviceResults, twin: DeviceResults) -> dict[str, list[_P
     return {kind: pairs for kind, pairs in kinds.items() if len(pairs) >= _FEWEST_PRODUCTS}
 
 
-def _verdict(device: DeviceResults, twin: DeviceResults, kinds: dict[str, list[_Pair]]) -> Finding:
+def _verdict(
+    device: DeviceResults, twin: DeviceResults, kinds: dict[str, list[_Pair]]
+) -> Statement:
     shares = {kind: [pair.share_pct for pair in pairs] for kind, pairs in kinds.items()}
     medians = list(map(median, shares.values()))
     figures = " and ".join(
@@ -96,7 +98,7 @@ def _verdict(device: DeviceResults, twin: DeviceResults, kinds: dict[str, list[_
     if is_slow:
         slowest = min(pairs, key=lambda pair: pair.share_pct).own
         text += f" At least {_LOWEST_PCT}% is expected. {suspects(device, slowest)}"
-    return Finding(text, warning=is_slow).based_on(*(r for pair in pairs for r in pair))
+    return Statement(text, warning=is_slow).based_on(*(r for pair in pairs for r in pair))
 
 
 def _named(twin: DeviceResults) -> str:
@@ -107,7 +109,7 @@ def _named(twin: DeviceResults) -> str:
     )
 
 
-def _rough(device: DeviceResults, twin: DeviceResults) -> Iterator[Finding]:
+def _rough(device: DeviceResults, twin: DeviceResults) -> Iterator[Statement]:
     """From what the default run and the other presets have, which is not like for like."""
     peaks = [
         _Pair(own, theirs)
@@ -128,15 +130,15 @@ def _rough(device: DeviceResults, twin: DeviceResults) -> Iterator[Finding]:
     text += f"{_named(twin)}, {basis}."
     if is_slow := share < _LOWEST_ROUGH_PCT:
         text += f" That is far too low. {suspects(device, pairs[0].own)}"
-    yield Finding(text, warning=is_slow).based_on(*(r for pair in pairs for r in pair))
+    yield Statement(text, warning=is_slow).based_on(*(r for pair in pairs for r in pair))
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     if not (twin := _published_twin(device)):
         return
     if kinds := _like_pairs(device, twin):
         yield _verdict(device, twin, kinds)
-        yield Finding(
+        yield Statement(
             f"The published times are the {twin.details.get('method')}. Yours are cold and add a "
             "bias. Only products that are too large for a cache or a launch to matter are judged."
         )
@@ -154,16 +156,18 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
             )
             has_cases = any(map(is_large, published.own_layers(device)))
             then = "." if has_cases else f", and then `{_MEASURE}`."
-            yield Statement(Section.HEALTH, text + then, rank=3)
+            yield Statement(text + then, Section.HEALTH, Priority.SUPPORTING)
         return
     found = list(_findings(device))
     is_slow = any(finding.warning for finding in found)
     for place, finding in enumerate(found):
         section = Section.PROBLEMS if is_slow else Section.HEALTH
-        yield of_finding(section, finding, rank=5 if place else 0 if is_slow else 1)
+        yield finding.placed(
+            section, Priority.DETAIL if place else Priority.ALWAYS if is_slow else Priority.URGENT
+        )
     if not _like_pairs(device, twin):
         text = f"`{_MEASURE}` times the products that were published for this card, for a verdict."
-        yield Statement(Section.HEALTH, text, rank=3)
+        yield Statement(text, Section.HEALTH, Priority.SUPPORTING)
 
 
 REPORT = Report(answer=_answer, findings=_findings)

@@ -9,7 +9,7 @@ from hwbench.results.columns import ENGINE_COLUMNS, Column
 from hwbench.results.numbers import significant
 from hwbench.results.report import FrameRow, Report, frame_row
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding, Section, Statement, stated
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration, origin_in
 
 # They are stored under the names of our benchmarks, whose shapes they have. These usual names
@@ -114,13 +114,13 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         listed = ", ".join(f"{name} {significant(rate)}" for name, rate in rates.items())
         text = f"Best published TFLOP/s (imported): {listed}."
         text += f" {ON_QUANTISING}" if any("+quant" in name for name in rates) else ""
-        yield stated(Section.HARDWARE, text, *device.passed(PEAKS), rank=0)
-        yield stated(Section.HARDWARE, origin_of(device), rank=0)
+        yield Statement(text, Section.HARDWARE, Priority.ALWAYS).based_on(*device.passed(PEAKS))
+        yield Statement(origin_of(device), Section.HARDWARE, Priority.ALWAYS).based_on()
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     for result in device.passed(PEAKS):
-        yield Finding(
+        yield Statement(
             f"{result.values['precision']} reaches {significant(result.number('tflop_per_s'))} "
             f"TFLOP/s (imported), the best of {result.number('products'):,.0f} published products. "
             f"The time is that of {result.values.get('kernel')}."

@@ -1,51 +1,23 @@
 """Optimizer steps, on the device and offloaded: their figures, and which kernel is the fastest."""
 
-import re
 from collections.abc import Iterator
 
 from hwbench.grouping import grouped
 from hwbench.results import common
 from hwbench.results.numbers import times
-from hwbench.results.report import FrameRow, Report, frame_row
+from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.speed import LEVEL, Speed
-from hwbench.results.statement import Section, Statement, stated
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import FAILURES, Declaration
 from hwbench.wording import counted
 from hwoptim.formats import INT8
 from hwsuites import eight_bit
-from hwsuites.convergence.report.advice import advise
-from hwsuites.convergence.report.trials import configuration_name
-from hwsuites.convergence.report.words import (
-    optimizer_name,
-    users_name,
-)
+from hwsuites.convergence.report.words import optimizer_name, users_name
+from hwsuites.optimizer.charts import IN_FP32, is_swept, step_charts, step_rows
 
 STEP_METRICS = common.STATE_SIZE | common.ERRORS
 OFFLOAD_METRICS = common.REL_ERROR
-
-_TIME = ("median_ms", "median_low_ms", "median_high_ms")
-_SPEEDUP = ("speedup", "speedup_low", "speedup_high")
-_SLOWDOWN = ("slowdown", "slowdown_low", "slowdown_high")
-# In a group with 8-bit state, it steps a model of its own in fp32.
-IN_FP32 = "torch-fused-fp32"
-
-
-def _optimizer_steps(device: DeviceResults) -> Iterator[FrameRow]:
-    """`sweep` marks the size sweep's single tensors."""
-    # Only a step that its products limit has a `ceiling_tflop_per_s`.
-    rates = "gb_per_s", "ceiling_gb_per_s", "ceiling_pct", "tflop_per_s", "ceiling_tflop_per_s"
-    numbers = ("params", *_TIME, *rates, *_SPEEDUP, *_SLOWDOWN)
-    seen = set()
-    for result in common.measured_cold(device, "optimizer"):
-        row = frame_row(result, ("optimizer", "shapes", "dtype", "impl", "baseline"), numbers)
-        # For fp32 weights, "param" and "fp32" state are the same thing.
-        state = common.state_dtype(result)
-        key = row["optimizer"], row["shapes"], row["dtype"], state, row["impl"]
-        if key not in seen:
-            seen.add(key)
-            sweep = _is_swept(row["shapes"])
-            yield row | {"state": state, "peer": result.record.peer, "sweep": sweep}
 
 
 def _on_8_bit_state(device: DeviceResults) -> Iterator[Statement]:
@@ -85,7 +57,7 @@ def _on_8_bit_state(device: DeviceResults) -> Iterator[Statement]:
         text = (
             f"hwoptim's {what} ({values['shapes']}, {values['dtype']}) has {', and '.join(claims)}."
         )
-        yield stated(Section.KERNELS, text, *cited, rank=6)
+        yield Statement(text, Section.KERNELS, Priority.MINOR).based_on(*cited)
 
 
 def _answer(device: DeviceResults) -> Iterator[Statement]:
@@ -107,7 +79,9 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         pairs = grouped(rivals, lambda r: f"{r.case.variant} against {r.values.get('baseline')}")
         if contests := [f"{pair}: {', '.join(map(_outcome, own))}" for pair, own in pairs.items()]:
             text = f"The {optimizer_name(rule)} update alone ({shapes}), {'; '.join(contests)}."
-            yield stated(Section.KERNELS, text, *rivals, rank=8 if place else 5)
+            yield Statement(
+                text, Section.KERNELS, Priority.ASIDE if place else Priority.DETAIL
+            ).based_on(*rivals)
     yield from _on_8_bit_state(device)
     users = (result for result in steps if ":" in result.case.variant and not result.is_base)
     for (impl, base), own in grouped(
@@ -125,7 +99,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         else:
             text = f"{name} {'runs' if is_unknown else 'passes its checks,'} at {speed}."
         text += common.sentences_on_its_rule(own[0])
-        yield stated(Section.KERNELS, text, *own, rank=1)
+        yield Statement(text, Section.KERNELS, Priority.URGENT).based_on(*own)
 
 
 def _realism(shapes: str, example: Result) -> tuple[bool, float]:
@@ -159,63 +133,10 @@ def _job(result: Result) -> str | None:
     is_plain = values.get("cache", "cold") == "cold" and "cuda_graph" not in values
     is_plain &= common.state_dtype(result) == values.get("dtype")
     is_plain &= not (result.case.variant.startswith("hwoptim-") or common.has_unknown_rule(result))
-    if result.built_in != "optimizer" or not is_plain or _is_swept(values.get("shapes")):
+    if result.built_in != "optimizer" or not is_plain or is_swept(result):
         return None
     rule = optimizer_name(values.get("optimizer"))
     return f"{rule} step in {values.get('dtype')} on {values.get('shapes')}"
-
-
-def _is_swept(shapes: object) -> bool:
-    return bool(re.fullmatch(r"flat-\d+[kmg]", str(shapes)))
-
-
-def trade_offs(device: DeviceResults) -> Iterator[FrameRow]:
-    """Each step's speed and memory, beside the verdict on training runs with the same settings."""
-    # Of several workloads, a failure on one counts, and a lack of evidence on one does not.
-    candidates = sorted(
-        (candidate for advice in advise(device) for candidate in advice.candidates),
-        key=lambda candidate: ("undecided", "matches", "rejected").index(candidate.verdict.kind),
-    )
-    verdicts = {_trained_as(own.runs.first): own.verdict.kind for own in candidates}
-    steps = (r for r in common.measured_cold(device, "optimizer") if not r.superseded)
-    for key, (result, *_) in grouped(steps, lambda r: (r.values["shapes"], _stepped_as(r))).items():
-        dtype, state, impl = _dtypes_and_kernel(result)
-        # A weight and its gradient.
-        held = 2 * int(dtype.lstrip("bfp")) / 8 + result.number("state_bytes_per_param")
-        if held > 0:
-            yield frame_row(result, ("optimizer", "shapes"), ("params_per_s",)) | {
-                "dtype": dtype,
-                "state": state,
-                "impl": impl,
-                "bytes_per_param": held,
-                "verdict": verdicts.get(key[1][:3], "untrained"),
-            }
-
-
-def _dtypes_and_kernel(step: Result) -> tuple[str, str, str]:
-    if step.case.variant == IN_FP32:
-        return "fp32", "fp32", "torch-fused"
-    return str(step.values["dtype"]), common.state_dtype(step), step.case.variant
-
-
-def _stepped_as(step: Result) -> tuple[object, str, str, str]:
-    """The optimizer, kernel and recipe that would train as this step does; and its state."""
-    dtype, state, impl = _dtypes_and_kernel(step)
-    update = impl.removeprefix("hwoptim") if impl.startswith("hwoptim-") else ""
-    recipe = dtype + update
-    usual_state = "fp32" if update and recipe != "bf16-stochastic" else dtype
-    if state != usual_state:
-        recipe += f"-{state}"
-    return step.values["optimizer"], impl.removesuffix(update), recipe, state
-
-
-def _trained_as(run: Result) -> tuple[object, ...]:
-    """A run in another mode or with another eps has a longer name, which no step has."""
-    return (
-        run.values.get("optimizer"),
-        run.values.get("impl"),
-        configuration_name(run, without="impl"),
-    )
 
 
 REPORT = Report(
@@ -228,7 +149,8 @@ REPORT = Report(
     # A step declares its operations only for the roofline.
     hidden=["tflop_per_s"],
     remarks=common.remarks_on_its_rule,
-    frames={"steps": _optimizer_steps, "trade_offs": trade_offs},
+    charts=step_charts,
+    frames={"steps": step_rows},
     answer=_answer,
     job=_job,
 )

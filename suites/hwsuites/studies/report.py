@@ -10,7 +10,7 @@ from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
 from hwbench.results.speed import LEVEL, Speed
-from hwbench.results.statement import Finding, Section, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.wording import first_few, listed
 from hwsuites.convergence.report.metrics import RUN_METRICS
@@ -57,7 +57,7 @@ _MODES = {"reduced": " reduced", "16-bit-accumulation": " with fp16 accumulation
 SHARDING_METRICS = common.REL_ERROR
 
 
-def _corrections(device: DeviceResults) -> Iterator[Finding]:
+def _corrections(device: DeviceResults) -> Iterator[Statement]:
     studied = device.passed("bias_correction")
     kinds = grouped(studied, lambda r: (r.values.get("beta2"), r.values.get("correction")))
     for (beta2, correction), results in kinds.items():
@@ -65,7 +65,7 @@ def _corrections(device: DeviceResults) -> Iterator[Finding]:
             max(map(abs, Runs(results).numbers(f"{name}_change")), default=float("nan"))
             for name in ("step", "weight", "loss")
         )
-        yield Finding(
+        yield Statement(
             f"{_CHANGES.get(str(correction), correction)}, at beta2 = {beta2}, moves a step by at "
             f"most {step:.1e} of itself, the weights by {weights:.1e} of their way, and the loss "
             f"by {loss:.1e}."
@@ -75,7 +75,7 @@ def _corrections(device: DeviceResults) -> Iterator[Finding]:
 BIAS_CORRECTION = Report(
     benchmarks={"bias_correction": Declaration(CORRECTION_METRICS, inputs=("data_digest",))},
     view="convergence",
-    answer=lambda device: (of_finding(Section.RESULTS, f, rank=9) for f in _corrections(device)),
+    answer=lambda device: (f.placed(Section.RESULTS, Priority.ASIDE) for f in _corrections(device)),
     findings=_corrections,
 )
 
@@ -85,17 +85,17 @@ def _arithmetic(result: Result) -> str:
     return f"emulated {name}" if common.emulates_a_card(result) else name
 
 
-def _updates(device: DeviceResults) -> Iterator[Finding]:
+def _updates(device: DeviceResults) -> Iterator[Statement]:
     """Each arithmetic at its worst, over the matrices and the cards."""
     if results := device.passed("newton_schulz"):
         kinds = grouped(results, _arithmetic)
         worst = {name: max(Runs(own).numbers("rel_error")) for name, own in kinds.items()}
         errors = (f"{100 * worst[n]:.2g}% in {n}" for n in sorted(worst, key=worst.__getitem__))
         text = f"Muon's update is this far from float64's, at most: {', '.join(errors)}."
-        yield Finding(text).based_on(*results)
+        yield Statement(text).based_on(*results)
 
 
-def _speeds(device: DeviceResults) -> Iterator[Finding]:
+def _speeds(device: DeviceResults) -> Iterator[Statement]:
     timed = [result for result in device.passed("newton_schulz") if result.number("speedup") > 0]
     widest = max((result.number("width") for result in timed), default=0)
     if len(own := [result for result in timed if result.number("width") == widest]) > 1:
@@ -107,10 +107,10 @@ def _speeds(device: DeviceResults) -> Iterator[Finding]:
             text += " (a tie)"
         if Speed.of(best).beats(LEVEL):
             text += f", {times(best.number('speedup'))} as fast as in fp32"
-        yield Finding(f"{text}.").based_on(best)
+        yield Statement(f"{text}.").based_on(best)
 
 
-def _losses(device: DeviceResults) -> Iterator[Finding]:
+def _losses(device: DeviceResults) -> Iterator[Statement]:
     if not (runs := device.passed("newton_schulz_training")):
         return
     matching, emulated = Runs(Runs(runs).having("matches")), sum(map(common.emulates_a_card, runs))
@@ -121,10 +121,10 @@ def _losses(device: DeviceResults) -> Iterator[Finding]:
     if strays := [result for result in runs if result.values.get("outcome") != "matches"]:
         names = dict.fromkeys(f"{_arithmetic(r)} is {r.values.get('outcome')}" for r in strays)
         text += f". Of the others, {first_few(list(names), 3)}"
-    yield Finding(f"{text}.").based_on(*runs)
+    yield Statement(f"{text}.").based_on(*runs)
 
 
-def _muons_products(device: DeviceResults) -> Iterator[Finding]:
+def _muons_products(device: DeviceResults) -> Iterator[Statement]:
     yield from _losses(device)
     yield from _speeds(device)
     yield from _updates(device)
@@ -138,18 +138,18 @@ NEWTON_SCHULZ = Report(
     view="optimizers",
     hidden=["margin_pct"],
     answer=lambda device: (
-        of_finding(Section.REDUCTION, f, rank=6) for f in _muons_products(device)
+        f.placed(Section.REDUCTION, Priority.MINOR) for f in _muons_products(device)
     ),
     findings=_muons_products,
 )
 
 
-def _shards(device: DeviceResults) -> Iterator[Finding]:
+def _shards(device: DeviceResults) -> Iterator[Statement]:
     steps = device.passed("sharded_step")
     if ours := [r for r in steps if r.case.variant == "hwoptim" and r.number("slowdown") > 0]:
         costs = ", ".join(f"{times(r.number('slowdown'))} ({r.label})" for r in ours)
         text = f"On two ranks, a step on shards takes {costs} the time of one on local tensors."
-        yield Finding(text).based_on(*ours)
+        yield Statement(text).based_on(*ours)
 
 
 SHARDING = Report(
@@ -160,6 +160,6 @@ SHARDING = Report(
     columns=[common.SLOWDOWN],
     # The ranks' allocations are not the worker's, which is all that this could count.
     hidden=["peak_extra_bytes"],
-    answer=lambda device: (of_finding(Section.KERNELS, f, rank=8) for f in _shards(device)),
+    answer=lambda device: (f.placed(Section.KERNELS, Priority.ASIDE) for f in _shards(device)),
     findings=_shards,
 )

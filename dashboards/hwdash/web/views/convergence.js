@@ -1,13 +1,13 @@
 // Whether training survives each precision: the advice, the curves, the NaNs and their causes.
 
-import { bar, bars } from "hwdash/bars.js";
-import { chart } from "hwdash/chart.js";
+import { bar } from "hwdash/bars.js";
+import { chartPanels } from "hwdash/charts.js";
 import { grouped, largest, results, rowsOf, unique } from "hwdash/data.js";
-import { el, folded, list, notMeasured, panel, part, sideBySide } from "hwdash/dom.js";
+import { el, folded, list, notMeasured, panel, part } from "hwdash/dom.js";
 import { badge, figure, missing } from "hwdash/figures.js";
-import { choice, filter, oneDevice, oneOf } from "hwdash/filters.js";
+import { filter, oneDevice, oneOf } from "hwdash/filters.js";
 import { significant, times, withPrefix } from "hwdash/format.js";
-import { colourOf, GREY, nthColour } from "hwdash/looks.js";
+import { colourOf } from "hwdash/looks.js";
 import { headroomPanel } from "hwdash/views/headroom.js";
 import { findingsPanel, hasTables, resultTables } from "hwdash/results.js";
 import { table } from "hwdash/table.js";
@@ -17,7 +17,6 @@ const VERDICTS = {
   rejected: ["rejected", "bad"],
   undecided: ["undecided", ""],
 };
-const MOST_CURVES = 5;
 
 export function convergenceView() {
   const device = oneDevice(hasTables("convergence"));
@@ -50,7 +49,7 @@ export function convergenceView() {
       advice && advicePanel(advice, kept(advice.candidates)),
       task &&
         kept(rows).length > 0 && [
-          atOneRate(rows, precision, advice),
+          atOneRate(device.value, rows, precision, advice),
           outcomes(task, kept(rows)),
           nanCauses(task, kept(task.causes)),
         ],
@@ -117,110 +116,21 @@ function advicePanel(advice, candidates) {
   ]);
 }
 
-// The curves that tell the story: fp32, what is advised, the failures, and one that the reader adds.
-function atOneRate(every, precision, advice) {
+// At first, at the rate at which most runs failed.
+function atOneRate(device, every, precision, advice) {
   const failures = (rows) => rows.reduce((sum, row) => sum + row.seeds - row.matches, 0);
   const rates = grouped(every, (row) => String(row.lr));
   const [[hardest]] = [...rates].sort(([, a], [, b]) => failures(b) - failures(a));
-  const lr = oneOf(
-    "lr",
-    "Learning rate",
-    rates.map(([rate]) => rate),
-    hardest,
-  );
-  const rows = every.filter(
-    (row) =>
-      String(row.lr) === lr.value &&
-      (precision.keeps(row.precision) || row.name === advice?.baseline),
-  );
-  const usual = [...rows].sort((a, b) => a.place - b.place).slice(0, MOST_CURVES);
-  const others = rows.filter((row) => !usual.includes(row)).map((row) => [row.name, row.name]);
-  const added = choice("curve", "Also draw", [["", "Nothing"], ...others]);
-  const drawn = [...usual, ...rows.filter((row) => row.name === added.value)];
-  const controls = el("div", { class: "actions" }, lr.node, others.length > 0 && added.node);
-  return sideBySide(
-    lossCurves(
-      drawn.map((row, index) => ({ ...row, colour: nthColour(index) })),
-      controls,
-    ),
-    timeToTarget(rows),
-  );
-}
-
-function lossCurves(rows, controls) {
-  const points = (row, column) =>
-    row.curve.map((point) => ({ x: point[0], y: point[column], results: row.results }));
-  const bands = rows.map((row) => ({
-    colour: row.colour,
-    band: true,
-    points: [...points(row, 3), ...points(row, 1).reverse()],
-  }));
-  // A run that diverges leaves the plot, so that the others can still be told apart.
-  const first = Math.max(...rows.map((row) => row.curve[0]?.[3] ?? -Infinity));
-  const lowest = Math.min(...rows.flatMap((row) => row.curve.map((point) => point[1] ?? Infinity)));
-  const span = first - lowest || 1;
-  const top = lowest + 1.12 * span;
-  const deaths = rows.map((row) => ({
-    name: `${row.name}: NaN`,
-    colour: row.colour,
-    shape: "x",
-    size: 12,
-    points: row.deaths.map(([x, y]) => ({
-      x,
-      y: Math.min(y ?? top, top),
-      spelled: "not finite",
-      results: row.results,
-    })),
-  }));
-  // Curves that match lie on each other, so every other one is dashed.
-  const curves = rows.map((row, index) => ({
-    name: row.name,
-    colour: row.colour,
-    line: true,
-    dash: index % 2 === 1 ? "dash" : undefined,
-    points: row.curve.length > 1 ? points(row, 2) : [],
-  }));
-  const y = rows.find((row) => row.trivial_loss != null)?.trivial_loss;
-  const steps = [0, largest(rows.map((row) => row.curve.at(-1)?.[0]))];
-  const trivial = {
-    name: "guessing by frequency",
-    colour: GREY,
-    dash: "dot",
-    points: steps.map((x) => ({ x, y })),
-  };
-  return panel(
-    "Held-out loss",
-    "The median of the seeds, and a band over their range. A curve that diverges leaves the plot.",
-    controls,
-    chart({
-      title: "Held-out loss",
-      x: { title: "Step", write: String },
-      y: { title: "Loss", better: "lower", layout: { range: [lowest - span / 20, top] } },
-      series: [...bands, ...curves, trivial, ...deaths],
-      height: 340,
-    }),
-  );
-}
-
-function timeToTarget(rows) {
-  const arrived = rows
-    .filter((row) => row["non-finite"] + row.diverged === 0 && row.seconds_to_target > 0)
-    .sort((a, b) => a.seconds_to_target - b.seconds_to_target);
-  if (arrived.length === 0) return null;
-  const left = rows.length - arrived.length;
-  const hint = [
-    `Lower is better. Until this task's loss has made 90% of fp32's fall, at lr ${rows[0].lr}.`,
-    left > 0 && ` Not shown: ${left} that failed, never got there or have no time.`,
+  const lr = oneOf("lr", "Learning rate", every.map((row) => String(row.lr)), hardest);
+  const ids = every
+    .filter((row) => String(row.lr) === lr.value)
+    .filter((row) => precision.keeps(row.precision) || row.name === advice?.baseline)
+    .flatMap((row) => row.results);
+  const shown = new Set(ids.map((id) => results.get(id)));
+  return [
+    el("div", { class: "actions" }, lr.node),
+    chartPanels(device, "convergence", (result) => shown.has(result)),
   ];
-  const line = (row) => ({
-    label: row.name + row.own_rate,
-    note: row.degraded > 0 && `${row.degraded} degraded`,
-    value: row.seconds_to_target,
-    text: `${significant(row.seconds_to_target)} s`,
-    colour: colourOf(row.precision),
-    results: row.results,
-  });
-  return panel("Time to the target loss", hint, bars(arrived.map(line)));
 }
 
 function outcomes(task, rows) {

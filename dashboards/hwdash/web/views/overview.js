@@ -13,8 +13,8 @@ import { table } from "hwdash/table.js";
 
 const USUAL_JOB = "AdamW step in bf16 on gpt2";
 const CARDS_ACROSS = 3;
-// Statements past this rank are one step away.
-const LAST_RANK = 6;
+// Statements of these priorities are one step away.
+const FOLDED = ["MINOR", "ASIDE"];
 // Where several cards share the screen, the rest of each would push "Who is fastest" off it.
 const BRIEF = ["Use", "Avoid", "Health", "Problems"];
 
@@ -41,7 +41,9 @@ function deviceCard(device, isAlone) {
   const newest = runs.get(device.runs.at(-1));
   const isBrief = !isAlone && device.answer.some((own) => own.section === "Use");
   const leads = (own) =>
-    isBrief ? BRIEF.includes(own.section) && own.rank <= 1 : own.rank <= LAST_RANK || own.command;
+    isBrief
+      ? BRIEF.includes(own.section) && ["ALWAYS", "URGENT"].includes(own.priority)
+      : !FOLDED.includes(own.priority) || own.command;
   const lesser = device.answer.filter((own) => !leads(own));
   const hosts = device.hosts > 1 && ` Its runs are from ${device.hosts} hosts that took turns.`;
   return el("section", { class: "panel card", style: `--colour: ${deviceLook(device).colour}` }, [

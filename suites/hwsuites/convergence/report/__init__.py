@@ -3,6 +3,7 @@
 from hwbench.results.report import Report
 from hwbench.store.schema import Declaration
 from hwsuites.convergence.report.answer import training_answer
+from hwsuites.convergence.report.charts import training_charts
 from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
 from hwsuites.convergence.report.page import (
     advice_in_full,
@@ -29,6 +30,7 @@ REPORT = Report(
     variant=configuration_name,
     answer=training_answer,
     findings=deaths_found,
+    charts=training_charts,
     frames={"training": training_summaries},
     page={"advice": advice_in_full, "tasks": deaths_by_task},
     exported=incidences,

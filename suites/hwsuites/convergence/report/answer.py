@@ -8,9 +8,9 @@ from functools import partial
 from hwbench.grouping import grouped
 from hwbench.results import common
 from hwbench.results.numbers import ratio, times
-from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.result import DeviceResults, Result
 from hwbench.results.speed import NOTABLE_GAIN
-from hwbench.results.statement import Section, Statement, stated
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.wording import counted, first_few, listed, span_of
 from hwsuites.convergence.report import screened, words
 from hwsuites.convergence.report.advice import Advice, Candidate, advise
@@ -54,14 +54,14 @@ def training_answer(device: DeviceResults) -> Iterator[Statement]:
     else:
         if any(result.built_in for result in device.results) and not device.is_published:
             why = "Says what to train with here, which these results cannot."
-            yield Statement(Section.NEXT, why, rank=3, command="hwbench run")
+            yield Statement(why, Section.NEXT, Priority.SUPPORTING, command="hwbench run")
         return
     if screening:
         yield from screened.speeds(screening)
         yield from screened.troubles(screening)
     for advice in others:
         text = f"For {advice.subject}: {choice(advice)}"
-        yield Statement(Section.OR, text, rank=8, results=_results(advice.best))
+        yield Statement(text, Section.OR, Priority.ASIDE, results=_results(advice.best))
 
 
 def _is_a_study_of_cards(advice: Advice) -> bool:
@@ -142,18 +142,18 @@ def _use(advice: Advice) -> Iterator[Statement]:
     scope = f"For {words.workload_name(first)}: " if words.is_users_workload(first) else ""
     text = scope + choice(advice)
     if best is None:
-        yield Statement(Section.USE, text, rank=0)
+        yield Statement(text, Section.USE, Priority.ALWAYS)
         return
     code = partial(code_for, words.recipe_of(best.runs.first))
-    yield Statement(Section.USE, text, rank=0, results=_results(best), code=code)
+    yield Statement(text, Section.USE, Priority.ALWAYS, results=_results(best), code=code)
     if words.is_fine_tuning(first):
         text, code = "The same job with Trainer:", partial(code, for_trainer=True)
-        yield Statement(Section.USE, text, rank=2, code=code, is_second_way=True)
+        yield Statement(text, Section.USE, Priority.MAIN, code=code, is_second_way=True)
 
 
-def _results(candidate: Candidate | None) -> tuple[str, ...]:
-    own = [*candidate.timed.results, *candidate.runs.results] if candidate else []
-    return tuple(dict.fromkeys(ids_of(own)))
+def _results(candidate: Candidate | None) -> list[Result]:
+    both = [*candidate.timed.results, *candidate.runs.results] if candidate else []
+    return list({result.id: result for result in both}.values())
 
 
 def _memory(candidate: Candidate, advice: Advice) -> str:
@@ -165,20 +165,20 @@ def _memory(candidate: Candidate, advice: Advice) -> str:
 
 
 def _alternatives(advice: Advice) -> Iterator[Statement]:
-    def offer(purpose: str, candidate: Candidate, rank: int) -> Statement:
+    def offer(purpose: str, candidate: Candidate, priority: Priority) -> Statement:
         assert candidate.speed
         name, memory = words.whole_name(candidate.runs.first), _memory(candidate, advice)
         tie = " (a tie)" if candidate in advice.ties else ""
         speed = f"{times(candidate.speed.median)} fp32's speed{tie}{_contrary(candidate)}"
         text = f"{purpose}, {name}: {speed}, {memory}, the same loss."
         code = partial(code_for, words.recipe_of(candidate.runs.first))
-        return Statement(Section.OR, text, rank=rank, results=_results(candidate), code=code)
+        return Statement(text, Section.OR, priority, results=_results(candidate), code=code)
 
     if leaner := advice.leaner:
-        yield offer("To save memory", leaner, 3)
+        yield offer("To save memory", leaner, Priority.SUPPORTING)
     stock = next((c for c in advice.gainers if c.is_stock), None)
     if stock and stock is not leaner and advice.best and not advice.best.is_stock:
-        yield offer("With torch alone", stock, 5)
+        yield offer("With torch alone", stock, Priority.DETAIL)
 
 
 def _left_out(advice: Advice) -> Iterator[Statement]:
@@ -188,7 +188,7 @@ def _left_out(advice: Advice) -> Iterator[Statement]:
         if names:
             kernels = listed(list(dict.fromkeys(map(words.kernel_name, own))))
             text = f"With {kernels}, these parameters are in no optimizer: {names}."
-            yield stated(Section.PROBLEMS, text, *own, rank=1)
+            yield Statement(text, Section.PROBLEMS, Priority.URGENT).based_on(*own)
 
 
 def _failures(advice: Advice) -> Iterator[Statement]:
@@ -204,13 +204,13 @@ def _failures(advice: Advice) -> Iterator[Statement]:
     failures.sort(key=lambda pair: (not words.is_pure(pair[1].first), len(pair[0])))
     for place, (name, runs) in enumerate(failures):
         call = _CASTS.get(name, "")
-        text, results = f"{name}{call}: {failure_in_brief(runs)}.", tuple(ids_of(runs.results))
+        text, results = f"{name}{call}: {failure_in_brief(runs)}.", runs.results
         died = runs.having("non-finite")
         # One that was tried has a statement of its own.
         if died and words.is_users_model(runs.first) and "remedy_modules" not in died[0].values:
             text += f" {died[0].values.get('nan_remedy', '')}"
-        rank = 1 if place < _MOST_PRESSING_FAILURES else 7
-        yield Statement(Section.AVOID, text, rank=rank, results=results)
+        priority = Priority.URGENT if place < _MOST_PRESSING_FAILURES else Priority.MINOR
+        yield Statement(text, Section.AVOID, priority, results=results)
 
 
 def _plainest_and_worst(runs: Runs) -> tuple[int, int]:
@@ -221,7 +221,9 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if timed := advice.timed_on:
         toy = ", which can hide a faster precision" if words.is_a_toy(timed) else ""
         text = f"Speed: measured on whole training steps of {words.model_name(timed)}{toy}."
-        yield stated(Section.SURE, text + _skipped(timed, device), timed, rank=1)
+        yield Statement(text + _skipped(timed, device), Section.SURE, Priority.URGENT).based_on(
+            timed
+        )
     judged = advice.leaner if advice.best is advice.baseline else advice.best
     yield _convergence(advice, judged)
     yield from on_eight_bit_peers(advice)
@@ -229,16 +231,16 @@ def _grounds(advice: Advice, device: DeviceResults) -> Iterator[Statement]:
     if untimed := [c for c in advice.untimed if c is not advice.probable]:
         names = first_few([_with_probable_speed(candidate) for candidate in untimed], 2)
         text = f"Safe, but its timing failed or was disturbed: {names}."
-        yield Statement(Section.SURE, text, rank=2, results=_results(untimed[0]))
+        yield Statement(text, Section.SURE, Priority.MAIN, results=_results(untimed[0]))
     for candidate in advice.unproven[:1]:
         assert candidate.speed
         name, speed = words.whole_name(candidate.runs.first), times(candidate.speed.median)
         text = f"Unproven: {name}, at {speed} fp32's speed. So far {candidate.verdict.reason}."
-        yield Statement(Section.SURE, text, rank=3, results=_results(candidate))
+        yield Statement(text, Section.SURE, Priority.SUPPORTING, results=_results(candidate))
     values = judged.runs.first.values if judged else {}
     if device.kind.is_host and str(values.get("autocast")).startswith("CUDA"):
         text = "The convergence runs emulated CUDA's autocast, which keeps more in fp32."
-        yield Statement(Section.SURE, text, rank=6)
+        yield Statement(text, Section.SURE, Priority.MINOR)
 
 
 def _with_probable_speed(candidate: Candidate) -> str:
@@ -251,7 +253,7 @@ def _skipped(timed: Result, device: DeviceResults) -> str:
     left = [r for r in device.results if r.group == timed.group and r.record.status == "skipped"]
     if timed.built_in != "training_step" or not left:
         return ""
-    are_slow = all("max_call_s" in str(result.record.reason) for result in left)
+    are_slow = all(result.record.cause == "too slow" for result in left)
     precisions = listed(list(dict.fromkeys(map(common.precision, left))))
     why = ", as their matmuls are so slow" if are_slow else ""
     return f" Steps in {precisions} were skipped{why}."
@@ -268,8 +270,8 @@ def _no_faster(advice: Advice) -> Iterator[Statement]:
             for name, (first, *_) in others.items()
         ]
         text = f"Safe, but not shown to be faster: {first_few(names, 4)}."
-        results = tuple(key for first, *_ in others.values() for key in _results(first))
-        yield Statement(Section.SURE, text, rank=4, results=results)
+        results = [result for first, *_ in others.values() for result in _results(first)]
+        yield Statement(text, Section.SURE, Priority.DETAIL, results=results)
 
 
 def _short_name(candidate: Candidate) -> str:
@@ -297,7 +299,7 @@ def _convergence(advice: Advice, judged: Candidate | None) -> Statement:
         )
     if are_toys:
         text += " A real model may differ."
-    return Statement(Section.SURE, text, rank=1, results=tuple(ids_of(every.results)))
+    return Statement(text, Section.SURE, Priority.URGENT, results=every.results)
 
 
 def _seeds_in(runs: Runs) -> int:
@@ -309,33 +311,35 @@ def _next_step(advice: Advice, device: DeviceResults) -> Statement:
     if words.is_fine_tuning(first) and advice.best is None:
         why = "A lower rate, or more data, keeps the model from overfitting."
         command = _again(first, device, "--lr", f"{first.number('lr') / 5:.2g}")
-        return Statement(Section.NEXT, why, rank=1, command=command)
+        return Statement(why, Section.NEXT, Priority.URGENT, command=command)
     if words.is_fine_tuning(first) and (advice.timed_on is None or advice.untimed):
         why = "Times the recipes again. Leave the machine alone until the screening is printed."
-        return Statement(Section.NEXT, why, rank=1, command=_again(first, device))
+        return Statement(why, Section.NEXT, Priority.URGENT, command=_again(first, device))
     if words.is_fine_tuning(first) and advice.unproven:
         if _seeds_in(advice.unproven[0].runs) < LEAST_SEEDS:
             why = f"Trains each recipe on the {LEAST_SEEDS} seeds that a verdict takes."
-            return Statement(Section.NEXT, why, rank=1, command=_again(first, device, "--select"))
+            return Statement(
+                why, Section.NEXT, Priority.URGENT, command=_again(first, device, "--select")
+            )
         why = "A longer job learns more, and so tells the recipes apart."
         command = _again(first, device, "--steps", f"{4 * first.number('steps_planned'):.0f}")
-        return Statement(Section.NEXT, why, rank=1, command=command)
+        return Statement(why, Section.NEXT, Priority.URGENT, command=command)
     is_brief = all(task.results[0].values.get("size") == "brief" for task in advice.tasks)
     if advice.untimed and (timed := advice.timed_on):
         why = "Times the training steps again. Leave the machine alone while it runs."
         command = _again(timed, device) if words.is_users_model(timed) else "hwbench run"
-        return Statement(Section.NEXT, why, rank=1, command=command)
+        return Statement(why, Section.NEXT, Priority.URGENT, command=command)
     if words.is_users_workload(first):
         why = "Compares every kernel of the optimizer step, which was one part of these steps."
-        return Statement(Section.NEXT, why, rank=4, command="hwbench run optimizers")
+        return Statement(why, Section.NEXT, Priority.DETAIL, command="hwbench run optimizers")
     if is_brief or advice.unproven or not advice.baseline or not advice.baseline.matches:
         why = "More recipes, models and steps. Add --workload MODULE:FUNCTION to train your own."
-        return Statement(Section.NEXT, why, rank=1, command=_MORE_EVIDENCE)
+        return Statement(why, Section.NEXT, Priority.URGENT, command=_MORE_EVIDENCE)
     if advice.timed_on is None or words.is_a_toy(advice.timed_on):
         why = "Times a training step of realistic width, which these runs lack."
-        return Statement(Section.NEXT, why, rank=1, command="hwbench run")
+        return Statement(why, Section.NEXT, Priority.URGENT, command="hwbench run")
     why = "Add --workload MODULE:FUNCTION to check this on your own model."
-    return Statement(Section.NEXT, why, rank=2, command=_MORE_EVIDENCE)
+    return Statement(why, Section.NEXT, Priority.MAIN, command=_MORE_EVIDENCE)
 
 
 def _again(result: Result, device: DeviceResults, flag: str = "", value: str = "") -> str:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from hwbench.grouping import grouped
 from hwbench.results import common
 from hwbench.results.numbers import times
-from hwbench.results.result import Result, ids_of
+from hwbench.results.result import Result
 from hwbench.results.speed import LEVEL, Speed
-from hwbench.results.statement import Section, Statement
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.wording import counted, listed
 from hwsuites.convergence.report import words
 from hwsuites.convergence.report.advice import Advice, Candidate
@@ -28,7 +28,7 @@ def on_rivals(advice: Advice) -> Iterator[Statement]:
         if recipes := list(dict.fromkeys(map(words.recipe_name, dying))):
             text += f" It goes NaN or diverges in {listed(recipes)}."
         results = [result for runs in plainest.on_each_task for result in runs.results]
-        yield Statement(Section.KERNELS, text, rank=0, results=tuple(ids_of(results)))
+        yield Statement(text, Section.KERNELS, Priority.ALWAYS, results=results)
 
 
 class _Contest(NamedTuple):
@@ -153,9 +153,9 @@ def on_eight_bit_peers(advice: Advice) -> Iterator[Statement]:
         ]
         if parts:
             text = f"With 8-bit state, hwoptim ends {'; and '.join(parts)}."
-            results = (result for own in contests for pair in own.pairs for result in pair)
-            rank = 2 if True in sides else 6
-            yield Statement(Section.SURE, text, rank=rank, results=tuple(ids_of(results)))
+            results = [result for own in contests for pair in own.pairs for result in pair]
+            priority = Priority.MAIN if True in sides else Priority.MINOR
+            yield Statement(text, Section.SURE, priority, results=results)
 
 
 def _contest(task: TaskRuns, peer: str) -> _PeerContest:

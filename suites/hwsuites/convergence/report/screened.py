@@ -8,9 +8,9 @@ from functools import partial
 from hwbench.grouping import grouped
 from hwbench.results import common
 from hwbench.results.numbers import significant, size, times
-from hwbench.results.result import DeviceResults, Result, ids_of
+from hwbench.results.result import DeviceResults, Result
 from hwbench.results.speed import LEVEL
-from hwbench.results.statement import Section, Statement, stated
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.wording import counted, listed
 from hwsuites.convergence.recipes import GUARDED
 from hwsuites.convergence.report import words
@@ -62,7 +62,7 @@ def _job(result: Result) -> tuple[object, object]:
 
 
 def does_not_fit(result: Result) -> bool:
-    return result.record.status == "oom" or "GB of memory" in str(result.record.reason)
+    return result.record.status == "oom" or result.record.cause == "too large"
 
 
 def screenings_of(device: DeviceResults) -> list[Screening]:
@@ -80,7 +80,7 @@ def choice_so_far(screening: Screening) -> Statement:
     plausible = [r for r in screening.timed if not words.is_pure(r)]
     plausible = [r for r in plausible if not common.has_unknown_rule(r)]
     if not plausible:
-        return Statement(Section.USE, f"{text} No recipe passed its screening.", rank=0)
+        return Statement(f"{text} No recipe passed its screening.", Section.USE, Priority.ALWAYS)
     plain = [r for r in plausible if r.is_base and words.is_plain_fp32(r)]
     faster = [r for r in plausible if (speed := speed_of(Runs([r]))) and speed.beats(LEVEL)]
     each = (Runs([result]) for result in plausible)
@@ -90,14 +90,14 @@ def choice_so_far(screening: Screening) -> Statement:
     if plain and likely and not faster:
         text += f" {words.whole_name(likely[0])} passed its screening, and is probably faster: "
         text += f"{times(likely[0].number('speedup'))} as fast as fp32 while other work ran."
-        return stated(Section.USE, text, likely[0], rank=0)
+        return Statement(text, Section.USE, Priority.ALWAYS).based_on(likely[0])
     if plain and not faster:
         text += f" Nothing is clearly faster than {words.whole_name(plain[0])}."
-        return stated(Section.USE, text, plain[0], rank=0)
+        return Statement(text, Section.USE, Priority.ALWAYS).based_on(plain[0])
     best = (faster or plausible)[0]
     text += f" The fastest to pass its screening is {words.whole_name(best)}"
     text += f": {times(best.number('speedup'))} as fast as fp32." if plain else "."
-    return stated(Section.USE, text, best, rank=0)
+    return Statement(text, Section.USE, Priority.ALWAYS).based_on(best)
 
 
 def speeds(screening: Screening) -> Iterator[Statement]:
@@ -107,7 +107,9 @@ def speeds(screening: Screening) -> Iterator[Statement]:
             f"{size(r.number('peak_memory_bytes'))}"
             for r in timed
         ]
-        yield stated(Section.SCREENING, f"A step takes: {'; '.join(facts)}.", *timed, rank=4)
+        yield Statement(
+            f"A step takes: {'; '.join(facts)}.", Section.SCREENING, Priority.DETAIL
+        ).based_on(*timed)
 
 
 def troubles(screening: Screening) -> Iterator[Statement]:
@@ -117,20 +119,20 @@ def troubles(screening: Screening) -> Iterator[Statement]:
         text = f"{words.recipe_or_users_name(result)}: NaN{when} ({cause_in_brief(result)})."
         if not any("remedy_modules" in own.values for own in screening.died):
             text += f" {result.values.get('nan_remedy', '')}"
-        yield Statement(Section.AVOID, text, rank=1, results=(result.id,))
+        yield Statement(text, Section.AVOID, Priority.URGENT, results=[result])
     slow = (result for result in screening.passed if result.number("matmul_slowdown") > 0)
     for dtype, own in grouped(slow, common.precision).items():
         text = (
             f"{dtype} on this CPU: its matmuls are about {own[0].number('matmul_slowdown'):.0f}x "
             "slower than fp32's, so its steps were not timed."
         )
-        yield Statement(Section.AVOID, text, rank=2, results=tuple(ids_of(own)))
+        yield Statement(text, Section.AVOID, Priority.MAIN, results=own)
     if large := screening.too_large:
         names = listed(list(dict.fromkeys(map(words.recipe_name, large))))
         text = f"Not enough memory for {names}. Lower --batch or --length."
-        yield Statement(Section.PROBLEMS, text, rank=1, results=tuple(ids_of(large)))
+        yield Statement(text, Section.PROBLEMS, Priority.URGENT, results=large)
     if (surveyed := screening.surveyed) and (told := headroom_in_words(surveyed)):
-        yield Statement(Section.SCREENING, told, rank=3, results=(surveyed.id,))
+        yield Statement(told, Section.SCREENING, Priority.SUPPORTING, results=[surveyed])
 
 
 def headroom_in_words(result: Result) -> str:
@@ -176,5 +178,5 @@ def remedy_among(results: Sequence[Result]) -> Iterator[Statement]:
     recipe = words.recipe_of(first) | {"recipe": GUARDED, "fp32_modules": modules}
     text = f"To train in fp16: {text[0].lower()}{text[1:]}"
     yield Statement(
-        Section.OR, text, rank=1, results=tuple(ids_of(grounds)), code=partial(code_for, recipe)
+        text, Section.OR, Priority.URGENT, results=grounds, code=partial(code_for, recipe)
     )

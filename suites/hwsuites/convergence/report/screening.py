@@ -10,7 +10,7 @@ from hwbench.results.columns import CASE, Column, Row, Table
 from hwbench.results.numbers import significant, size
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding, Statement
+from hwbench.results.statement import Statement
 from hwbench.store.schema import FAILURES, Declaration
 from hwsuites.convergence.report import screened, words
 from hwsuites.convergence.report.metrics import FROM_TIMING, SCREENING_METRICS, headroom, modules_of
@@ -77,7 +77,7 @@ def _table(device: DeviceResults, benchmark: str) -> Table:
     return Table(f"{benchmark} (provisional: a few steps of each)", [CASE, *_COLUMNS], rows, notes)
 
 
-def _tightest(result: Result) -> list[Finding]:
+def _tightest(result: Result) -> list[Statement]:
     narrow = [module for module in modules_of(result) if module.is_fp16]
     notes = []
     for kind in ("activation", "gradient"):
@@ -86,7 +86,7 @@ def _tightest(result: Result) -> list[Finding]:
             f"{n} {significant(headroom(peak))}x" for peak, n in peaks[:_MODULES_NAMED] if peak
         ]
         text = f"Least headroom to fp16's limit, of {len(narrow)} modules' {kind}s: "
-        notes += [Finding(f"{text}{', '.join(named)}.", results=(result.id,))] if named else []
+        notes += [Statement(f"{text}{', '.join(named)}.", results=[result])] if named else []
     return notes
 
 

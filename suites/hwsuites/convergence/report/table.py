@@ -10,8 +10,8 @@ from hwbench.results.cells import BASE, EMPTY, Cell
 from hwbench.results.columns import CASE, Heading, Row, Table
 from hwbench.results.common import OUTCOMES
 from hwbench.results.numbers import written
-from hwbench.results.result import DeviceResults, Result, ids_of
-from hwbench.results.statement import Finding
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Statement
 from hwsuites.convergence.report.evidence import autopsy
 from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
 from hwsuites.convergence.report.trials import Runs, TaskRuns, binomial_interval_pct, tasks_of
@@ -137,11 +137,11 @@ def training_table(device: DeviceResults, benchmark: str) -> Table:
     return Table(title, [CASE, *_COLUMNS], rows, list(_notes(device)))
 
 
-def _notes(device: DeviceResults) -> Iterator[Finding]:
+def _notes(device: DeviceResults) -> Iterator[Statement]:
     """Each way in which runs died, and what the reader must know of the rest."""
 
-    def note(text: str, results: list[Result]) -> Finding:
-        return Finding(text, results=tuple(ids_of(results)))
+    def note(text: str, results: list[Result]) -> Statement:
+        return Statement(text, results=results)
 
     for task in tasks_of(device):
         for name, own in _by_lr(task):

@@ -10,7 +10,7 @@ from hwbench.results.numbers import significant, times
 from hwbench.results.report import Rate, Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
-from hwbench.results.statement import Finding, Section, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration
 
 _RATES = {
@@ -31,39 +31,41 @@ _LAUNCHES = {
 _NOTABLE_SLOWDOWN = 1.5
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     if launches := device.passed("launch_latency"):
         costs = (
             f"{significant(_launch_microseconds(r))} µs {_LAUNCHES.get(r.case.variant, '')}"
             for r in launches
         )
-        yield Finding(f"A launch takes {', '.join(costs)}.").based_on(*launches)
+        yield Statement(f"A launch takes {', '.join(costs)}.").based_on(*launches)
     yield from _transfers(device)
     yield from _denormals(device)
 
 
-def _transfers(device: DeviceResults) -> Iterator[Finding]:
+def _transfers(device: DeviceResults) -> Iterator[Statement]:
     for direction in ("to-device", "to-host"):
         own = [r for r in device.passed("transfer") if r.values.get("direction") == direction]
         ordered = sorted(own, key=lambda result: result.number("gb_per_s"))
         if best := {result.case.variant: result.number("gb_per_s") for result in ordered}:
             rates = (f"{significant(rate)} GB/s {kind}" for kind, rate in sorted(best.items()))
-            yield Finding(f"Copies {direction} reach {' and '.join(rates)}.").based_on(*own)
+            yield Statement(f"Copies {direction} reach {' and '.join(rates)}.").based_on(*own)
 
 
-def _denormals(device: DeviceResults) -> Iterator[Finding]:
+def _denormals(device: DeviceResults) -> Iterator[Statement]:
     results = [r for r in device.passed("denormals") if r.number("slowdown") > 0]
     if flushed := [_where(r) for r in results if r.values.get("flushed_to_zero")]:
-        yield Finding(f"Denormals are flushed to zero: {', '.join(flushed)}.")
+        yield Statement(f"Denormals are flushed to zero: {', '.join(flushed)}.")
     results = [result for result in results if not result.values.get("flushed_to_zero")]
     if not results:
         return
     worst = max(results, key=lambda result: result.number("slowdown"))
     slowdown = worst.number("slowdown")
     if slowdown < _NOTABLE_SLOWDOWN:
-        yield Finding(f"Denormals cost little: at most {times(slowdown)}.").based_on(worst)
+        yield Statement(f"Denormals cost little: at most {times(slowdown)}.").based_on(worst)
     else:
-        yield Finding(f"Denormals cost up to {times(slowdown)} ({_where(worst)}).").based_on(worst)
+        yield Statement(f"Denormals cost up to {times(slowdown)} ({_where(worst)}).").based_on(
+            worst
+        )
 
 
 def _where(result: Result) -> str:
@@ -115,6 +117,6 @@ REPORT = Report(
     ],
     remarks=_remarks,
     rate=_rate,
-    answer=lambda device: (of_finding(Section.HARDWARE, f, rank=9) for f in _findings(device)),
+    answer=lambda device: (f.placed(Section.HARDWARE, Priority.ASIDE) for f in _findings(device)),
     findings=_findings,
 )

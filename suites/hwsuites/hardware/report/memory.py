@@ -7,11 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
+from hwbench.grouping import grouped
 from hwbench.results.cells import rate_with_spread
+from hwbench.results.chart import Axis, Chart, Point, Series
 from hwbench.results.numbers import binary_size, percent, significant
-from hwbench.results.report import FrameRow, Report
-from hwbench.results.result import DeviceResults, Result, ids_of
-from hwbench.results.statement import Finding, Section, Statement, of_finding
+from hwbench.results.report import Report
+from hwbench.results.result import DeviceResults, Result
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration, MetricSpec
 
 WORKING_SET_METRICS = {"working_set_bytes": MetricSpec("B", "neither")}
@@ -33,23 +35,23 @@ def best_bandwidth(device: DeviceResults) -> Result | None:
     return max(timed, key=lambda result: result.number("gb_per_s"), default=None)
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     if best := best_bandwidth(device):
         rate = rate_with_spread(best, "gb_per_s", "GB/s")
-        yield Finding(f"Memory delivers {rate} ({best.case.variant}).").based_on(best)
+        yield Statement(f"Memory delivers {rate} ({best.case.variant}).").based_on(best)
     yield from _caches(device)
     for result in device.passed("bandwidth_scaling"):
         if result.case.variant == "all" and result.number("speedup") > 0:
             worker = device.kind.worker_noun
             share = percent(100 / result.number("speedup"))
-            yield Finding(f"One {worker} reads at {share} of the rate of all.").based_on(result)
+            yield Statement(f"One {worker} reads at {share} of the rate of all.").based_on(result)
 
 
 def _answer(device: DeviceResults) -> Iterator[Statement]:
-    return (of_finding(Section.HARDWARE, finding, rank=9) for finding in _caches(device))
+    return (finding.placed(Section.HARDWARE, Priority.ASIDE) for finding in _caches(device))
 
 
-def _caches(device: DeviceResults) -> Iterator[Finding]:
+def _caches(device: DeviceResults) -> Iterator[Statement]:
     curve, reported = undisturbed_curve(device), reported_caches(device)
     if len(curve) < _FEWEST_SIZES:
         return
@@ -63,31 +65,42 @@ def _caches(device: DeviceResults) -> Iterator[Finding]:
         verdict = "where the system reports no cache"
         if level:
             verdict = f"which agrees with the reported {level} of {binary_size(unseen.pop(level))}"
-        yield Finding(
+        yield Statement(
             f"Reads slow from {significant(step.rate_before)} to {significant(step.rate_after)} "
             f"GB/s at about {binary_size(step.size)}, {verdict}."
         ).based_on(*device.passed("working_set"))
     for level, size in unseen.items():
-        yield Finding(
+        yield Statement(
             f"No step shows near the reported {level} of {binary_size(size)}. "
             "Other tenants may be sharing it, or the next level may be nearly as fast."
         )
 
 
-def _working_sets(device: DeviceResults) -> Iterator[FrameRow]:
-    """`kind` is "median" or "fast" for a curve, "step" for a measured step, or a cache's level."""
-    curve, results = undisturbed_curve(device), device.passed("working_set")
-    points = [("median", r.number("working_set_bytes"), r.number("gb_per_s")) for r in results]
-    points += [("fast", size, rate) for size, rate in curve]
-    points += [
-        ("step", s.size, 2 / (1 / s.rate_before + 1 / s.rate_after)) for s in find_steps(curve)
+def _by_size(device: DeviceResults) -> Iterator[Chart]:
+    if not (curve := undisturbed_curve(device)):
+        return
+    results = device.passed("working_set")
+    sizes = grouped(results, lambda result: result.number("working_set_bytes"))
+    fast = [Point(size, rate, sizes[size]) for size, rate in curve]
+    medians = [Point(p.x, r.number("gb_per_s"), [r]) for p in fast for r in p.results]
+    steps = [Point(s.size, 2 / (1 / s.rate_before + 1 / s.rate_after)) for s in find_steps(curve)]
+    caches = [
+        (size, f"{level}: {binary_size(size)}")
+        for level, size in reported_caches(device).items()
+        if curve[0][0] <= size <= curve[-1][0]
     ]
-    points += [(level, size, math.nan) for level, size in reported_caches(device).items()]
-    disturbed = any(result.disturbed for result in results)
-    for kind, size, rate in points if curve else ():
-        own = ids_of(r for r in results if r.number("working_set_bytes") == size)
-        point = {"kind": kind, "bytes": size, "gb_per_s": rate}
-        yield point | {"disturbed": disturbed, "results": own or ids_of(results)}
+    yield Chart(
+        "bandwidth",
+        "Bandwidth against size",
+        Axis("Working set", log=True, ticks="bytes", guides=caches),
+        Axis("GB/s", "higher"),
+        [
+            Series("median", medians, colour="grey", line="solid"),
+            Series("fastest tenth of the samples", fast, colour=0, marker=0, line="solid"),
+            Series("measured step", steps, colour="bad", marker="diamond", results=results),
+        ],
+        note="Reads, by one thread on a CPU. Dashed lines are the caches that the system reports.",
+    )
 
 
 @dataclass(frozen=True)
@@ -154,5 +167,5 @@ REPORT = Report(
     job=lambda result: "Streaming memory" if result.built_in == "bandwidth" else None,
     answer=_answer,
     findings=_findings,
-    frames={"working_sets": _working_sets},
+    charts=_by_size,
 )

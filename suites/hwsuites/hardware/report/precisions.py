@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from hwbench.results import cells, common
 from hwbench.results.cells import Cell, rate_with_spread
+from hwbench.results.chart import Axis, Chart, Point, Series
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.numbers import percent, ratio
-from hwbench.results.report import FrameRow, Report, frame_row
+from hwbench.results.numbers import percent, ratio, significant
+from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
-from hwbench.results.statement import Finding, Section, Statement, of_finding, stated
+from hwbench.results.speed import Speed
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration, MetricSpec
 
 PEAK_METRICS = common.ERRORS | common.ERROR_PARTS
@@ -42,7 +44,7 @@ _DISTURBED_TRAP_BELOW = 1 / 3
 _WORTHWHILE_FROM = 1.2
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     for result in device.passed("peak_gemm"):
         yield _precision(result).based_on(result)
     for result in device.passed("sustained"):
@@ -56,9 +58,11 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
             name, slower = result.case.variant, 1 / result.number("speedup")
             autocast = ", under autocast too" if name in ("fp16", "bf16") else ""
             text = f"{name} matmuls{autocast}: {slower:.1f}x slower than fp32's here."
-            yield stated(Section.AVOID, text, result, rank=7 if name == "fp64" else 2)
+            yield Statement(
+                text, Section.AVOID, Priority.MINOR if name == "fp64" else Priority.MAIN
+            ).based_on(result)
     for result in device.passed("sustained"):
-        yield of_finding(Section.HARDWARE, _pace(result).based_on(result), rank=8)
+        yield _pace(result).based_on(result).placed(Section.HARDWARE, Priority.ASIDE)
 
 
 def _job(result: Result) -> str | None:
@@ -69,37 +73,37 @@ def _is_a_trap(result: Result) -> bool:
     return 0 < result.number("speedup") < _TRAP_BELOW.get(result.case.variant, _NARROW_TRAP_BELOW)
 
 
-def _precision(result: Result) -> Finding:
+def _precision(result: Result) -> Statement:
     name, speedup = result.case.variant, result.number("speedup")
     if common.has_no_effect(result):
-        return Finding(f"{name} has no effect on this device: the results are unchanged.")
+        return Statement(f"{name} has no effect on this device: the results are unchanged.")
     peak = f"{name} peaks at {rate_with_spread(result, 'tflop_per_s', 'TFLOP/s')}"
     if result.is_base or not speedup > 0:
-        return Finding(f"{peak}.")
+        return Statement(f"{peak}.")
     if _is_a_trap(result):
         remedy = (
             "Avoid it" if name == "fp64" else "Store in it, but multiply large matrices in fp32"
         )
         slower = f"{1 / speedup:.1f}x slower than fp32, even in its best layout"
-        return Finding(f"{peak}. It is a trap: {slower}. {remedy}.", warning=True)
+        return Statement(f"{peak}. It is a trap: {slower}. {remedy}.", warning=True)
     compared = f"{peak}, {ratio(speedup)}x fp32"
     if name in ("fp16", "bf16") and speedup < _WORTHWHILE_FROM:
-        return Finding(f"{compared}. It is storage-only: it saves memory, and no arithmetic.")
-    return Finding(f"{compared}.")
+        return Statement(f"{compared}. It is storage-only: it saves memory, and no arithmetic.")
+    return Statement(f"{compared}.")
 
 
-def _pace(result: Result) -> Finding:
+def _pace(result: Result) -> Statement:
     kept, low, high = (result.number(f"sustained{part}_pct") for part in ("", "_low", "_high"))
     text = (
         f"Under {result.values.get('seconds')} s of load, {result.case.variant} keeps "
         f"{percent(kept)} of its burst rate ({low:.0f}–{high:.0f}%)"
     )
     if low > 100:
-        return Finding(f"{text}. The bursts were the slower, so they cannot show a slowdown.")
+        return Statement(f"{text}. The bursts were the slower, so they cannot show a slowdown.")
     if not high < 100:
-        return Finding(f"{text}, so no slowdown shows.")
+        return Statement(f"{text}, so no slowdown shows.")
     cause = result.values.get("throttle_reasons", "none")
-    return Finding(f"{text}." if cause == "none" else f"{text}, held back by: {cause}.")
+    return Statement(f"{text}." if cause == "none" else f"{text}, held back by: {cause}.")
 
 
 def _product_size(result: Result) -> Cell:
@@ -109,24 +113,31 @@ def _product_size(result: Result) -> Cell:
     return Cell(f"{sizes} {result.values['layout']}")
 
 
-def _peaks(device: DeviceResults) -> Iterator[FrameRow]:
-    for result in device.passed("peak_gemm"):
-        if result.number("speedup") > 0:
-            numbers = ("tflop_per_s", "speedup", "speedup_low", "speedup_high")
-            yield frame_row(result, ("precision", "effect"), numbers)
+def _charts(device: DeviceResults) -> Iterator[Chart]:
+    bars = []
+    for result in (r for r in device.passed("peak_gemm") if r.number("speedup") > 0):
+        (speedup, low, high), name = Speed.of(result), common.precision(result)
+        text = f"{significant(speedup)}×, {significant(result.number('tflop_per_s'))} TFLOP/s"
+        text, colour = (
+            (f"{text}, no effect", "grey") if common.has_no_effect(result) else (text, name)
+        )
+        bar = Point(speedup, name, [result], text=text, low=low, high=high)
+        bars.append(Series("", [bar], colour=colour))
+    axes = Axis("Times the rate of fp32", "higher", guides=[(1, "")]), Axis()
+    note = "Each precision's peak GEMM over fp32's, with the 95% interval."
+    yield Chart("precisions", "Precision ratios", *axes, bars, note=note, has_bars=True)
 
-
-def _paces(device: DeviceResults) -> Iterator[FrameRow]:
-    """The longest run in each precision, whose start a shorter one would only repeat."""
+    # A shorter load would only repeat the start of the longest one.
     by_length = sorted(device.passed("sustained"), key=lambda result: result.number("seconds"))
-    for result in {common.precision(result): result for result in by_length}.values():
+    paces = []
+    for name, result in {common.precision(result): result for result in by_length}.items():
         curves, burst = result.record.curves, result.number("burst_tflop_per_s")
-        for seconds, rate in zip(
-            curves.get("seconds", []), curves.get("tflop_per_s", []), strict=False
-        ):
-            if burst > 0:
-                point = {"seconds": seconds, "percent": 100 * rate / burst}
-                yield frame_row(result, ("precision",), ()) | point
+        curve = zip(curves.get("seconds", []), curves.get("tflop_per_s", []), strict=False)
+        points = [Point(seconds, 100 * rate / burst) for seconds, rate in curve if burst > 0]
+        paces.append(Series(name, points, colour=name, line="solid", results=[result]))
+    axes = Axis("Seconds"), Axis("% of burst", "higher", guides=[(100, "burst rate")])
+    note = "The peak GEMM, against its rate just after a rest."
+    yield Chart("sustained", "Under unbroken load", *axes, paces, note=note)
 
 
 REPORT = Report(
@@ -152,5 +163,5 @@ REPORT = Report(
     job=_job,
     answer=_answer,
     findings=_findings,
-    frames={"precisions": _peaks, "paces": _paces},
+    charts=_charts,
 )

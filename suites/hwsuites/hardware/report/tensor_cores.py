@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from hwbench.grouping import grouped
 from hwbench.results import cells, common
+from hwbench.results.chart import Axis, Chart, Point, Series
 from hwbench.results.columns import Column, metric_column
-from hwbench.results.report import FrameRow, Report, frame_row
+from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged
-from hwbench.results.statement import Finding, Section, Statement, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwbench.store.schema import Declaration
 from hwbench.wording import counted, first_few, listed
 from hwsuites.convergence.report import words
@@ -37,7 +38,7 @@ _MODES = {
 }
 
 
-def _arithmetic(device: DeviceResults) -> Iterator[Finding]:
+def _arithmetic(device: DeviceResults) -> Iterator[Statement]:
     """What the probe found on a real card."""
     if not (probed := device.passed("tensor_cores")):
         return
@@ -56,7 +57,7 @@ def _arithmetic(device: DeviceResults) -> Iterator[Finding]:
         text += f' gpu="{shared[0]}" emulates it.'
     else:
         text = f"Its matrix units have no arithmetic that hwbench knows ({facts})."
-    yield Finding(text).based_on(*probed)
+    yield Statement(text).based_on(*probed)
 
 
 def _emulated_products(device: DeviceResults) -> list[Result]:
@@ -64,7 +65,7 @@ def _emulated_products(device: DeviceResults) -> list[Result]:
     return [result for result in products if result.number(_ERROR) >= 0]
 
 
-def _errors(device: DeviceResults) -> Iterator[Finding]:
+def _errors(device: DeviceResults) -> Iterator[Statement]:
     """For each format and mode, at its longest sum. The largest error comes first."""
     kinds = grouped(
         _emulated_products(device), lambda r: (common.precision(r), str(r.values.get("mode")))
@@ -82,11 +83,11 @@ def _errors(device: DeviceResults) -> Iterator[Finding]:
         text += f"the sums' relative error is {errors}."
         if (quantising := worst.number("quantisation_error")) > 0:
             text += f" Quantising costs {quantising:.1e}."
-        found.append((worst.number(_ERROR), Finding(text).based_on(*own.values())))
+        found.append((worst.number(_ERROR), Statement(text).based_on(*own.values())))
     return (finding for _, finding in sorted(found, key=lambda pair: -pair[0]))
 
 
-def _training(device: DeviceResults) -> Iterator[Finding]:
+def _training(device: DeviceResults) -> Iterator[Statement]:
     runs = list(filter(common.emulates_a_card, device.passed("convergence")))
     if not runs:
         return
@@ -101,10 +102,10 @@ def _training(device: DeviceResults) -> Iterator[Finding]:
             f"{words.recipe_name(r)} is {r.values.get('outcome')}" for r in strays
         )
         text += f". Of the others, {first_few(list(names), 3)}"
-    yield Finding(f"{text}.").based_on(*runs)
+    yield Statement(f"{text}.").based_on(*runs)
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     yield from _training(device)
     yield from _errors(device)
     yield from _arithmetic(device)
@@ -112,17 +113,42 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
 
 def _answer(device: DeviceResults) -> Iterator[Statement]:
     for finding in _arithmetic(device):
-        yield of_finding(Section.HARDWARE, finding, rank=4)
+        yield finding.placed(Section.HARDWARE, Priority.DETAIL)
     for finding in _training(device):
-        yield of_finding(Section.REDUCTION, finding, rank=2)
+        yield finding.placed(Section.REDUCTION, Priority.MAIN)
     for place, finding in enumerate(_errors(device)):
-        yield of_finding(Section.REDUCTION, finding, rank=min(2 + place, 9))
+        yield finding.placed(
+            Section.REDUCTION, Priority(min(Priority.MAIN + place, Priority.ASIDE))
+        )
 
 
-def _generations(device: DeviceResults) -> Iterator[FrameRow]:
-    for result in _emulated_products(device):
-        row = frame_row(result, ("gpu", "dtype", "mode", "scaling"), ("k", _ERROR, "rel_error"))
-        yield row | {"case": result.label, "precision": common.precision(result)}
+def _generations(device: DeviceResults) -> Iterator[Chart]:
+    products = sorted(_emulated_products(device), key=lambda result: result.number("k"))
+    gpus = list(dict.fromkeys(result.values["gpu"] for result in products))
+    kinds = grouped(products, lambda r: (common.precision(r), str(r.values.get("mode"))))
+    errors = [error for result in products if (error := result.number(_ERROR)) > 0] or [1]
+    limits = min(errors) / 2, 2 * max(errors)
+    for kind, results in kinds.items():
+        by_gpu = grouped(results, lambda result: result.values["gpu"]).values()
+        # Generations that add alike would hide each other, so they share a line.
+        alike = grouped(by_gpu, lambda own: tuple((r.number("k"), r.number(_ERROR)) for r in own))
+        series = []
+        for curve, members in alike.items():
+            names, sources = [own[0].values["gpu"] for own in members], zip(*members, strict=True)
+            points = [Point(*at, own, own[0].label) for at, own in zip(curve, sources, strict=True)]
+            turn = gpus.index(names[0])
+            series.append(Series(", ".join(names), points, colour=turn, marker=turn, line="solid"))
+        yield Chart(
+            "generations",
+            "Error by GPU generation",
+            Axis("K", log=True),
+            Axis("Error of the sums", "lower", log=True, limits=limits, ticks="exponent"),
+            series,
+            note="Relative to float64, before the result is rounded to 16 bits. "
+            "Each instruction is bit-exact, and how a library splits a sum is modelled. "
+            "No GPU ran this.",
+            part=" ".join(dict.fromkeys(kind)),
+        )
 
 
 REPORT = Report(
@@ -139,5 +165,5 @@ REPORT = Report(
     ],
     answer=_answer,
     findings=_findings,
-    frames={"generations": _generations},
+    charts=_generations,
 )

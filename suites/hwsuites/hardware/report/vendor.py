@@ -6,7 +6,7 @@ from hwbench.results import common
 from hwbench.results.numbers import percent
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
-from hwbench.results.statement import Finding, Section, Statement, of_finding
+from hwbench.results.statement import Priority, Section, Statement
 from hwsuites.hardware.report.memory import best_bandwidth
 
 # Rules of thumb. Healthy cards stream at 80 to 90% of their peak, and multiply at 60 to 95%.
@@ -15,12 +15,12 @@ _LOWEST_BANDWIDTH_PCT, _LOWEST_GEMM_PCT = 65, 50
 _SLOT_POWER_W, _LOWEST_SLOT_POWERED_GEMM_PCT = 75, 30
 
 
-def _findings(device: DeviceResults) -> Iterator[Finding]:
+def _findings(device: DeviceResults) -> Iterator[Statement]:
     bandwidth, card = best_bandwidth(device), device.details.get("vendor_card")
     peaks = [r for r in device.passed("peak_gemm") if not common.has_no_effect(r)]
     if not card:
         if not device.kind.is_host and (bandwidth or peaks):
-            yield Finding("This card is not in the catalogue, so it has no vendor peak to meet.")
+            yield Statement("This card is not in the catalogue, so it has no vendor peak to meet.")
         return
     slot_powered = device.details.get("vendor_tdp_w", 0) <= _SLOT_POWER_W
     lowest = _LOWEST_SLOT_POWERED_GEMM_PCT if slot_powered else _LOWEST_GEMM_PCT
@@ -30,10 +30,10 @@ def _findings(device: DeviceResults) -> Iterator[Finding]:
 
     if judged:
         shares = (f"{name} {percent(r.number('vendor_peak_pct'))}" for name, r, _ in judged)
-        yield Finding(f"Shares of the vendor's peaks for the {card}: {', '.join(shares)}.")
+        yield Statement(f"Shares of the vendor's peaks for the {card}: {', '.join(shares)}.")
     for name, result, least in judged:
         if (share := result.number("vendor_peak_pct")) < least:
-            yield Finding(
+            yield Statement(
                 f"{name} is far below the vendor's peak for the {card}: {percent(share)}, where "
                 f"at least {least}% is expected. {suspects(device, result)}",
                 warning=True,
@@ -54,8 +54,10 @@ def suspects(device: DeviceResults, result: Result) -> str:
 
 def _answer(device: DeviceResults) -> Iterator[Statement]:
     for finding in _findings(device):
-        section, rank = (Section.PROBLEMS, 2) if finding.warning else (Section.HARDWARE, 7)
-        yield of_finding(section, finding, rank)
+        if finding.warning:
+            yield finding.placed(Section.PROBLEMS, Priority.MAIN)
+        else:
+            yield finding.placed(Section.HARDWARE, Priority.MINOR)
 
 
 REPORT = Report(answer=_answer, findings=_findings)
