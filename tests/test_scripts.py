@@ -39,6 +39,16 @@ def test_the_rates_count_alarms_and_catches(tmp_path):
     assert "unchanged cases: unsettled: 1 of 1" in printed
 
 
+def test_the_rule_keeps_its_rates_on_the_recorded_trials():
+    printed = python(RATES, CHECKOUT / "calibration").stdout
+    trials = [own for own in re.split(r"\n(?! )", printed) if re.match("nightly|against", own)]
+    bounds = {"false alarms": (0, 1 / 40), "unsettled": (0, 1 / 4), "caught": (0.9, 1)}
+    for name, (least, most) in bounds.items():
+        rates = re.findall(rf"{name}: (\d+) of (\d+)", "\n".join(trials))
+        assert rates
+        assert all(least <= int(times) / int(of) <= most for times, of in rates), printed
+
+
 @pytest.mark.parametrize(
     ("metric", "verdict", "percent", "wanted"),
     [
