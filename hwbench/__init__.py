@@ -2,7 +2,7 @@
 
 from hwbench.analysis.export import load
 from hwbench.planning.protocol import Case, Timed, benchmark
-from hwbench.store.schema import MetricSpec
+from hwbench.store.schema import ChartSpec, MetricSpec
 from hwbench.version import __version__
 
-__all__ = ["Case", "MetricSpec", "Timed", "__version__", "benchmark", "load"]
+__all__ = ["Case", "ChartSpec", "MetricSpec", "Timed", "__version__", "benchmark", "load"]

@@ -23,7 +23,8 @@ def arguments(function):
 
 
 def test_names():
-    assert hwbench.__all__ == ["Case", "MetricSpec", "Timed", "__version__", "benchmark", "load"]
+    classes = ["Case", "ChartSpec", "MetricSpec", "Timed"]
+    assert hwbench.__all__ == [*classes, "__version__", "benchmark", "load"]
     classes = {rule.class_name for rule in RULES.values()}
     assert set(hwoptim.__all__) == classes | {"rowwise_adagrad_"}
     assert classes >= {"AdamW", "Lion", "RowwiseAdagrad", "Adam", "SGD", "Muon"}
@@ -65,7 +66,7 @@ def test_arguments():
         "*check_indices *weight_update *seed"
     )
     assert arguments(hwbench.benchmark) == (
-        "*axes *name *defaults *metrics *peers *ceiling *memory *method_version *control"
+        "*axes *name *defaults *metrics *peers *ceiling *memory *method_version *control *charts"
     )
     assert arguments(hwbench.Timed) == "*run *check *before *bytes_moved *flops *counts *details"
     assert arguments(hwbench.MetricSpec) == "unit better *heading *meaning *format *judged"

@@ -1,7 +1,7 @@
-"""Check the metrics that a benchmark declares, and complete the declaration that a run stores."""
+"""Check the metrics and charts of a benchmark, and complete the declaration that a run stores."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, get_args
 
 from hwbench.errors import quote
@@ -9,7 +9,7 @@ from hwbench.results import common
 from hwbench.results.numbers import NAMED_FORMATS, is_a_format
 from hwbench.results.report import built_in_declaration
 from hwbench.results.specs import ENGINE_METRICS, unjudged, with_interval
-from hwbench.store.schema import Better, Declaration, MetricSpec
+from hwbench.store.schema import Better, ChartSpec, Declaration, MetricSpec
 
 
 def to_spec(name: str, given: Any) -> MetricSpec:
@@ -38,6 +38,21 @@ def to_spec(name: str, given: Any) -> MetricSpec:
     if spec.judged and spec.better == "neither":
         raise ValueError(f"metric {name!r} can only be judged if it is better 'lower' or 'higher'")
     return spec
+
+
+def check_chart(chart: Any, axes: Iterable[str], specs: Mapping[str, MetricSpec]) -> None:
+    """Raise a ValueError for a chart that no result could fill."""
+    if not (isinstance(chart, ChartSpec) and all(isinstance(x, str) for x in astuple(chart))):
+        raise ValueError(f"a chart must be a ChartSpec of names, not {quote(chart)}")
+    metrics = [*specs, *ENGINE_METRICS]
+    for side, name, known in (("x", chart.x, [*axes, *metrics]), ("y", chart.y, metrics)):
+        # The rates of `Timed.counts` are only known once a case is set up.
+        if name not in known and not name.endswith("_per_s"):
+            usual = [own for own in known if own not in ENGINE_METRICS]
+            raise ValueError(
+                f"a chart's {side} cannot be {quote(name)}: give one of "
+                f"{', '.join([*usual, 'median_ms', 'speedup'])}, or a rate such as gb_per_s"
+            )
 
 
 def completed(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import wraps
 from typing import Any, TypeVar
 
-from hwbench.planning.declarations import completed, to_spec
+from hwbench.planning.declarations import check_chart, completed, to_spec
 from hwbench.results.report import RESERVED
 from hwbench.store.privacy import public_name
 from hwbench.store.schema import (
@@ -15,6 +15,7 @@ from hwbench.store.schema import (
     Axes,
     AxisValue,
     Better,
+    ChartSpec,
     Declaration,
     Metric,
     MetricSpec,
@@ -199,6 +200,7 @@ class Benchmark(Refinements):
     peers: Sequence[str]
     memory: Callable[[Case], int]
     method_version: int
+    charts: tuple[ChartSpec, ...] = ()
     # False where there is no such axis, or where the benchmark has its own of that name.
     has_graph_axis: bool = False
     # A user's control is also timed in a run of one pass. Ours give way to their ceilings there.
@@ -211,7 +213,7 @@ class Benchmark(Refinements):
     @property
     def declaration(self) -> Declaration:
         """What a run stores about this benchmark."""
-        declared = completed(self.built_in, self.specs, self.ratios)
+        declared = replace(completed(self.built_in, self.specs, self.ratios), charts=self.charts)
         on_the_host = self.host_clock or self.host_bound
         return replace(declared, depends_on_host=True) if on_the_host else declared
 
@@ -252,6 +254,7 @@ def benchmark(
     memory: Callable[[Case], int] = lambda case: 0,
     method_version: int = 1,
     control: Callable[[Case], Callable[[], object]] | None = None,
+    charts: Sequence[ChartSpec] = (),
 ) -> Callable[[SetUp], SetUp]:
     """Register a set-up function. It raises NotImplementedError for an unsupported case.
 
@@ -270,6 +273,7 @@ def benchmark(
         control: given a case, it returns a call that loads the machine as the case does, and that
             never changes. It is timed in the same rounds, and `compare` and `track` judge the
             ratio to it. Give the function another name when it does change.
+        charts: a `ChartSpec` for each chart that `plot` and the page draw of its results.
     """
     all_axes = {**axes, "cache": CACHE_STATES}
     all_defaults = {**(defaults or {}), "cache": "cold"}
@@ -286,7 +290,10 @@ def benchmark(
         if value not in all_axes.get(axis, ()):
             raise ValueError(f"the default {value!r} is not a value of an axis {axis!r}")
     specs = {metric: to_spec(metric, given) for metric, given in (metrics or {}).items()}
-
+    if not isinstance(charts, list | tuple):
+        raise ValueError("charts must be a list, such as [ChartSpec('size', 'median_ms')]")
+    for chart in charts:
+        check_chart(chart, all_axes, specs)
     if not (control is None or callable(control)):
         raise ValueError("control must be a function that is given a case, and returns a call")
 
@@ -311,6 +318,7 @@ def benchmark(
             ceilings=[ceiling] if ceiling else [],
             memory=memory,
             method_version=method_version,
+            charts=tuple(charts),
             control=bound_control if control else None,
             always_controlled=control is not None,
             has_graph_axis=has_graph_axis,
