@@ -200,7 +200,7 @@ def test_steps_to_the_target_are_interpolated():
 @pytest.mark.parametrize(
     "chosen",
     [
-        *map(configuration, RECIPES),
+        *(configuration(name) for name, recipe in RECIPES.items() if not recipe.makes_kernels),
         configuration("fp32", "torch-foreach", eps=1e-3),
         configuration("fp32", "tests.training.toys:UsersAdamW"),
         configuration("bf16", optimizer="lion"),

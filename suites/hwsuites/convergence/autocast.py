@@ -1,4 +1,4 @@
-"""Keep things in fp32 under autocast: on a CPU what CUDA would, and the modules that overflow.
+"""Keep in fp32, under a CPU's autocast, what CUDA's would.
 
 CUDA's rules keep softmax, log, sums and norms in fp32. Here they are dispatcher kernels, as torch's
 own are, so they also reach the operations that a layer calls from C++. They lie under the key of a
@@ -6,14 +6,13 @@ device that torch has no rules for, which comes before the CPU's and which only 
 on.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _dispatcher: Any = torch._C
@@ -94,16 +93,3 @@ def _dtype_for(name: str, arguments: list[Any]) -> torch.dtype | None:
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if is_eligible else tensor
-
-
-def keep_in_fp32(model: nn.Module, patterns: Iterable[str], device_type: str) -> None:
-    """Take these modules out of autocast. `snippet.py` prints the same lines for a user."""
-    for pattern in patterns:
-        for name, module in model.named_modules():
-            if fnmatch(name, pattern):
-                module.forward = torch.autocast(device_type, enabled=False)(module.forward)
-                module.register_forward_pre_hook(_widened)
-
-
-def _widened(_module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(x.float() if getattr(x, "dtype", 0) == torch.half else x for x in args)

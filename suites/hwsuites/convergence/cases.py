@@ -181,6 +181,9 @@ def require_real_arithmetic(configuration: Configuration, spec: str) -> None:
 
 def require_support(configuration: Configuration, spec: str) -> None:
     device, mode = accelerator_of(spec), configuration.device_mode
+    is_emulated = configuration.emulates_a_card or (mode != "strict" and device.is_host)
+    if is_emulated and configuration.parts.makes_kernels:
+        raise NotImplementedError("compiled kernels cannot be emulated")
     if mode == "no-split-k" and not device.has_split_k:
         raise NotImplementedError(f"a {device.kind.noun} has no split-K to turn off")
     if configuration.parts.products == "bf16" and not device.has_bf16:

@@ -1,6 +1,6 @@
 """How a configuration is put together. Planning reads this file, so it needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from hwoptim import codes
 from hwoptim.formats import FORMATS, INT8
 from hwoptim.rules import LOW_BITS, RULES, STOCHASTIC, Rule
 from hwsuites import eight_bit
+from hwsuites.convergence.set_up import SetUpStep, keeping_in_fp32
 from hwsuites.gemm.generations import GENERATIONS, NO_GPU
 from hwsuites.optimizer.own.naming import has_unknown_rule
 from hwsuites.rule_settings import SETTINGS
@@ -45,6 +46,15 @@ class Recipe(NamedTuple):
     # The modules that would overflow are kept in fp32. Only a run can tell which they are.
     guarded: bool = False
     int8_state: bool = False
+    steps: tuple[SetUpStep, ...] = ()
+
+    def set_up(self, in_fp32: Sequence[str], device_type: str) -> tuple[SetUpStep, ...]:
+        """List its steps, given patterns for the modules that autocast must leave alone."""
+        return (keeping_in_fp32(in_fp32, device_type), *self.steps) if in_fp32 else self.steps
+
+    @property
+    def makes_kernels(self) -> bool:
+        return any(step.makes_kernels for step in self.steps)
 
     @property
     def products(self) -> str:
@@ -75,7 +85,8 @@ class Recipe(NamedTuple):
     def complexity(self) -> tuple[int, ...]:
         """Sort the recipes that ask less of a user first."""
         update, autocast = list(_UPDATES).index(self.weight_update), bool(self.autocast)
-        return self.int8_state, update, autocast, autocast and self.scaled, self.guarded
+        scaled = autocast and self.scaled
+        return len(self.steps), self.int8_state, update, autocast, scaled, self.guarded
 
     def state_bytes(self, slots: int) -> float:
         """For each parameter of a large tensor: its slots, and any low bits."""

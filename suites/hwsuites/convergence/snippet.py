@@ -1,6 +1,5 @@
 """The lines that apply a configuration to a user's training loop, or to transformers' `Trainer`."""
 
-import json
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -166,7 +165,8 @@ def _set_up(
     keywords = ", ".join(f"{key}={value}" for key, value in options.items())
     make = f"{module}.{maker or configuration.rule.class_name}"
 
-    names = [*["fnmatch"] * bool(loop.fp32_modules), "torch", module]
+    steps = parts.set_up(str(loop.fp32_modules).split(), kind.torch_type)
+    names = [*(name for step in steps for name in step.imports), "torch", module]
     lines = [*(f"import {name}" for name in dict.fromkeys(names)), *(imports or [])]
     if kind.has_reduction_switches and not is_for_embeddings(configuration.optimizer):
         lines += _switches(configuration.mode, parts.products)
@@ -183,8 +183,7 @@ def _set_up(
         lines.append("model.float()")
     if for_trainer and configuration.clips_in_the_step:
         lines += ["for param in model.parameters():", "    param.grad_dtype = torch.float32"]
-    if loop.fp32_modules:
-        lines += _guards(str(loop.fp32_modules).split(), kind.torch_type)
+    lines += [line for step in steps for line in step.lines]
     if configuration.is_muon:
         return lines + _muon(configuration, loop, options)
     return lines + _call(f"optimizer = {make}", f"{params}, {keywords}")
@@ -231,18 +230,6 @@ def _muon(configuration: Configuration, loop: Loop, options: Mapping[str, str]) 
         "        adamw.param_groups = self.param_groups[len(matrices) :]",
         "        muon.step(), adamw.step()",
         "optimizer = Together(muon.param_groups + adamw.param_groups, {})",
-    ]
-
-
-def _guards(patterns: list[str], device: str) -> list[str]:
-    """Print what `keep_in_fp32` does."""
-    return [
-        "def widened(module, args):",
-        '    return tuple(x.float() if getattr(x, "dtype", 0) == torch.half else x for x in args)',
-        "for name, module in model.named_modules():",
-        f"    if any(fnmatch.fnmatch(name, kept) for kept in {json.dumps(patterns)}):",
-        f'        module.forward = torch.autocast("{device}", enabled=False)(module.forward)',
-        "        module.register_forward_pre_hook(widened)",
     ]
 
 

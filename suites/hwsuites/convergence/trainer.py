@@ -15,7 +15,7 @@ from hwbench.planning.protocol import tell_progress
 from hwbench.running.switches import current_switches, seed_generators, switched_to
 from hwoptim.formats import FORMATS
 from hwsuites import eight_bit
-from hwsuites.convergence.autocast import cudas_autocast_rules, keep_in_fp32
+from hwsuites.convergence.autocast import cudas_autocast_rules
 from hwsuites.convergence.batches import Batch
 from hwsuites.convergence.dropout import paired_dropout
 from hwsuites.convergence.muon import muon_for
@@ -34,6 +34,7 @@ from hwsuites.floats import DTYPES
 from hwsuites.gemm.emulation import emulate
 from hwsuites.gemm.fp8 import linear_layers_in_fp8
 from hwsuites.gemm.pilot import largest_square
+from hwsuites.optimizer import requirements
 from hwsuites.optimizer.model import tensors_in
 from hwsuites.optimizer.own.making import make_optimizer
 from hwsuites.optimizer.own.naming import Named, is_users
@@ -51,7 +52,7 @@ def products_for(configuration: Configuration, task: Task) -> Products:
     """How a run's matrix products are formed while it trains. Timed steps are always native."""
     if configuration.emulates_a_card:
         return "emulated"
-    if not task.accelerator.is_host:
+    if configuration.parts.makes_kernels or not task.accelerator.is_host:
         return "native"
     if configuration.mode != "strict":
         return "emulated"
@@ -86,6 +87,14 @@ def _emulation_of(configuration: Configuration) -> Context:
     return emulate(mode, gpu=gpu if configuration.emulates_a_card else None)
 
 
+def _allow_compiling(task: Task, recipe: Recipe) -> None:
+    if not task.is_built_in:
+        raise NotImplementedError("compiled, a user's model would not draw fp32's dropout masks")
+    requirements.inductor(task.accelerator.spec, recipe.products)
+    # A worker compiles one forward for many cases. Past this limit torch would run it uncompiled.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+
+
 class Trainer:
     def __init__(
         self, task: Task, configuration: Configuration, in_fp32: Sequence[str] = ()
@@ -99,7 +108,10 @@ class Trainer:
         self.widens_quickly = task.is_built_in
         parts = configuration.parts
         self.model = task.new_model(DTYPES[parts.weights])
-        keep_in_fp32(self.model, in_fp32, task.device.type)
+        if parts.makes_kernels:
+            _allow_compiling(task, parts)
+        for step in parts.set_up(in_fp32, task.device.type):
+            step.apply(self.model)
         self.params = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._finite_buffers = {n for n, b in self.model.named_buffers() if b.isfinite().all()}
         self.optimizer = self._new_optimizer()

@@ -59,6 +59,7 @@ def _unusual(result: Result) -> list[str]:
         unusual.insert(0, "8-bit state")
     if recipe and recipe.guarded:
         unusual.append(f"{listed(str(values.get('fp32_modules', '')).split()) or 'parts'} in fp32")
+    unusual += [step.words for step in recipe.steps] if recipe else []
     if values.get("eps", USUAL_EPS) != USUAL_EPS:
         unusual.append(f"eps={result.number('eps'):g}")
     if "gpu" in values:
