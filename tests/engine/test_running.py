@@ -71,7 +71,6 @@ class Project:
         return hwbench.load(self.run_file).set_index("impl")[column].to_dict()
 
 
-@pytest.mark.slow
 def test_each_failure_costs_one_case(project):
     wanted = {
         "good": "ok",
@@ -179,7 +178,6 @@ def test_resuming_in_mid_group_and_mid_line_keeps_ratios_paired(project):
     assert project.run_file.read_text().count('"kind":"case"') == 2
 
 
-@pytest.mark.slow
 def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
     finished = project.run(
         project.suite(["leaks-and-hangs"], n=[1, 2], timeout_s=300), "--budget", 12
@@ -195,7 +193,6 @@ def test_a_budget_ends_even_a_hang_and_leaves_the_rest_to_resume(project):
 @pytest.mark.parametrize(
     ("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9), ("timeout", 1)]
 )
-@pytest.mark.slow
 def test_nothing_is_left_running(project, ending, status):
     process = project.start(project.suite(["holds-the-gil"], timeout_s=2 if status == 1 else 300))
     pids = next(line for line in process.stderr if line.startswith("pids")).split()[1:]

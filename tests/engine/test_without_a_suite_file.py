@@ -160,7 +160,6 @@ def test_a_comparison_and_a_bisection_plan_them(project, monkeypatch):
         assert [case.benchmark for case in prepared.plan.cases] == ["inner", "outer"]
 
 
-@pytest.mark.slow
 def test_a_slowdown_fails_the_gate(project):
     project.commit({"bench.py": benchmark("a"), "kernel.py": kernel({"a": 100})})
     project.write({"kernel.py": kernel({"a": 200})})

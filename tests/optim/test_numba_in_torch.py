@@ -40,7 +40,6 @@ def own_copy(tmp_path):
     return shutil.copytree(CHECKOUT / "optimizers/hwoptim", tmp_path / "hwoptim", ignore=ignored)
 
 
-@pytest.mark.slow
 def test_a_second_process_hits_the_cache_and_an_edit_to_a_helper_does_not(own_copy):
     def run():
         env = environment(own_copy.parent, NUMBA_CACHE_DIR=str(own_copy.parent / "cache"))

@@ -2,8 +2,10 @@
 
 import math
 import shlex
+import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -154,6 +156,10 @@ def test_the_command_keeps_what_narrowed_the_group_and_quotes_users_text():
 
 def offered_plan(command):
     """As `hwbench run --dry-run` plans it, which is where it would be refused."""
+    if "mktemp" in command:
+        shell = ["sh", "-c", f'hwbench() {{ cat "$2"; rm "$2"; }}; {command}']
+        Path("written.toml").write_bytes(subprocess.check_output(shell))
+        return make_plan(read_suite(Path("written.toml")))
     _, _, suite, _, _, *options = shlex.split(command)
     return make_plan(read_suite(list_presets(hwsuites.PRESETS)[suite], preset=True), options[1::2])
 
@@ -167,6 +173,14 @@ def test_a_selected_value_that_a_group_lacks_is_left_out_of_its_command():
     assert len(groups) > 1
     for group in groups.values():
         assert offered_plan(repeating_command(header, group[0]).text).cases == group
+
+
+def test_a_case_that_its_preset_has_lost_is_repeated_from_a_suite_of_its_own(cli):
+    plan = offered_plan("hwbench run optimizers --device cpu --select optimizer=lion")
+    header = replace(night(0).header, plan=plan, command=["hwbench", "run", "gemm"])
+    header = replace(header, plan=replace(plan, suite="gemm"))
+    group = next(iter(group_cases(plan.cases)))
+    assert offered_plan(repeating_command(header, group[0]).text).cases == group
 
 
 @pytest.mark.slow

@@ -50,7 +50,6 @@ def test_shards_get_the_fused_kernels(tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_checkpoint_of_two_ranks_resumes_on_two_and_on_three(tmp_path):
     check_shards(2, tmp_path, "a_checkpoint_resumes_bit_for_bit")
     check_shards(3, tmp_path, "that_checkpoint_resumes_on_other_ranks")
