@@ -15,6 +15,8 @@ import hwbench
     metrics={"max_error": hwbench.MetricSpec("", "lower", heading="max error", format=".1e")},
     # A peer is someone else's code. Speed-ups are against it, and its failure is not yours.
     peers=["torch"],
+    # `hwbench plot` and the page draw this, with a line for each `impl`.
+    charts=[hwbench.ChartSpec(x="size", y="gb_per_s")],
 )
 def softplus(case: hwbench.Case) -> hwbench.Timed:
     """Softplus over one tensor."""
