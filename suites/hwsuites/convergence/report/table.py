@@ -15,6 +15,7 @@ from hwbench.results.statement import Statement
 from hwsuites.convergence.report.evidence import autopsy
 from hwsuites.convergence.report.metrics import FROM_TIMING, RUN_METRICS
 from hwsuites.convergence.report.trials import Runs, TaskRuns, binomial_interval_pct, tasks_of
+from hwsuites.convergence.report.words import recipe_row
 
 _PHASES = ("forward", "backward", "optimizer")
 _SPECS = RUN_METRICS | FROM_TIMING
@@ -174,7 +175,7 @@ def _notes(device: DeviceResults) -> Iterator[Statement]:
 
 
 def autocast_caveat(result: Result, device: DeviceResults) -> str | None:
-    if not (device.kind.is_host and "autocast" in str(result.values.get("recipe"))):
+    if not (device.kind.is_host and (recipe := recipe_row(result)) and recipe.autocast):
         return None
     if "autocast" not in result.values:
         return (
@@ -182,9 +183,10 @@ def autocast_caveat(result: Result, device: DeviceResults) -> str | None:
             "sums and norms in 16 bits. Run it again for a verdict by CUDA's."
         )
     if not str(result.values["autocast"]).startswith("CUDA"):
+        why = "A compiled run" if recipe.makes_kernels else "A run in a precision that is fast here"
         return (
-            "This CPU is fast in that precision, so the run was trained by its own autocast, which "
-            "keeps softmax, log, sums and norms in 16 bits where CUDA's takes them in fp32."
+            f"{why} is trained by the CPU's own autocast, which keeps softmax, log, sums and norms "
+            "in 16 bits where CUDA's takes them in fp32."
         )
     return (
         "On a CPU an autocast run is trained by CUDA's rules, emulated: softmax, log, sums and "
