@@ -121,6 +121,11 @@ RECIPES |= {
     f"{name}-int8": RECIPES[name]._replace(fp32_state=False, int8_state=True)
     for name in ("fp32", "bf16-autocast", "fp16-master24", "bf16-master24", "bf16-stochastic")
 }
+_COMPILE = SetUpStep(("model.compile(dynamic=False)",), "torch.compile", makes_kernels=True)
+RECIPES |= {
+    f"{name}-compiled": RECIPES[name]._replace(steps=(_COMPILE,))
+    for name in ("fp32", "bf16-autocast")
+}
 
 
 RECIPES_IF_OMITTED = (
