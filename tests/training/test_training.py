@@ -1,10 +1,12 @@
 """The workloads, the recipes, and what is measured of a run."""
 
 import math
+import shutil
 from dataclasses import asdict, replace
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from hwbench import Case
@@ -228,6 +230,20 @@ def test_the_printed_lines_train_as_the_run_did(chosen, any_device):
     )
     wanted = trainer.model.state_dict()
     torch.testing.assert_close(names["model"].state_dict(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+def test_a_compiled_recipe_runs_compiled_kernels_and_prints_the_line(any_device):
+    own = Task(load_workload("transformer", "brief"), any_device, 0, steps=5)
+    chosen = usual("transformer", recipe="fp32-compiled", impl="torch-fused")
+    eager = train(Trainer(own, chosen.baseline))
+    graphs = counters["stats"]["unique_graphs"]
+    assert train(Trainer(own, chosen)).final_loss == pytest.approx(eager.final_loss, rel=1e-3)
+    assert counters["stats"]["unique_graphs"] > graphs
+    assert "model.compile(dynamic=False)" in torch_lines(chosen, own.accelerator.kind)
+    with pytest.raises(NotImplementedError, match="a user's model"):
+        Trainer(Task(regression(), any_device, 0), chosen)
 
 
 def test_muon_tells_a_models_experts_from_its_convolutions_and_so_do_the_printed_lines():
