@@ -337,4 +337,6 @@ MESH = init_device_mesh("cpu", (RANKS,))
 for check in sys.argv[4:]:
     globals()[check]()
     print(check, flush=True)
-dist.destroy_process_group()
+dist.barrier()
+# Gloo's threads may free a tensor while Python shuts down, which aborts (pytorch#190489).
+os._exit(0)

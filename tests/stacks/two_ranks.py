@@ -139,4 +139,6 @@ for check in (
 ):
     check()
     print(check.__name__, flush=True)
-dist.destroy_process_group()
+dist.barrier()
+# Gloo's threads may free a tensor while Python shuts down, which aborts (pytorch#190489).
+os._exit(0)
