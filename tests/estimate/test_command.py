@@ -128,6 +128,7 @@ def test_torchs_optimizer_is_preferred_unless_it_is_clearly_slower(times, chosen
         (["--length", 257], "past the 256 positions"),
         (["--recipe", "bf16-autocst"], "did you mean 'bf16-autocast'"),
         (["--recipe", "fp16-autocast-guarded"], "measure it with `hwbench run finetune`"),
+        (["--recipe", "bf16-autocast-compiled"], "measure it with `hwbench run convergence`"),
         (["--format", "csv"], "Valid: table, json"),
         (["--price", "A100=1"], "name one"),
         (["no-such-runs"], "no-such-runs"),

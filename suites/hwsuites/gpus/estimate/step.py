@@ -97,8 +97,9 @@ def parse_recipes(arguments: Iterable[str]) -> list[str]:
     recipes = list(dict.fromkeys(choose(name, RECIPES, "recipe") for name in asked))
     for name in recipes:
         if not can_be_estimated(RECIPES[name]):
+            preset = "convergence" if RECIPES[name].makes_kernels else "finetune"
             raise InputError(
                 f"--recipe {name} cannot be estimated from a model's config: measure it with "
-                f"`hwbench run finetune`, or choose from {', '.join(USUAL_RECIPES)}"
+                f"`hwbench run {preset}`, or choose from {', '.join(USUAL_RECIPES)}"
             )
     return recipes
