@@ -166,17 +166,20 @@ def test_any_text_stays_text(cli, tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "command", [("show", "runs"), ("advise", "runs"), ("compare", "runs", "runs")]
+    ("command", "status"),
+    [(("show", "runs"), 0), (("advise", "runs"), 0), (("compare", "runs", "runs"), 2)],
 )
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_history(cli, tmp_path, command):
+def test_memory_does_not_grow_with_the_history(cli, tmp_path, command, status):
     heavy = replace(timed(), curves={"padding": [0.5] * 20_000})
 
     def peak_after(days):
         write(tmp_path / "runs", *(night(day, heavy) for day in days))
         tracemalloc.start()
         try:
-            assert cli(*command).returncode == 0
+            done = cli(*command)
+            assert done.returncode == status
+            assert "Made-up CPU" in done.stdout
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
