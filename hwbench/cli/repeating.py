@@ -55,7 +55,7 @@ def repeating_command(header: Header, case: PlannedCase) -> Command:
     chosen |= {axis: [str(v)] for axis, v in case.axes.items() if axis not in case.compared}
     for axis in (axis for axis in case.compared if axis in selected):
         # The run may have selected values that only its other groups have.
-        group = (other for other in header.plan.cases if _is_beside(other, case))
+        group = _group_of(header, case)
         chosen[axis] = list(dict.fromkeys(str(other.axes.get(axis)) for other in group))
     command = ["hwbench", "run", suite, "--device", header.device.spec]
     command += [word for pair in users for word in pair]
@@ -68,7 +68,7 @@ def repeating_command(header: Header, case: PlannedCase) -> Command:
 def _from_a_new_suite(header: Header, case: PlannedCase) -> str:
     """Write the stored cases of its group into a suite file, and run that."""
     lines = ["version = 1"]
-    for each in (other for other in header.plan.cases if _is_beside(other, case)):
+    for each in _group_of(header, case):
         entries = {"name": each.benchmark, **each.axes}.items()
         lines += ["[[benchmark]]", *(f"{json.dumps(k)} = {json.dumps(v)}" for k, v in entries)]
     written = shlex.join(["printf", r"%s\n", *lines])
@@ -76,11 +76,14 @@ def _from_a_new_suite(header: Header, case: PlannedCase) -> str:
     return f'suite=$(mktemp) && {written} > "$suite" && hwbench run "$suite" --device {device}'
 
 
-def _is_beside(other: PlannedCase, case: PlannedCase) -> bool:
-    shared = (axis for axis in case.axes if axis not in case.compared)
-    return other.benchmark == case.benchmark and all(
-        other.axes.get(axis) == case.axes[axis] for axis in shared
-    )
+def _group_of(header: Header, case: PlannedCase) -> list[PlannedCase]:
+    shared = [axis for axis in case.axes if axis not in case.compared]
+    return [
+        other
+        for other in header.plan.cases
+        if other.benchmark == case.benchmark
+        and all(other.axes.get(axis) == case.axes[axis] for axis in shared)
+    ]
 
 
 @cache

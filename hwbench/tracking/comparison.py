@@ -120,7 +120,8 @@ def compare(
             if isinstance(entry, Result):
                 comparison.judge(own.device, entry, next(moved))
             else:
-                comparison.add(entry, is_own=(is_own := all(case.gates for case in old + now)))
+                is_own = all(case.gates for case in old + now)
+                comparison.add(entry, is_own=is_own)
                 if is_own and entry.verdict == NOT_MEASURED and old[-1].cause == "replaced":
                     comparison.replaced += 1
     return comparison

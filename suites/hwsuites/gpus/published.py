@@ -115,7 +115,7 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         text = f"Best published TFLOP/s (imported): {listed}."
         text += f" {ON_QUANTISING}" if any("+quant" in name for name in rates) else ""
         yield Statement(text, Section.HARDWARE, Priority.ALWAYS).based_on(*device.passed(PEAKS))
-        yield Statement(origin_of(device), Section.HARDWARE, Priority.ALWAYS).based_on()
+        yield Statement(origin_of(device), Section.HARDWARE, Priority.ALWAYS)
 
 
 def _findings(device: DeviceResults) -> Iterator[Statement]:

@@ -140,10 +140,6 @@ def training_table(device: DeviceResults, benchmark: str) -> Table:
 
 def _notes(device: DeviceResults) -> Iterator[Statement]:
     """Each way in which runs died, and what the reader must know of the rest."""
-
-    def note(text: str, results: list[Result]) -> Statement:
-        return Statement(text, results=results)
-
     for task in tasks_of(device):
         for name, own in _by_lr(task):
             for runs in own:
@@ -151,7 +147,8 @@ def _notes(device: DeviceResults) -> Iterator[Statement]:
                 for died in causes.values():
                     alike = f", and {len(died) - 1} more" if died[1:] else ""
                     seed = died[0].values.get("seed")
-                    yield note(f"{name} {runs.name}, seed {seed}{alike}: {autopsy(died[0])}", died)
+                    text = f"{name} {runs.name}, seed {seed}{alike}: {autopsy(died[0])}"
+                    yield Statement(text, results=died)
     trained = Runs([result for task in tasks_of(device) for result in task.results])
     origins = grouped(
         trained.having("non-finite"),
@@ -161,17 +158,18 @@ def _notes(device: DeviceResults) -> Iterator[Statement]:
         ),
     )
     for (cause, _), died in origins.items():
-        yield note(f"Remedy for {cause}: {died[0].values.get('nan_remedy')}", died)
+        yield Statement(f"Remedy for {cause}: {died[0].values.get('nan_remedy')}", results=died)
     if widened := [r for r in trained.results if r.values.get("products") == "widened"]:
-        yield note(
+        yield Statement(
             "On a CPU a run forms its 16-bit products in fp32 and rounds them once, as strict mode "
             "does. A speed is from steps in the CPU's own 16-bit arithmetic.",
-            widened,
+            results=widened,
         )
     for impl, its in grouped(trained.results, lambda result: result.values["impl"]).items():
-        yield from (note(f"{impl}: {remark}", its) for remark in common.remarks_on_its_rule(its[0]))
+        for remark in common.remarks_on_its_rule(its[0]):
+            yield Statement(f"{impl}: {remark}", results=its)
     caveats = grouped(trained.results, lambda result: autocast_caveat(result, device))
-    yield from (note(text, results) for text, results in caveats.items() if text)
+    yield from (Statement(text, results=own) for text, own in caveats.items() if text)
 
 
 def autocast_caveat(result: Result, device: DeviceResults) -> str | None:

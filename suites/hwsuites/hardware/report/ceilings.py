@@ -88,8 +88,12 @@ def _typical_probe(results: list[Result], metric: str) -> _Ceiling | None:
     return _Ceiling(probed[len(probed) // 2], metric) if probed else None
 
 
+def _unit(name: str) -> str:
+    return "GB/s" if name == MEMORY else "TFLOP/s"
+
+
 def _row(name: str, value: float) -> FrameRow:
-    return {"name": name, "value": value, "unit": "GB/s" if name == MEMORY else "TFLOP/s"}
+    return {"name": name, "value": value, "unit": _unit(name)}
 
 
 def _rows(device: DeviceResults) -> Iterator[FrameRow]:
@@ -109,7 +113,7 @@ def _side_by_side(devices: Sequence[DeviceResults]) -> Iterator[Chart]:
             point = Point(ceiling.value, device.name, [ceiling.result], text=text)
             bars.append(Series("", [point], colour=at))
         part = "Memory bandwidth" if name == MEMORY else f"{name} GEMM"
-        axes = Axis(_row(name, 0)["unit"], "higher"), Axis()
+        axes = Axis(_unit(name), "higher"), Axis()
         yield Chart("devices", "Measured ceilings", *axes, bars, part=part, has_bars=True)
 
 
