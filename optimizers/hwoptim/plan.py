@@ -24,7 +24,7 @@ from hwoptim.kernels import (
 )
 from hwoptim.plain.elements import update_tensor
 from hwoptim.rules import LOW_BITS
-from hwoptim.scan import CHANGED, IDLE, OPAQUE, Scan, Wrappers
+from hwoptim.scan import CHANGED, IDLE, OPAQUE, DTensors, Scan
 from hwoptim.state import StateSpec
 
 # Fewer parameters would not repay waking the threads.
@@ -115,8 +115,8 @@ class PlainPlan:
         for index in self._due:
             self.spec.prepare(group, index)
 
-    def check_through(self, group: GroupTensors, wrappers: Wrappers) -> bool:
-        """`check`, if the step needs no more than the addresses that lie inside these wrappers."""
+    def check_through(self, group: GroupTensors, dtensors: DTensors) -> bool:
+        """`check`, if the step needs no more than the addresses of these DTensors' shards."""
         return False
 
     def grad_squares(self, group: GroupTensors, grad_scale: Scalar) -> Iterator[Scalar]:
@@ -169,11 +169,11 @@ class FusedPlan(PlainPlan):
         if self._plain or self._due:
             super().check(group)
 
-    def check_through(self, group: GroupTensors, wrappers: Wrappers) -> bool:
+    def check_through(self, group: GroupTensors, dtensors: DTensors) -> bool:
         launches = self._launches
         if not launches or self._plain or self._due or any(each.staged for each in launches):
             return False
-        self._active = self._scan.read_through(group, wrappers)
+        self._active = self._scan.read_through(group, dtensors)
         return self._active != CHANGED
 
     def grad_squares(self, group: GroupTensors, grad_scale: Scalar) -> Iterator[Scalar]:

@@ -5,13 +5,14 @@ can be assumed to last, and a stale address would corrupt memory. Asking each te
 costs several times the update of a small one; `cpu.native_scan` asks torch's library.
 """
 
+import ctypes
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +28,24 @@ IDLE, OPAQUE = 0, 1
 CHANGED = -1
 
 
-class Wrappers(NamedTuple):
-    """Says that the parameters and their state are of a class that holds an ordinary tensor."""
+class DTensors(NamedTuple):
+    """What a scan needs to know to read the shards inside a group's DTensors."""
 
     kind: type
-    # How many bytes into such an object the pointer to that tensor lies.
-    slot: int
-    # Each parameter's gradient, of that class too, or None.
-    grads: list[Tensor | None]
+    # How many bytes into such an object the pointers to its shard and to its spec lie.
+    shard_slot: int
+    spec_slot: int
+    # The very spec that each parameter must have.
+    specs: list[Any]
+    # What each gradient's placements must equal. A reading replaces them with equal ones.
+    placements: list[Any]
+
+
+def offset_of(item: object, address: int, size: int) -> int | None:
+    """Where the pointer to an object lies in some memory, if there is just one."""
+    words = (ctypes.c_void_p * (size // 8)).from_address(address)
+    places = [8 * place for place, word in enumerate(words) if word == id(item)]
+    return places[0] if len(places) == 1 else None
 
 
 class Scan:
@@ -45,7 +56,7 @@ class Scan:
         self._buffer = np.zeros((self.rows + 2, self.columns), np.int64)
         # Whether torch's threads may share the reading.
         self.on_threads = False
-        self.wrappers: Wrappers | None = None
+        self.through: DTensors | None = None
         self.address = self._buffer.ctypes.data
         self.table = self._buffer[: self.rows]
         # A fingerprint covers all of a column but its gradient's address, which moves. `planned`
@@ -61,15 +72,15 @@ class Scan:
         reader = fastest_reader() if isinstance(group.state, dict) else read_in_python
         return reader(self, group)
 
-    def read_through(self, group: GroupTensors, wrappers: Wrappers) -> int:
-        """`read`, of the tensors inside the wrappers. Python's reader cannot, and says CHANGED."""
+    def read_through(self, group: GroupTensors, dtensors: DTensors) -> int:
+        """`read`, of the DTensors' shards. Python's reader cannot, and says CHANGED."""
         if fastest_reader() is read_in_python or not isinstance(group.state, dict):
             return CHANGED
-        self.wrappers = wrappers
+        self.through = dtensors
         try:
             return self.read(group)
         finally:
-            self.wrappers = None
+            self.through = None
 
 
 Reader = Callable[[Scan, GroupTensors], int]

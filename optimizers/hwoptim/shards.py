@@ -3,7 +3,7 @@
 The optimizer's state stays made of DTensors, which is what checkpoints need.
 """
 
-import ctypes
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hwoptim import codes
 from hwoptim.kernels import GroupTensors, Scalar
-from hwoptim.scan import Wrappers
+from hwoptim.scan import DTensors, offset_of
 from hwoptim.state import StateSpec
 
 # Far above any parameter's place in a group, so that no two shards draw the same random numbers.
@@ -87,7 +87,6 @@ class ShardedPlan:
         self.spec, self.made_for = spec, (kind, spec, unscale, len(group.params))
         self._make_plan = partial(kind, spec, unscale=unscale)
         self._parts: list[_ShardedPart] = []
-        self._sorted_for: list[int] = []
 
     @property
     def backends(self) -> set[str]:
@@ -104,16 +103,16 @@ class ShardedPlan:
         )
 
     def check(self, group: GroupTensors) -> None:
-        if (ids := list(map(id, group.params))) != self._sorted_for:
+        unsettled = [part for part in self._parts if not part.is_as_planned(group)]
+        if not self._parts or any(part.is_cut_anew(group) for part in unsettled):
             splits: defaultdict[_Split | None, list[int]] = defaultdict(list)
             for index, param in enumerate(group.params):
                 splits[_split_of(param)].append(index)
-            self._parts = [
+            unsettled = self._parts = [
                 _ShardedPart(group, indices, split, self._make_plan)
                 for split, indices in splits.items()
             ]
-            self._sorted_for = ids
-        for part in self._parts:
+        for part in unsettled:
             part.check(group)
 
     def grad_squares(self, group: GroupTensors, grad_scale: Scalar) -> Iterator[Scalar]:
@@ -161,17 +160,24 @@ class _ShardedPart:
         offset = split.shard_number * _PLACES_PER_SHARD if split else 0
         self._positions = [group.position(index) + offset for index in indices]
         self._nothing = self._local = GroupTensors([], {}, {}, group.keys)
-        wholes: list[Any] = [group.params[index] for index in indices]
+        wholes = self._wholes(group)
         self.plan = make_plan(self._nothing._replace(params=wholes))
-        self._placements = [whole.placements for whole in wholes] if split else []
-        self._slot = _slot_of_the_shard(wholes[0]) if split else None
+        self._specs = _specs_of(wholes)
+        self._dtensors = _to_scan_through(wholes, self._specs) if split else None
         # The DTensors that have a gradient, and the shards that were given one, in this step.
         self._due: list[Tensor] = []
         self._shards: list[Tensor] = []
 
+    def _wholes(self, group: GroupTensors) -> list[Any]:
+        params = group.params
+        return params if len(params) == len(self._indices) else [params[i] for i in self._indices]
+
+    def is_cut_anew(self, group: GroupTensors) -> bool:
+        return any(map(operator.is_not, _specs_of(self._wholes(group)), self._specs))
+
     def localised(self, group: GroupTensors) -> GroupTensors:
         """Give each shard its own part of the gradient and the state, until `run` has ended."""
-        wholes: list[Any] = [group.params[index] for index in self._indices]
+        wholes = self._wholes(group)
         if self._split is None:
             self._local = group._replace(params=wholes, positions=self._positions)
             return self._local
@@ -190,22 +196,14 @@ class _ShardedPart:
         self._local = GroupTensors(params, state, counts, group.keys, self._positions, wholes)
         return self._local
 
-    def _is_as_planned(self, group: GroupTensors) -> bool:
-        """Try a scan through the DTensors. `localised` costs several times a small update."""
-        if self._slot is None:
+    def is_as_planned(self, group: GroupTensors) -> bool:
+        """Try a scan in the place of `check`, which costs several times a small update."""
+        if self._dtensors is None:
             return False
-        wholes: list[Any] = [group.params[index] for index in self._indices]
-        grads = [whole.grad for whole in wholes]
-        pairs = zip(grads, self._placements, strict=True)
-        if [cut if g is None else g._spec.placements for g, cut in pairs] != self._placements:
-            return False
-        self._due = [whole for whole, grad in zip(wholes, grads, strict=True) if grad is not None]
-        wrappers = Wrappers(_dtensor(), self._slot, grads)
-        return bool(self.plan.check_through(group._replace(params=wholes), wrappers))
+        wholes = GroupTensors(self._wholes(group), *group[1:])
+        return bool(self.plan.check_through(wholes, self._dtensors))
 
     def check(self, group: GroupTensors) -> None:
-        if self._is_as_planned(group):
-            return
         self.plan.check(local := self.localised(group))
         if self._split and self.plan.has_prepared_state:
             for param, whole in zip(local.params, local.wholes, strict=True):
@@ -229,18 +227,27 @@ class _ShardedPart:
     def run(self, settings: Sequence[Scalar]) -> None:
         local, self._local = self._local, self._nothing
         self.plan.run(local, settings)
-        # A DTensor has a version of its own, and is what autograd saves.
-        torch.autograd.graph.increment_version(self._due)
+        if self._due:
+            # A DTensor has a version of its own, and is what autograd saves.
+            torch.autograd.graph.increment_version(self._due)
         for param in self._shards:
             param.grad = None
         self._due, self._shards = [], []
 
 
-def _slot_of_the_shard(whole: Any) -> int | None:
-    """Where in a DTensor's object the pointer to its shard lies, if it lies there."""
-    words = (ctypes.c_void_p * (_dtensor().__basicsize__ // 8)).from_address(id(whole))
-    places = [8 * place for place, word in enumerate(words) if word == id(whole._local_tensor)]
-    return places[0] if len(places) == 1 else None
+def _specs_of(params: list[Any]) -> list[Any]:
+    return [getattr(param, "_spec", None) for param in params]
+
+
+def _to_scan_through(wholes: list[Any], specs: list[Any]) -> DTensors | None:
+    """None if a DTensor's shard and spec do not lie in its own object."""
+    kind, first = _dtensor(), wholes[0]
+    shard_slot, spec_slot = (
+        offset_of(item, id(first), kind.__basicsize__) for item in (first._local_tensor, specs[0])
+    )
+    if shard_slot is None or spec_slot is None:
+        return None
+    return DTensors(kind, shard_slot, spec_slot, specs, [spec.placements for spec in specs])
 
 
 def _attach_gradient(whole: Any, param: Any) -> None:

@@ -7,6 +7,7 @@ import copy
 import os
 import sys
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -211,6 +212,56 @@ def a_settled_step_reads_the_shards_directly_and_notices_every_change():
         return take_steps(params, optimizer, [6])
 
     assert_same(run(sharded=True), run(sharded=False))
+
+
+def a_settled_step_notices_other_placements():
+    """More parameters than the scan takes at a time. Every gradient has placements of its own."""
+
+    def as_a_sum(param, full):
+        param.grad = DTensor.from_local(full / RANKS, MESH, [Partial()])
+
+    def as_a_sum_in_place(param, full):
+        param.grad._local_tensor.div_(RANKS)
+        param.grad._spec.placements = (Partial(),)
+
+    def by_columns(param, full):
+        param.grad = distribute_tensor(full, MESH, [Shard(1)], src_data_rank=None)
+
+    def with_another_shard(param, full):
+        param._local_tensor = param._local_tensor.clone()
+
+    def resharded(param, full):
+        param.grad = None
+        other = param.detach().redistribute(placements=[Shard(0)]).clone()
+        torch.utils.swap_tensors(param, nn.Parameter(other))
+        param.grad = like(param, full)
+
+    def run(placement, change):
+        params = [
+            nn.Parameter(distribute_tensor(start, MESH, [placement]) if change else start)
+            for start in map(torch.clone, torch.ones(70, 4, 4))
+        ]
+        optimizer = hwoptim.SGD(params, lr=0.5, max_grad_norm=1)
+        for step in range(4):
+            full = torch.arange(16.0).view(4, 4) + step
+            for param in params:
+                param.grad = like(param, full.clone())
+                if change:
+                    own = copy.deepcopy(param.placements)
+                    param.grad = DTensor.from_local(param.grad.to_local(), MESH, own)
+            if step == 2 and change:
+                change(params[-3], full)
+            settled = mock.patch.object(
+                shards._ShardedPart, "localised", side_effect=AssertionError
+            )
+            with settled if step == 1 else nullcontext():
+                optimizer.step()
+        return whole([param.detach() for param in params])
+
+    wanted = run(None, None)
+    for change in (as_a_sum, as_a_sum_in_place, with_another_shard, resharded):
+        torch.testing.assert_close(run(Replicate(), change), wanted)
+    torch.testing.assert_close(run(Shard(0), by_columns), wanted)
 
 
 def train(model, optimizer):

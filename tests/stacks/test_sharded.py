@@ -43,6 +43,7 @@ def test_shards_get_the_fused_kernels(tmp_path):
         "shards_round_differently_and_replicas_alike",
         "nothing_is_held_or_assumed_between_steps",
         "a_settled_step_reads_the_shards_directly_and_notices_every_change",
+        "a_settled_step_notices_other_placements",
         "release_works_under_fsdp2_and_is_refused_under_ddp",
         "unsharded_8_bit_state_moves_onto_shards_and_off_them",
         "ranks_that_hold_different_parts_are_not_clipped_alone",
