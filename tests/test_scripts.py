@@ -106,7 +106,7 @@ def test_the_gpu_check_asks_the_card_first_and_leaves_one_archive_and_the_log(tm
 @pytest.mark.slow
 def test_the_kernels_benchmarks_write_what_import_reads(cli, tmp_path):
     options = "--benchmark-only", "--benchmark-json", tmp_path / "out.json"
-    one_kernel = "-k", "test_lion_step and many-small and fp32"
+    one_kernel = "-k", "test_adamw_step and many-small and fp32"
     finished = python("-m", "pytest", "benchmarks", *options, *one_kernel, cwd=CHECKOUT)
     assert finished.returncode == 0, finished.stdout
     assert cli("import", "out.json", "--out", "runs").returncode == 0
@@ -114,5 +114,5 @@ def test_the_kernels_benchmarks_write_what_import_reads(cli, tmp_path):
     assert (case["param"], case["provenance"], case["rounds"]) == (
         "many-small-fp32",
         "imported",
-        25,
+        100,
     )
