@@ -77,7 +77,8 @@ def training_run(case: Case) -> Timed | Untimed:
     else:
         trainer, verdict = _trained(case, configuration, in_fp32)
 
-    emulated = products_for(configuration, task) == "emulated" or emulates_fp8(configuration, task)
+    emulated = products_for(configuration, task) == "emulated"
+    emulated |= emulates_fp8(configuration, case.device)
     # A pretrained model's step was timed in its screening.
     is_untimed = emulated or case["size"] == "brief" or task.is_fine_tuning
     if not is_untimed and (times := too_slow_to_time(case, Settings().max_call_s)):
@@ -141,8 +142,7 @@ def _require_an_open_question(case: Case, configuration: Configuration) -> None:
     """Spare a job the runs that cannot change its answer."""
     if not ((dimensions := costs.workload_size(case)) and dimensions.is_a_job):
         return
-    is_emulated = configuration.parts.fp8 and not accelerator_of(case.device).has_fp8
-    if is_emulated and not dimensions.trains_fp8:
+    if emulates_fp8(configuration, case.device) and not dimensions.trains_fp8:
         raise UnavailableError("not trained, as fp8 is emulated here: name it with --select")
     if earlier := _fp32_runs(case, configuration):
         _require_learning(case, history_in(earlier[0]))

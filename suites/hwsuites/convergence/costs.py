@@ -10,7 +10,7 @@ from hwbench.planning.protocol import Case
 from hwoptim.rules import RULES
 from hwsuites import ITEMSIZES
 from hwsuites.convergence.axes import NETWORKS, size_of
-from hwsuites.convergence.job import is_fine_tuning
+from hwsuites.convergence.job import NF4_BITS, is_fine_tuning
 from hwsuites.convergence.recipes import RECIPES, Configuration, Recipe
 
 # Of fp32's activations, those that stay as large when the products are in 16 bits: the loss's.
@@ -21,7 +21,6 @@ _WATCHING_BYTES = 17
 _WIDENED_COST = 1.5
 # Beside a run's own steps, those that are timed or that the held-out loss is worth.
 _FURTHER_STEPS = 12
-_PACKED_BYTES = 4.5 / 8
 # Rough, for --dry-run.
 _SECONDS_PER_STEP = {"brief": 0.008, "small": 0.012, "large": 0.04}
 
@@ -50,7 +49,7 @@ class WorkloadSize(NamedTuple):
         return self.weights - self.frozen
 
     def base_bytes(self, format: str) -> float:
-        return (self.frozen - self.packed) * ITEMSIZES[format] + self.packed * _PACKED_BYTES
+        return (self.frozen - self.packed) * ITEMSIZES[format] + self.packed * NF4_BITS / 8
 
     @property
     def fp32_bytes(self) -> float:

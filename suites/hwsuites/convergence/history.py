@@ -14,7 +14,7 @@ from hwsuites.convergence.batches import Batch
 from hwsuites.convergence.report import trials
 from hwsuites.convergence.trainer import Trainer, in_mode
 from hwsuites.optimizer.user_optimizer import UserOptimizer, facts_of, is_users
-from hwsuites.watch.values import all_finite
+from hwsuites.watch.values import all_finite, peak_of
 
 _EVALUATIONS = 10
 # A pretrained model's held-out loss costs as much as three steps.
@@ -55,13 +55,6 @@ class History:
     @property
     def final_loss(self) -> float:
         return math.nan if self.died_at else self.held_out_loss[-1]
-
-
-def _largest(tensor: Tensor) -> float:
-    """Take the largest magnitude in one pass, where a NaN counts as infinite."""
-    real = tensor.abs() if tensor.is_complex() else tensor
-    low, high = map(float, real.detach().aminmax()) if real.numel() else (0.0, 0.0)
-    return math.inf if math.isnan(low) else max(-low, high)
 
 
 def train(trainer: Trainer) -> History:
@@ -119,7 +112,7 @@ def facts_about(trainer: Trainer) -> Axes:
 
 
 def largest_weight(trainer: Trainer) -> float:
-    return max(map(_largest, trainer.params.values()))
+    return max(map(peak_of, trainer.params.values()))
 
 
 def _evaluate(trainer: Trainer, history: History, losses: list[float]) -> None:

@@ -18,6 +18,8 @@ from hwsuites.convergence.pretrained.data_files import LEAST_TEXT_BYTES, read_te
 from hwsuites.convergence.pretrained.locating import Kind, Pretrained
 from hwsuites.convergence.workload import LEAST_STEPS, MOST_STEPS
 
+# Of a weight in nf4, with its share of an fp32 scale for 64.
+NF4_BITS = 4.5
 FINE_TUNING_PREFIX = "hf:"
 _RANGES = {
     "batch": (1, 1 << 16),

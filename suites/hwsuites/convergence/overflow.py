@@ -23,7 +23,7 @@ from hwsuites.watch import headroom
 from hwsuites.watch.diagnosis import Diagnosis, Passes, Repeat, diagnose
 from hwsuites.watch.places import boundary
 from hwsuites.watch.tracing import Tracer
-from hwsuites.watch.values import all_finite
+from hwsuites.watch.values import all_finite, peak_of
 
 SURVEYED_STEPS = 4
 _MOST_PATTERNS = 8
@@ -210,14 +210,14 @@ def _watching(model: nn.Module) -> Iterator[dict[str, Peak]]:
     calls = itertools.count()
 
     def note_gradient(peak: Peak, gradient: Tensor) -> None:
-        peak.gradient = max(peak.gradient, _largest(gradient))
+        peak.gradient = max(peak.gradient, peak_of(gradient))
 
     def note(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
         # What follows in a tuple is often a mask, which holds the dtype's least value on purpose.
         first = output[0] if isinstance(output, tuple) and output else output
         if isinstance(first, Tensor) and first.is_floating_point() and first.numel():
             peak = peaks.setdefault(name, Peak())
-            peak.activation, call = max(peak.activation, _largest(first)), next(calls)
+            peak.activation, call = max(peak.activation, peak_of(first)), next(calls)
             if _is_near(peak):
                 peak.near_at = min(peak.near_at, call)
             if peak.activation == math.inf:
@@ -236,10 +236,4 @@ def _note_weight_gradients(model: nn.Module, peaks: dict[str, Peak]) -> None:
     for name, module in model.named_modules():
         for weight in module.parameters(recurse=False):
             if name in peaks and weight.grad is not None and weight.numel():
-                peaks[name].gradient = max(peaks[name].gradient, _largest(weight.grad.to_dense()))
-
-
-def _largest(tensor: Tensor) -> float:
-    """Take the largest magnitude, where a NaN counts as infinite."""
-    largest = float(tensor.detach().abs().max())
-    return math.inf if math.isnan(largest) else largest
+                peaks[name].gradient = max(peaks[name].gradient, peak_of(weight.grad.to_dense()))

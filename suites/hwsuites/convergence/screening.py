@@ -102,7 +102,7 @@ def screen(case: Case) -> Timed | Untimed:
         )
         metrics |= found | {"nonfinite": True}
         return Untimed(check=lambda: metrics, details=details | causes, curves=curves)
-    if emulates_fp8(configuration, task):
+    if emulates_fp8(configuration, case.device):
         return Untimed(check=lambda: metrics, details=details, provenance="emulated")
     if times := too_slow_to_time(case, _LONGEST_SLOW_STEP_S):
         metrics["matmul_slowdown"] = times

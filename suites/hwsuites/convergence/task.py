@@ -17,7 +17,7 @@ from hwbench.store.schema import Axes
 from hwsuites.convergence.axes import SIZES
 from hwsuites.convergence.batches import Batch, cast, rows_in
 from hwsuites.convergence.job import is_fine_tuning, is_text_file, text_of
-from hwsuites.convergence.pretrained.adapting import left_in_fp32
+from hwsuites.convergence.pretrained.adapting import left_in_fp32, named_tensors
 from hwsuites.convergence.pretrained.fine_tuning import workload_named
 from hwsuites.convergence.recipes import Configuration
 from hwsuites.convergence.set_up import Loop, chunking
@@ -50,10 +50,6 @@ def digest_of(tensors: Iterable[Tensor]) -> str:
         digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:12]
-
-
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 def task_named(name: str, size: str, device: str, seed: int, steps: int | None) -> "Task":
@@ -152,8 +148,8 @@ class Task:
             self._judge.load_state_dict(model.state_dict())
             return self._judge
         # It takes memory only for the weights that are narrow, and only while it is used.
-        theirs, wide = _tensors_of(model), {}
-        for name, own in _tensors_of(self.untrained).items():
+        theirs, wide = named_tensors(model), {}
+        for name, own in named_tensors(self.untrained).items():
             tensor = theirs[name]
             if tensor.is_floating_point():
                 is_a_weight, tensor = isinstance(own, nn.Parameter), tensor.detach().float()

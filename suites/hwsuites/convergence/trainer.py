@@ -69,8 +69,8 @@ def products_for(configuration: Configuration, task: Task) -> Products:
     return "native" if is_fast else "widened"
 
 
-def emulates_fp8(configuration: Configuration, task: Task) -> bool:
-    return bool(configuration.parts.fp8) and not task.accelerator.has_fp8
+def emulates_fp8(configuration: Configuration, device: str | torch.device) -> bool:
+    return bool(configuration.parts.fp8) and not accelerator_of(device).has_fp8
 
 
 @cache
@@ -161,7 +161,7 @@ class Trainer:
 
     def _begin(self) -> None:
         task, configuration = self.task, self.configuration
-        parts, emulated = configuration.parts, emulates_fp8(configuration, task)
+        parts, emulated = configuration.parts, emulates_fp8(configuration, task.device)
         loop = Loop.of(loop_settings(task, configuration, self.in_fp32))
         _require_a_use(parts, loop, task)
         *steps, last = set_up_steps(

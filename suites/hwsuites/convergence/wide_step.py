@@ -31,7 +31,7 @@ def wide_step(case: Case, configuration: Configuration) -> Timed:
     # One sequence is enough for the check, and float64 is slow on most devices.
     sequence = [part[:1] for part in next(task.batches(torch.float32))]
     exact = case.shared("gradient", partial(_exact_gradient, task, sequence))
-    if emulates_fp8(configuration, task):
+    if emulates_fp8(configuration, case.device):
         raise NotImplementedError("this device has no fp8 arithmetic, and so no fp8 speed")
     trainer = Trainer(task, configuration)
     set_switches(configuration.mode, task.device, configuration.parts)

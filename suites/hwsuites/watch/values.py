@@ -110,6 +110,13 @@ def largest(tensor: Tensor) -> float:
     return float(tensor.detach().abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
 
 
+def peak_of(tensor: Tensor) -> float:
+    """Take the largest magnitude in one pass, where a NaN counts as infinite."""
+    real = tensor.abs() if tensor.is_complex() else tensor
+    low, high = map(float, real.detach().aminmax()) if real.numel() else (0.0, 0.0)
+    return math.inf if math.isnan(low) else max(-low, high)
+
+
 def is_queued(tensor: Tensor) -> bool:
     """Whether reading it would wait for a device."""
     return ACCELERATOR is not None and tensor.device.type == ACCELERATOR.type

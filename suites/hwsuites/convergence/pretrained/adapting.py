@@ -104,16 +104,20 @@ def set_checkpointing(network: nn.Module, *, on: bool) -> None:
             vars(layer)["gradient_checkpointing"] = on
 
 
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
 def left_in_fp32(network: nn.Module, dtype: torch.dtype) -> list[str]:
     """Name the tensors that `from_pretrained(dtype=...)` would not narrow, by their endings."""
-    tensors = dict([*network.named_parameters(), *network.named_buffers()])
+    tensors = named_tensors(network)
     modules = ((name, part) for name, part in network.named_modules() if _is_transformers(part))
     prefix, model = next(modules, ("", None))
     if model is None:
         return []
     with torch.device("meta"):
         twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
-    own = (*twin.named_parameters(), *twin.named_buffers())
+    own = named_tensors(twin).items()
     kept = "|".join(rule.replace("*", ".*") for rule in twin._get_dtype_plan(dtype))
     wide = {n for n, t in own if t.dtype == torch.float32 or (kept and re.search(kept, n))}
     # peft moves a layer that it adapts one level down.

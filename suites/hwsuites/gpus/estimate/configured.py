@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hwbench.errors import InputError, blaming, quote
-from hwsuites.convergence.job import Job
+from hwsuites.convergence.job import NF4_BITS, Job
 from hwsuites.convergence.pretrained.locating import (
     Kind,
     Pretrained,
@@ -17,7 +17,7 @@ from hwsuites.convergence.pretrained.locating import (
 # The bits of a frozen weight, with its share of the scales. bitsandbytes has an fp32 scale for 64
 # weights, or with double quantisation an 8-bit one. GPTQ and AWQ have a 16-bit one and a zero
 # for 128.
-BITS = {"nf4": 4.5, "double nf4": 4.127, "int8": 8.0} | {
+BITS = {"nf4": NF4_BITS, "double nf4": 4.127, "int8": 8.0} | {
     f"{method} {bits}-bit": bits + (16 + bits) / 128
     for method in ("gptq", "awq")
     for bits in (2, 3, 4, 8)
