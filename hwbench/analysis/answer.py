@@ -2,9 +2,10 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
+from hwbench.analysis.latest import latest_by_device
 from hwbench.analysis.tables import WHY_MISSING
 from hwbench.grouping import grouped
 from hwbench.results import common
@@ -31,7 +32,20 @@ def answer_of(device: DeviceResults, to_finish: Callable[[Run], str]) -> list[St
     steps = sorted((s for s in found if s.section is Section.NEXT), key=lambda s: s.priority)
     found = [s for s in found if s.section is not Section.NEXT]
     found += [_on_this_device(step, device) for step in steps[:1]]
-    return sorted(found, key=lambda s: (list(Section).index(s.section), s.priority))
+    return sorted(found, key=_place)
+
+
+def settled_by(run: Run, ended: Collection[str]) -> list[Statement]:
+    """List the conclusions that waited for these benchmarks, and that no later case can change."""
+    pending = {case.benchmark for case in run.pending}
+    reports = [r for r in all_reports() if r.rests_on & {*ended} and not r.rests_on & pending]
+    devices = latest_by_device([run]) if reports else []
+    found = (s for device in devices for r in reports for s in (r.at_once or r.answer)(device))
+    return sorted((s for s in found if s.section is not Section.NEXT), key=_place)
+
+
+def _place(statement: Statement) -> tuple[int, Priority]:
+    return list(Section).index(statement.section), statement.priority
 
 
 def findings(device: DeviceResults, view: str | None = None) -> list[Statement]:

@@ -1,14 +1,15 @@
-"""Print the devices' answers on one screen."""
+"""Print the devices' answers on one screen, and their parts while a run goes on."""
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.cells import cell_len
+from rich.console import Console
 
 from hwbench.analysis.answer import answer_of
 from hwbench.analysis.fleet import fleet_findings
@@ -16,9 +17,11 @@ from hwbench.analysis.tables import device_tables
 from hwbench.cli.details import print_table
 from hwbench.cli.request import files_among
 from hwbench.cli.terminal import literal, say, stdout, wrapped
+from hwbench.device_kinds import DeviceKind
 from hwbench.grouping import grouped
 from hwbench.results.result import DeviceResults
 from hwbench.results.statement import Priority, Section, Statement
+from hwbench.store.privacy import without_secrets
 from hwbench.store.schema import Run
 from hwbench.wording import counted, listed
 from hwsuites.gpus import published
@@ -74,15 +77,32 @@ def print_answer(
         ]
     else:
         lines = _fitted(devices, to_finish, as_typed, room)
-    for line in lines:
-        label = f"{line.label.value:{_GUTTER}}" if line.label else ""
-        start = literal("").append(label, line.label and _STYLES.get(line.label, "bold"))
-        stdout.print(start + literal(line.text, line.style), soft_wrap=True)
+    _print(lines, stdout)
     if with_tables and sources and command == "show" and len(devices) == 1:
         used = sum(_height(" " * _GUTTER * bool(line.label) + line.text) for line in lines)
         _print_tables_that_fit(devices[0], LINES - used - sum(map(_height, [*hint, *before])))
     for text in hint:
         say(text)
+
+
+def print_known(
+    title: str, statements: Iterable[Statement], console: Console, code_for: DeviceKind | None
+) -> None:
+    """Print statements during a run, as the answer will. They have code if `code_for` is given."""
+    parts: list[_Part] = []
+    for statement in statements:
+        code = statement.code(code_for) if code_for else []
+        if code or not statement.is_second_way:
+            parts += _with_code(0, replace(statement, text=without_secrets(statement.text)), code)
+    if parts:
+        _print(_block(title, 0, parts), console)
+
+
+def _print(lines: Iterable[_Line], console: Console) -> None:
+    for line in lines:
+        label = f"{line.label.value:{_GUTTER}}" if line.label else ""
+        start = literal("").append(label, line.label and _STYLES.get(line.label, "bold"))
+        console.print(start + literal(line.text, line.style), soft_wrap=True)
 
 
 def _published(cards: Sequence[DeviceResults], *, is_brief: bool) -> list[_Line]:
@@ -123,18 +143,14 @@ def _fitted(
     step = step and with_its_files(replace(step, command=as_typed(step.command)), True)
     for block, (device, answer) in enumerate(zip(devices, answers, strict=True), bool(fleet)):
         for statement in (s for s in answer if s.section is not Section.NEXT):
-            code = [_Line(text, "cyan") for text in statement.code(device.kind)]
+            code = statement.code(device.kind)
             if code and statement.section is not Section.USE and room < math.inf:
                 # One screen has room for the first choice's code alone.
                 statement, code = replace(statement, text=f"{statement.text} {_CODE_HINT}"), []
             if statement.is_second_way and len(devices) == 1:
                 # A second way to apply the advice must not push its grounds off the screen.
                 room += 2 * len(code)
-            parts.append(_part(block, statement))
-            if code:
-                parts.append(
-                    _Part(block, statement.section, Priority.MAIN, [_Line(), *code, _Line()])
-                )
+            parts += _with_code(block, statement, code)
 
     def laid_out(kept: list[_Part], blocks: int) -> list[_Line]:
         shown = [part for part in parts if part in kept]
@@ -177,6 +193,13 @@ def with_its_files(step: Statement, is_read_here: bool = False) -> Statement:
         text = f"{step.text} First give {listed(absent)} a path, which a run does not store."
         return replace(step, text=text)
     return step
+
+
+def _with_code(block: int, statement: Statement, code: list[str]) -> Iterator[_Part]:
+    yield _part(block, statement)
+    if code:
+        lines = [_Line(), *(_Line(text, "cyan") for text in code), _Line()]
+        yield _Part(block, statement.section, Priority.MAIN, lines)
 
 
 def _part(block: int, statement: Statement) -> _Part:

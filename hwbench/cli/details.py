@@ -16,7 +16,6 @@ from hwbench.cli.terminal import empty_table, literal, paragraph, say, stdout
 from hwbench.grouping import grouped
 from hwbench.results.columns import CASE, EMPTY, Heading, Row, Table
 from hwbench.results.ranking import Ranking
-from hwbench.results.report import report_of
 from hwbench.results.result import DeviceResults
 from hwbench.results.statement import Statement, age_of
 from hwbench.store.schema import Run
@@ -132,6 +131,7 @@ def _widths(table: Table) -> list[int]:
 
 
 def print_stage(run: Run, benchmark: str) -> None:
+    """Print the table of a benchmark that has ended."""
     (device,) = latest_by_device([run])
     stage = (result for result in device.results if result.record.benchmark == benchmark)
     device = replace(device, results=[r for r in stage if r.record.status != "unsupported"])
@@ -139,10 +139,3 @@ def print_stage(run: Run, benchmark: str) -> None:
     for table in device_tables(device):
         print_table(table)
         say("")
-        for statement in report_of(table.results[0].built_in).at_once(device):
-            paragraph(f"{statement.section.value}: {statement.text}")
-            if code := statement.code(device.kind):
-                for line in ("", *code, ""):
-                    say(line, "cyan")
-    say("")
-    stdout.file.flush()

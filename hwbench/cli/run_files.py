@@ -1,4 +1,4 @@
-"""Follow the hosts' events: keep the run files of one command, and show its progress."""
+"""Follow the hosts' events: keep a command's run files, and show its progress and findings."""
 
 import math
 import time
@@ -10,9 +10,13 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from hwbench.analysis.answer import settled_by
+from hwbench.cli.answer import print_known
 from hwbench.cli.details import print_stage
-from hwbench.cli.terminal import literal, remark, stderr
+from hwbench.cli.terminal import literal, remark, stderr, stdout
+from hwbench.device_kinds import kind_of
 from hwbench.planning.protocol import REGISTRY
+from hwbench.results.statement import Priority
 from hwbench.running.events import (
     Advanced,
     Begun,
@@ -82,12 +86,27 @@ class RunFiles(ExitStack):
         for record in records:
             run.add(record)
         self._progress.stored(run, records)
-        # A benchmark that outlasts the budget is printed as soon as its last case is in.
-        ended = {record.benchmark for record in records} - {case.benchmark for case in run.pending}
-        for benchmark in ended:
-            if REGISTRY[benchmark].outlasts_budget:
-                with self._progress.paused():
-                    print_stage(run, benchmark)
+        if ended := {r.benchmark for r in records} - {case.benchmark for case in run.pending}:
+            self._tell(run, ended)
+
+    def _tell(self, run: Run, ended: set[str]) -> None:
+        """Print what these benchmarks have settled.
+
+        The answer repeats it, so it is progress. But the answer lacks the table of a benchmark that
+        outlasts the budget, which goes to stdout now, with its statements and their code.
+        """
+        stages = [benchmark for benchmark in ended if REGISTRY[benchmark].outlasts_budget]
+        if not (stages or any(each.pending for each in self.runs.values())):
+            return
+        statements, title = settled_by(run, ended), "Known so far"
+        if len(self.runs) > 1 and not stages:
+            statements = [s for s in statements if s.priority <= Priority.MAIN]
+            title += f" of {self._progress.place_of(run)}"
+        with self._progress.paused():
+            for benchmark in stages:
+                print_stage(run, benchmark)
+            console, code_for = (stdout, kind_of(run.header.device)) if stages else (stderr, None)
+            print_known(title, statements, console, code_for)
 
     def _begin(self, event: Begun) -> None:
         run_id = event.header.run_id
@@ -218,5 +237,8 @@ class RunProgress:
                 remark(f"{self._prefix(run)}{record.status}: {variant}: {record.reason}", "red")
         self._bar.update(self._task, completed=self._done, refresh=True)
 
+    def place_of(self, run: Run) -> str:
+        return self._places[run.header.run_id]
+
     def _prefix(self, run: Run) -> str:
-        return f"{self._places[run.header.run_id]}: " if len(self._places) > 1 else ""
+        return f"{self.place_of(run)}: " if len(self._places) > 1 else ""

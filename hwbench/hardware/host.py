@@ -155,4 +155,10 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.mallopt(_M_MMAP_MAX, 1 << 16)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        libc.malloc_trim(0)
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Give the system back the pages that glibc keeps of freed blocks."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -183,7 +183,10 @@ class Refinements:
     # Benchmarks whose records so far its set-up gets in `case.inputs`. If it names itself, each
     # case is stored as soon as it is checked.
     builds_on: Sequence[str] = ()
-    # It runs to its end whatever `--budget` says, and is printed at once.
+    # Whether a case is never timed, needs little memory and no other group's records, and uses a
+    # second core poorly. On a CPU, such groups run side by side, with a thread each.
+    overlaps: Callable[[Axes], bool] = lambda axes: False
+    # It runs to its end whatever `--budget` says, and its table is printed at once.
     outlasts_budget: bool = False
     # Its check is slow, repeats exactly, and is not needed by `run`. When two versions are measured
     # in turn, only the first pass calls it.

@@ -66,8 +66,11 @@ class Report:
 
     # These are given all of a device's results, or all of a run's records.
     answer: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
-    # For a benchmark that is printed as soon as it ends, what follows its table then.
-    at_once: Callable[[DeviceResults], Iterable[Statement]] = lambda device: ()
+    # A run prints its answer as soon as its own benchmarks, and those that it `also_reads`, have
+    # ended. It must name every one that could change a word. With none, it waits for the end.
+    also_reads: Sequence[str] = ()
+    # What is printed then, in place of its answer.
+    at_once: Callable[[DeviceResults], Iterable[Statement]] | None = None
     findings: Callable[[DeviceResults], Iterable[Statement]] | None = None
     charts: Callable[[DeviceResults], Iterable[Chart]] = lambda device: ()
     # Charts that hold every device.
@@ -78,6 +81,10 @@ class Report:
     filters: Callable[[DeviceResults], Iterable[Filter]] = lambda device: ()
     # Further columns of the export, for figures that take several records.
     exported: Callable[[Iterable[Record]], Mapping[CaseKey, dict[str, float]]] = lambda records: {}
+
+    @property
+    def rests_on(self) -> set[str]:
+        return {*self.benchmarks, *self.also_reads}
 
     def __post_init__(self) -> None:
         if self.view not in VIEWS:

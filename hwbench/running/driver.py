@@ -7,12 +7,16 @@ its samples vary. So each pass has new buffers and a moment of its own, and proc
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 
+from hwbench.device_kinds import kind_of
+from hwbench.hardware.host import free_host_memory
 from hwbench.planning.cases import group_cases
 from hwbench.planning.protocol import REGISTRY
 from hwbench.running import events
@@ -34,6 +38,8 @@ _POLL_S = 0.5
 _SAMPLING_SHARE = 0.5
 # Starting a process takes as long as a pass of the `nightly` preset, so each one does several.
 _PROCESSES = 4
+# Room for a further worker with torch and a small model, which take about a third of this.
+_WORKER_BYTES = 3 << 29
 
 
 @dataclass(eq=False)
@@ -107,6 +113,8 @@ class Driver:
         self, run: Run, device: Device, worker: Worker, host: SharedHost, outbox: events.Outbox
     ) -> None:
         self._run, self._device, self._worker, self._outbox = run, device, worker, outbox
+        # Groups that run side by side have a thread each.
+        self._records_lock = threading.Lock()
         self._id, self._settings = run.header.run_id, run.header.plan.settings
         self._turn = partial(host.turn, on_wait=outbox.require_reader)
         self._pending = {case.key for case in run.pending}
@@ -135,12 +143,15 @@ class Driver:
             if self._has_pending(group)
         ]
         passes = self._settings.passes
-        for done, (number, group) in enumerate(product(range(passes), groups)):
+        batches = list(self._batches(groups))
+        for done, (number, batch) in enumerate(product(range(passes), batches)):
             process, last_process = (_PROCESSES * each // passes for each in (number, number - 1))
-            if group is groups[0] and number and process != last_process:
+            if batch is batches[0] and number and process != last_process:
                 self._stop_worker()
-            if self._has_pending(group):
-                self._visit(group, deadline, visits_left=passes * len(groups) - done)
+            if len(batch) > 1:
+                self._visit_side_by_side(batch, deadline)
+            elif self._has_pending(batch[0]):
+                self._visit(batch[0], deadline, visits_left=passes * len(batches) - done)
         # When the budget has run out, fewer passes are better than none.
         self._store(self._earlier.values())
         kept = {key for key, record in self._run.records.items() if record.status == "ok"}
@@ -149,6 +160,46 @@ class Driver:
 
     def _has_pending(self, cases: list[PlannedCase]) -> bool:
         return any(case.key in self._pending for case in cases)
+
+    def _batches(self, groups: list[list[PlannedCase]]) -> Iterator[list[list[PlannedCase]]]:
+        """Gather the neighbouring groups that may run side by side. Any other is alone.
+
+        Runs that will be compared keep their number of threads, on which a loss's last bits depend.
+        """
+        has_cores = kind_of(self._device).is_host and self._settings.passes == 1
+
+        def overlaps(group: list[PlannedCase]) -> bool:
+            return has_cores and all(REGISTRY[c.benchmark].overlaps(c.axes) for c in group)
+
+        for together, neighbours in groupby(groups, overlaps):
+            batch = list(neighbours)
+            yield from [batch] if together else ([group] for group in batch)
+
+    def _visit_side_by_side(self, groups: list[list[PlannedCase]], deadline: float) -> None:
+        """Share the groups among workers of one thread each. The further ones end with them."""
+        waiting, device = deque(groups), replace(self._device, threads=1)
+
+        def work(worker: Worker) -> None:
+            try:
+                while time.monotonic() < deadline and (cases := _next_of(waiting)):
+                    self._outbox.send(events.GroupStarted(self._id, list(cases)))
+                    self._measure(worker, device, cases, self._settings, turn, deadline)
+            finally:
+                # After an error, the others begin nothing new.
+                waiting.clear()
+
+        def help_out() -> None:
+            with self._worker.another() as worker:
+                work(worker)
+
+        room = free_host_memory() // _WORKER_BYTES
+        further = min(self._device.threads - 1, len(groups) - 1, room)
+        with self._turn(alone=True) as turn, ThreadPoolExecutor(len(groups)) as pool:
+            helpers = [pool.submit(help_out) for _ in range(further)]
+            work(self._worker)
+            for helper in helpers:
+                helper.result()
+            self._outbox.wait_until_read()
 
     def _visit(self, cases: list[PlannedCase], deadline: float, visits_left: int) -> None:
         """Wait for the group's turn on the host, and give it its share of the budget."""
@@ -167,26 +218,36 @@ class Driver:
                 sample_s=min(self._settings.sample_s, share),
                 power_s=min(self._settings.power_s, share / len(cases)),
             )
-            self._measure(cases, settings, turn, end)
+            self._measure(self._worker, turn.share_of(self._device), cases, settings, turn, end)
+            # Drawing a conclusion from the records must not take a core from the next group.
+            self._outbox.wait_until_read()
 
     def _measure(
-        self, cases: list[PlannedCase], settings: Settings, turn: Turn, deadline: float
+        self,
+        worker: Worker,
+        device: Device,
+        cases: list[PlannedCase],
+        settings: Settings,
+        turn: Turn,
+        deadline: float,
     ) -> None:
         """Start again after each failure. Only the cases that need more passes stay in the list."""
         benchmark = REGISTRY[cases[0].benchmark]
         while self._has_pending(cases):
+            with self._records_lock:
+                inputs = inputs_for(cases[0], self._run)
             task = GroupTask(
-                turn.share_of(self._device),
+                device,
                 cases,
                 settings,
                 # A twin would keep the reader of such a benchmark waiting.
                 with_noise=self._run.noise is None and not benchmark.outlasts_budget,
                 with_ceiling=benchmark.name not in self._without_ceiling,
-                inputs=inputs_for(cases[0], self._run),
+                inputs=inputs,
                 earlier={c.key: self._earlier[c.key] for c in cases if c.key in self._earlier},
             )
             on_news = partial(self._hear, turn)
-            reply = self._worker.measure(task, deadline, self._outbox.require_reader, on_news)
+            reply = worker.measure(task, deadline, self._outbox.require_reader, on_news)
             if not isinstance(reply, Failure):
                 self._pool([turn.noted_in(new, task.earlier.get(new.key)) for new in reply])
                 cases[:] = [case for case in cases if case.key in self._earlier]
@@ -221,7 +282,15 @@ class Driver:
     def _store(self, records: Iterable[Record]) -> None:
         new = [record for record in records if record.kind != "case" or record.key in self._pending]
         for record in new:
-            self._run.add(record)
+            with self._records_lock:
+                self._run.add(record)
             if record.kind == "case" and record.reason != NOT_YET_TIMED:
                 self._pending.discard(record.key)
         self._outbox.send(events.Measured(self._id, new))
+
+
+def _next_of(waiting: deque[list[PlannedCase]]) -> list[PlannedCase]:
+    """Take one in a single step, as another thread may take the last."""
+    with suppress(IndexError):
+        return waiting.popleft()
+    return []

@@ -62,6 +62,8 @@ class Quiet:
 
 
 Event = Begun | GroupStarted | Advanced | Measured | Notice | Setback | Quiet
+# The reader sets a threading.Event when it gets there. None says that a reporter has ended.
+_Item = Event | threading.Event | BaseException | None
 
 
 class AbandonedError(Exception):
@@ -70,13 +72,18 @@ class AbandonedError(Exception):
 
 class Outbox:
     def __init__(self) -> None:
-        # None says that a reporter has ended.
-        self.items: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()
+        self.items: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self.abandoned = threading.Event()
 
     def send(self, event: Event) -> None:
         self.require_reader()
         self.items.put(event)
+
+    def wait_until_read(self) -> None:
+        """Wait until the reader has dealt with all that was sent."""
+        self.items.put(reached := threading.Event())
+        while not reached.wait(_QUIET_S):
+            self.require_reader()
 
     def require_reader(self) -> None:
         """Raise if nobody reads. A reporter that waits calls this often, so Ctrl-C ends it soon."""
@@ -102,6 +109,8 @@ def merged(reporters: Sequence[Callable[[Outbox], None]]) -> Generator[Event, No
                 working -= 1
             elif isinstance(item, BaseException):
                 raise item
+            elif isinstance(item, threading.Event):
+                item.set()
             else:
                 yield item
     finally:

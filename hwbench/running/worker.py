@@ -1,6 +1,7 @@
 """The worker process, and the driver's handle on it. Only the worker imports torch."""
 
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
+from hwbench.collecting import without_collections
 from hwbench.errors import InputError, describe
 from hwbench.planning.protocol import LISTENERS, Case, RunInputs
 from hwbench.running.orphans import end_with_parent, killing_all_it_started
@@ -117,6 +119,7 @@ class Worker:
     """
 
     def __init__(self, modules: Sequence[str], start_method: str = "spawn") -> None:
+        self.another = partial(Worker, modules, start_method)
         self._new_session: Callable[[Activity, OnNews], object] = partial(_Session, list(modules))
         self._context: Any = multiprocessing.get_context(start_method)
         self._activity: Any = self._context.RawValue(Activity)
@@ -291,8 +294,11 @@ class _Session:
     """What the process keeps from one request to the next."""
 
     def __init__(self, modules: list[str], activity: Activity, keep: OnNews) -> None:
-        from hwbench.running import measuring
+        with without_collections():
+            from hwbench.running import measuring
 
+            # Each group begins with a collection, which need not walk through torch again.
+            gc.freeze()
         for module in modules:
             import_module(module)
         self.describe_machine = measuring.describe_machine

@@ -1,6 +1,7 @@
 """The hardware benchmarks do the work that they declare, and size it to the device."""
 
 import os
+import platform
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import hwsuites
 from hwbench import Case
 from hwbench.accelerators import accelerator_of
 from hwbench.hardware.catalogue import find_card
+from hwbench.hardware.host import keeping_freed_memory
 from hwbench.planning.cases import expand
 from hwbench.planning.discovery import load_benchmarks
 from hwbench.planning.protocol import REGISTRY
@@ -94,6 +96,30 @@ def test_filling_sets_every_value_or_nine_in_ten(any_device):
     assert first.data_ptr() == second.data_ptr() != new.data_ptr()
     assert new.sum() == cases["new"].timed.counts["elements"]
     assert cases["dropout-mask"].timed.run().mean().item() == pytest.approx(0.9, abs=0.01)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heap is glibc's")
+def test_a_new_tensor_faults_its_pages_in_though_the_heap_has_room_for_it():
+    resource, new = pytest.importorskip("resource"), checked("filling", "cpu")["new"].timed
+    with keeping_freed_memory():
+        for _ in range(4):
+            new.run()
+        new.before()
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        new.run()
+        # Even huge pages take about 32.
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults >= 30
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(0.01, 4), (0.07, 4), (0.2, 2)])
+def test_only_a_product_far_over_the_limit_has_fewer_trials(clock, monkeypatch, seconds, calls):
+    master = SimpleNamespace(to=lambda _: lambda: clock.spend(seconds))
+    monkeypatch.setattr(peak, "_master", lambda *_: master)
+    shape = peak.Shape(128, 128, 128)
+    assert peak._best_rates([("NN", shape)], "bf16", "cpu") == pytest.approx(
+        [shape.flops / seconds]
+    )
+    assert clock.now == pytest.approx(calls * seconds)
 
 
 def test_denormal_inputs_are_denormal_and_flushing_them_is_noticed(any_device, monkeypatch):

@@ -105,7 +105,7 @@ def project(clock, monkeypatch, tmp_path):
             else:
                 assert isinstance(event, GroupStarted)
 
-        outbox = SimpleNamespace(send=send, require_reader=int)
+        outbox = SimpleNamespace(send=send, require_reader=int, wait_until_read=int)
         driver.Driver(begun, device, worker, SharedHost(1), outbox).finish(deadline)
         seen.lines = len(path.read_text().splitlines())
         return {record.axes["impl"]: record for record in read_run(path).records.values()}

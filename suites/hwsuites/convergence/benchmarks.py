@@ -15,6 +15,7 @@ from hwsuites.convergence.axes import (
     is_a_run,
     may_emulate,
     rate,
+    size_of,
     with_numeric_lr,
 )
 from hwsuites.convergence.recipes import (
@@ -82,6 +83,7 @@ def _from_timing(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     run_seconds=costs.run_seconds,
     call_limit=costs.call_limit,
     builds_on=("screening", "convergence"),
+    overlaps=lambda axes: axes["size"] == "brief" and size_of(axes) is not None,
     call_seconds=costs.step_seconds,
     least_seconds=costs.least_seconds,
     host_clock=True,

@@ -49,6 +49,12 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
         yield finding.placed(Section.REDUCTION, Priority.DETAIL)
 
 
+def _at_once(device: DeviceResults) -> Iterable[Statement]:
+    """Without a product in torch's default mode, the answer depends on the training runs."""
+    has_default = any(result.measured for result in _with(device.passed("gemm"), mode="reduced"))
+    return _answer(device) if has_default else ()
+
+
 def _default_switch(products: list[Result], device: DeviceResults) -> Iterator[Statement]:
     """Say whether reduced-precision reduction, which torch allows by default, matters here."""
     defaults = _with(products, mode="reduced")
@@ -284,6 +290,7 @@ REPORT = Report(
     ],
     remarks=_remarks,
     answer=_answer,
+    at_once=_at_once,
     findings=_findings,
     charts=_charts,
     filters=_filters,

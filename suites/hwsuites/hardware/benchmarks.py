@@ -139,7 +139,11 @@ def conversion(case: Case) -> Timed:
 
 
 @Refined(compared=("fill",), tries_set_up=True, cache=["cold"])
-@benchmark(axes={"fill": ["existing", "new", "dropout-mask"]}, memory=lambda case: 128 << 20)
+@benchmark(
+    axes={"fill": ["existing", "new", "dropout-mask"]},
+    memory=lambda case: 128 << 20,
+    method_version=2,
+)
 def filling(case: Case) -> Timed:
     """Writing a large tensor: one that exists, a new one, or a mask of random draws."""
     return costs.fill(case)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hwbench.accelerators import accelerator_of
+from hwbench.hardware.host import release_freed_memory
 from hwbench.planning.protocol import Case, Timed
 from hwbench.store.schema import Axes
 from hwsuites.floats import DTYPES, ulp
@@ -125,7 +126,10 @@ def fill(case: Case) -> Timed:
         wanted, allowed = (_KEPT, 0.01) if way == "dropout-mask" else (1, 0)
         assert abs(share - wanted) <= allowed, f"{share:.1%} of the values were set"
 
-    return Timed(run=run, check=check, counts={"elements": count})
+    # Earlier cases may have left a gap in the heap that holds even this, with its pages in place.
+    is_mapped = way == "new" and accelerator_of(case.device).is_host
+    before = release_freed_memory if is_mapped else Timed.before
+    return Timed(run=run, check=check, before=before, counts={"elements": count})
 
 
 def compute_on(case: Case) -> Timed:

@@ -52,7 +52,11 @@ def _best_rates(choices: Sequence[tuple[str, Shape]], dtype: str, device: str) -
             return products.quantised(master, dtype, fast=True)
         return master.to(DTYPES[dtype])
 
-    times = least_seconds([product(_master(*choice, device)) for choice in choices], _ROUNDS)
+    runs = [product(_master(*choice, device)) for choice in choices]
+    times = least_seconds(runs, _ROUNDS // 2)
+    # No stall explains a call that has twice been this far over the limit.
+    if min(times) < _AGREEMENT * _LONGEST_CALL_S:
+        times = list(map(min, times, least_seconds(runs, _ROUNDS // 2)))
     return [shape.flops / seconds for (_, shape), seconds in zip(choices, times, strict=True)]
 
 
@@ -86,7 +90,9 @@ def peak_product(precision: str, device: str) -> Timed:
     accelerator = accelerator_of(device)
     if mode == "reduced" and not accelerator.has_gemm_mode(mode):
         mode = "strict"
-    layout, shape = _fastest(dtype, mode, device)
+    # The other modes set only CUDA's switches, so one search serves them all on a CPU.
+    searched = "strict" if accelerator.is_host and mode != "tf32" else mode
+    layout, shape = _fastest(dtype, searched, device)
     accelerator.set_gemm_mode(mode)
     product = _master(layout, shape, device).to(DTYPES[dtype])
     details = products.described(shape, layout=layout)

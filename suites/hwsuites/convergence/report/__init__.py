@@ -35,6 +35,7 @@ REPORT = Report(
     table=training_table,
     variant=configuration_name,
     answer=training_answer,
+    also_reads=["screening", "training_step"],
     findings=reasons.deaths_found,
     charts=training_charts,
     summaries=reasons.summaries,

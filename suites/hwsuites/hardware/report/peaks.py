@@ -4,6 +4,7 @@ A peak is also held under load, and says what its precision is good for.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from hwbench.grouping import grouped
@@ -81,8 +82,9 @@ def _ceilings(device: DeviceResults) -> dict[str, _Ceiling]:
     return found
 
 
-def _summary(device: DeviceResults) -> Iterator[Statement]:
-    peaks, parts = _ceilings(device), []
+def _summary(device: DeviceResults, *, with_probes: bool = True) -> Iterator[Statement]:
+    peaks = {name: c for name, c in _ceilings(device).items() if with_probes or not c.is_a_probe}
+    parts = []
     shown = {ceiling.result.id for ceiling in peaks.values()}
     if memory := peaks.pop(_MEMORY, None):
         parts.append(f"Memory: {significant(memory.value)} GB/s.")
@@ -185,6 +187,9 @@ def _with_drift(rate: str, ceiling: _Ceiling, cases: Sequence[Result]) -> list[f
 
 CEILINGS_REPORT = Report(
     answer=_summary,
+    also_reads=["bandwidth", "peak_gemm"],
+    # A probe that stands in is the median of those beside all other cases.
+    at_once=partial(_summary, with_probes=False),
     charts=_roofline,
     side_by_side=_side_by_side,
 )

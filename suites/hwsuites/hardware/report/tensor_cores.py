@@ -149,6 +149,7 @@ REPORT = Report(
         ),
     ],
     answer=_findings,
+    also_reads=["gemm", "convergence"],
     findings=_findings,
     charts=_generations,
 )
