@@ -14,4 +14,7 @@ def without_collections() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            # This makes them all old. As young ones, they would be searched at once.
+            gc.freeze()
+            gc.unfreeze()
             gc.enable()

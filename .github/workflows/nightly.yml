@@ -78,6 +78,12 @@ jobs:
           path: hwbench-runs
       - name: Add the runs to the history branch
         run: scripts/history.sh push hwbench-runs
+      # With last night's summaries, only tonight's run is parsed. An entry is never overwritten.
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/hwbench/history
+          key: hwbench-history-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: hwbench-history-
       # A regression or an unsettled result is an alarm, which the next job looks into.
       - id: track
         name: Write the summary

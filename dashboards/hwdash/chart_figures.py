@@ -3,20 +3,31 @@
 import io
 import math
 import re
+import struct
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, count, pairwise
 from typing import Any
 
 import matplotlib
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FixedLocator, LogLocator, MaxNLocator
+from matplotlib.lines import TICKDOWN, TICKLEFT, Line2D
+from matplotlib.ticker import EngFormatter, FixedLocator, LogLocator, MaxNLocator, NullLocator
 
 from hwdash.looks import SHAPES, Chart, with_looks
+
+# Rows of charts, and how many fit in one.
+_Sheet = tuple[list[list[Chart]], int]
 
 # So that the same runs give the same files.
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _LONGEST_NAME = 90
+# Rows of pixels that are compressed at once.
+_STRIP = 32
 # In inches.
 _WIDTH, _PANEL_WIDTH, _LETTER = 7.5, 4.2, 0.065
 _ROW, _TWO_LINE_ROW, _SHEET_HEIGHT = 0.24, 0.32, 14
@@ -24,6 +35,8 @@ _MOST_ACROSS, _FEW_ROWS, _LONGEST_LABEL, _LETTERS_ALONG_X = 3, 24, 60, 75
 _STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
+    # Left to itself, a title measures every tick again to find its place.
+    "axes.titley": 1.0,
     "figure.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -39,25 +52,68 @@ _STYLE: Any = {
     "svg.hashsalt": "hwbench",
 }
 _GUIDE: dict[str, Any] = {"color": "#555555", "linewidth": 0.8, "linestyle": "--"}
+_MINOR_TICKS: dict[str, Any] = {"ls": "", "color": "k", "ms": 2, "mew": 0.6, "zorder": 0.5}
 _SLANTED = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
 
 
-def draw_figures(charts: Sequence[Chart], format: str, dpi: int) -> dict[str, bytes]:
-    """Turn each figure into the content of a file, under a name of its own."""
-    files, taken = {}, set()
-    with matplotlib.rc_context(_STYLE):
-        for wanted, figure in chart_figures(with_looks(charts)):
-            stem = re.sub(r"^\W|[^\w.+-]+", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
-            names = chain([stem], (f"{stem}-{number}" for number in count(2)))
-            name = next(name for name in names if name.casefold() not in taken)
-            taken.add(name.casefold())
-            file = io.BytesIO()
-            figure.savefig(file, format=format, dpi=dpi, metadata=_UNDATED.get(format))
-            files[name] = file.getvalue()
-    return files
+def draw_figures(
+    charts: Sequence[Chart], format: str, dpi: int, each: Callable[..., Iterable[bytes]] = map
+) -> dict[str, bytes]:
+    """Turn each figure into the content of a file, under a name of its own.
+
+    `each` is like `map`. It is given a list, and may share that among processes.
+    """
+    sheets, taken = {}, set()
+    for wanted, sheet in _sheets(with_looks(charts)):
+        stem = re.sub(r"^\W|[^\w.+-]+", "_", wanted, flags=re.ASCII)[:_LONGEST_NAME]
+        names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+        name = next(name for name in names if name.casefold() not in taken)
+        taken.add(name.casefold())
+        sheets[name] = sheet
+    contents = each(partial(_file_of, format=format, dpi=dpi), list(sheets.values()))
+    return dict(zip(sheets, contents, strict=True))
 
 
 def chart_figures(charts: Sequence[Chart]) -> Iterator[tuple[str, Figure]]:
+    return ((name, _figure(*sheet)) for name, sheet in _sheets(charts))
+
+
+def _file_of(sheet: _Sheet, format: str, dpi: int) -> bytes:
+    with matplotlib.rc_context(_STYLE):
+        figure = _figure(*sheet)
+        if format == "png":
+            return _png(figure, dpi)
+        figure.savefig(file := io.BytesIO(), format=format, dpi=dpi, metadata=_UNDATED[format])
+        return file.getvalue()
+
+
+def _png(figure: Figure, dpi: int) -> bytes:
+    """`savefig` would draw it twice, and Pillow would try four filters on each row of pixels."""
+    figure.set_dpi(dpi)
+    (canvas := FigureCanvasAgg(figure)).draw()
+    pixels = np.asarray(canvas.buffer_rgba())
+    height, width, _ = pixels.shape
+    # A row begins with the number of its filter. 2 takes the difference from the row above.
+    rows, packer, parts = np.full((_STRIP, 1 + 4 * width), 2, np.uint8), zlib.compressobj(1), []
+    above = np.zeros(4 * width, np.uint8)
+    for top in range(0, height, _STRIP):
+        strip = pixels[top : top + _STRIP].reshape(-1, 4 * width)
+        np.subtract(strip[0], above, out=rows[0, 1:])
+        np.subtract(strip[1:], strip[:-1], out=rows[1 : len(strip), 1:])
+        parts.append(packer.compress(rows[: len(strip)].data))
+        above = strip[-1]
+    per_metre = round(dpi / 0.0254)
+    chunks = (
+        b"IHDR" + struct.pack(">IIBB3x", width, height, 8, 6),
+        b"pHYs" + struct.pack(">IIB", per_metre, per_metre, 1),
+        b"".join([b"IDAT", *parts, packer.flush()]),
+        b"IEND",
+    )
+    framed = ((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+    return b"".join([b"\x89PNG\r\n\x1a\n", *framed])
+
+
+def _sheets(charts: Sequence[Chart]) -> Iterator[tuple[str, _Sheet]]:
     """Give each name a figure, or more if it outgrows a sheet. Each device begins a new row.
 
     Charts that name a `sheet` get a figure of their own, with their rows or their sizes lined up.
@@ -80,7 +136,7 @@ def chart_figures(charts: Sequence[Chart]) -> Iterator[tuple[str, Figure]]:
                 if not sheets or sum(map(_height, [*sheets[-1], row])) > _SHEET_HEIGHT:
                     sheets.append([])
                 sheets[-1].append(row)
-        yield from ((name, _figure(grid, across)) for grid in sheets)
+        yield from ((name, (grid, across)) for grid in sheets)
 
 
 def _labels(axis: dict[str, Any]) -> list[tuple[float, str]]:
@@ -229,6 +285,20 @@ def _set_ticks(panel: Any, side: str, described: dict[str, Any]) -> None:
             (panel.axvline if side == "x" else panel.axhline)(0, color="k", linewidth=0.6)
             axis.get_major_locator().set_params(nbins=5)
             axis.set_major_formatter(lambda value, _: f"{value:+,g}%" if value else "0")
+    _merge_minor_ticks(panel, side)
+
+
+def _merge_minor_ticks(panel: Any, side: str) -> None:
+    """Draw them as one line's marks. As ticks, each has five parts that every layout measures."""
+    axis = getattr(panel, f"{side}axis")
+    low, high = sorted(axis.get_view_interval())
+    if places := [place for place in axis.get_minorticklocs() if low <= place <= high]:
+        axis.set_minor_locator(NullLocator())
+        edge = [0] * len(places)
+        x, y, mark = (places, edge, TICKDOWN) if side == "x" else (edge, places, TICKLEFT)
+        marks = Line2D(x, y, marker=mark, **_MINOR_TICKS)
+        marks.set_transform(getattr(panel, f"get_{side}axis_transform")())
+        panel.add_artist(marks).set(clip_on=False, in_layout=False)
 
 
 def _bytes(size: float, _position: object) -> str:

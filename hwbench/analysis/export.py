@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hwbench.collecting import without_collections
 from hwbench.results.report import all_reports
 from hwbench.store.folders import StoredRuns, StrPath, fullness
 from hwbench.store.runfile import spell_floats
@@ -47,6 +48,7 @@ def load(paths: StrPath | Iterable[StrPath]) -> "pd.DataFrame":
     return pd.DataFrame(rows, columns=columns)
 
 
+@without_collections()
 def rows_at(paths: Iterable[StrPath]) -> Rows:
     """Read the rows, oldest first, and warn of each file that is left out or cut short."""
     stored, parts = StoredRuns(paths), dict[str, _Part]()
@@ -55,7 +57,7 @@ def rows_at(paths: Iterable[StrPath]) -> Rows:
         if known is None or known.fullness <= fullness(run):
             parts[run.header.run_id] = _part_of(run)
     for shortfall in stored.shortfalls.values():
-        warnings.warn(shortfall, stacklevel=3)
+        warnings.warn(shortfall, stacklevel=4)
 
     ordered = sorted(parts.values(), key=lambda part: part.when)
     rows = [row for part in ordered for row in part.rows]

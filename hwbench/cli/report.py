@@ -1,13 +1,10 @@
 """Write the page and the plots."""
 
-import gc
 import shlex
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
-from multiprocessing import get_context
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +16,11 @@ from hwbench.cli.answer import with_its_files
 from hwbench.cli.repeating import repeater_of
 from hwbench.collecting import without_collections
 from hwbench.errors import InputError, choose
-from hwbench.hardware.host import allowed_cpus
+from hwbench.hardware.host import usable_threads
+from hwbench.processes import MOST_PROCESSES, Processes, shared_among
 from hwbench.results.result import DeviceResults
 from hwbench.store.files import sealed, write_own, write_whole
-from hwbench.store.folders import NewestRuns, StoredRuns, newest_of, run_files_in
+from hwbench.store.folders import LONG_BYTES, NewestRuns, StoredRuns, newest_of, size_of
 from hwbench.store.schema import Run
 from hwsuites.gpus import published
 from hwsuites.gpus.vendors import memory_of, vendors_table
@@ -33,8 +31,10 @@ if TYPE_CHECKING:
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 _SCREEN_DPI, _PRINT_DPI = 150, 300
-# Less would not repay a process's start. More is a long history, which several read in one pass.
-_READ_TWICE_BYTES = range(4 << 20, 64 << 20)
+# Fewer would not repay its start.
+_FIGURES_PER_PROCESS = 3
+# Less would not repay a process's start.
+_READ_TWICE_BYTES = 4 << 20
 # Waits for the history, if the page has one.
 _History = Callable[[], Mapping[str, Any] | None]
 
@@ -78,54 +78,44 @@ def dashboard_of(paths: Sequence[Path], question: "Question | None" = None) -> b
 @contextmanager
 def _with_their_history(paths: Sequence[Path]) -> Iterator[tuple[list[Run], _History]]:
     """Give the runs to show. A second process judges their history meanwhile, where that pays."""
-    files = [file for path in paths for file in (run_files_in(path) if path.is_dir() else [path])]
-    size = sum(file.stat().st_size for file in files if file.is_file())
+    size = size_of(StoredRuns(paths).files())
     if not find_spec("ruptures"):
         warnings.warn("the page has no history, which needs: pip install ruptures", stacklevel=1)
         yield newest_of(StoredRuns(paths)), lambda: None
-    elif size in _READ_TWICE_BYTES and len(allowed_cpus()) > 1:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            judging = pool.submit(_only_the_history, paths)
+    elif _READ_TWICE_BYTES <= size < LONG_BYTES and usable_threads(2) > 1:
+        with Processes(2) as pool:
+            judging = pool.threads.submit(pool.call, _only_the_history, paths)
             yield newest_of(StoredRuns(paths)), judging.result
     else:
         history, runs = _history_of(paths)
         yield runs, lambda: history
 
 
-def _history_of(paths: Sequence[Path]) -> tuple[dict[str, Any], list[Run]]:
+def _history_of(paths: Sequence[Path], *, warns: bool = True) -> tuple[dict[str, Any], list[Run]]:
     # These are slow to import, and `hwbench run` has no use for them.
     from hwbench.analysis.timelines import timelines
     from hwbench.tracking.history import histories, read_acknowledgements
-    from hwbench.tracking.series import read_history
+    from hwbench.tracking.reading import read_history
 
     folders = dict.fromkeys(path if path.is_dir() else path.parent for path in paths)
     acknowledged = [entry for folder in folders for entry in read_acknowledgements(folder)]
-    gathered, newest, stored = read_history(paths)
-    return timelines(histories(gathered, acknowledged=acknowledged), stored, folders), newest
+    gathered, newest, stored = read_history(paths, usable_threads(MOST_PROCESSES), warns=warns)
+    return timelines(histories(gathered, acknowledged=acknowledged), stored, folders), list(newest)
 
 
 def _only_the_history(paths: Sequence[Path]) -> dict[str, Any]:
-    gc.disable()
     # The first process reads the same files, and gives their warnings.
-    warnings.simplefilter("ignore")
-    return _history_of(paths)[0]
+    return _history_of(paths, warns=False)[0]
 
 
 def write_plots(
     paths: Sequence[Path], folder: Path, format: str, threshold: float | None = None
 ) -> list[Path]:
     """Write each figure that has data. `threshold` is that of `compare`."""
-    from hwbench.analysis.before_and_after import change_charts, comparisons_in
-
     format = choose(format, _PLOT_FORMATS, "format")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file: name a folder")
-    newest = NewestRuns()
-    paired = [run for run in newest.watching(StoredRuns(paths)) if run.header.pair]
-    devices = latest_by_device(newest.runs)
-    compared = comparisons_in(paths, paired, threshold)
-    drawn = {run.header.run_id for sides in compared for run in (*sides.base, *sides.new)}
-    charts = [*charts_of(devices, "plot"), *time_charts(devices, drawn), *change_charts(compared)]
+    charts = _charts_at(paths, threshold)
     if written := _write_plots(charts, folder, "", format, _PRINT_DPI):
         return written
     raise InputError(
@@ -133,6 +123,18 @@ def write_plots(
         "of hwbench's optimizer, hardware, GEMM or convergence suite. `hwbench dashboard` shows "
         "any result"
     )
+
+
+@without_collections()
+def _charts_at(paths: Sequence[Path], threshold: float | None) -> list[Drawing]:
+    from hwbench.analysis.before_and_after import change_charts, comparisons_in
+
+    newest = NewestRuns()
+    paired = [run for run in newest.watching(StoredRuns(paths)) if run.header.pair]
+    devices = latest_by_device(newest.runs)
+    compared = comparisons_in(paths, paired, threshold)
+    drawn = {run.header.run_id for sides in compared for run in (*sides.base, *sides.new)}
+    return [*charts_of(devices, "plot"), *time_charts(devices, drawn), *change_charts(compared)]
 
 
 def write_comparison_plots(
@@ -190,8 +192,12 @@ def _write_plots(
     with _drawing("the plots"):
         from hwdash.chart_figures import draw_figures
 
+    def each(draw: Callable[[object], bytes], figures: Sequence[object]) -> list[bytes]:
+        wanted = min(len(figures) // _FIGURES_PER_PROCESS, MOST_PROCESSES)
+        return shared_among(usable_threads(wanted), draw, figures)
+
     written = []
-    for name, content in draw_figures(charts, format, dpi).items():
+    for name, content in draw_figures(charts, format, dpi, each).items():
         folder.mkdir(parents=True, exist_ok=True)
         written.append(write_own(folder / f"{prefix}{name}.{format}", content))
     return written

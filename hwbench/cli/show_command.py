@@ -9,6 +9,7 @@ from hwbench.analysis.latest import read_devices
 from hwbench.cli.answer import print_answer
 from hwbench.cli.details import print_details
 from hwbench.cli.terminal import paragraph, say
+from hwbench.collecting import without_collections
 from hwbench.errors import InputError, choose, quote
 from hwbench.planning.cases import split_selection
 from hwbench.results.result import DeviceResults, Result
@@ -20,6 +21,7 @@ from hwsuites.convergence.report.reasons import reasons_for
 _DEVICE = "device"
 
 
+@without_collections()
 def show_runs(path: Path, selections: Sequence[str], *, details: bool) -> None:
     wanted = _parse_selections(selections)
     devices = _selected(read_devices([path]), wanted)
@@ -33,6 +35,7 @@ def show_runs(path: Path, selections: Sequence[str], *, details: bool) -> None:
         print_details(devices, command_to_finish)
 
 
+@without_collections()
 def advise_on(paths: Sequence[Path], *, details: bool) -> None:
     devices = read_devices(paths)
     _answer(devices, paths, "advise", [], details=details)

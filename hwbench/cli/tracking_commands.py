@@ -10,7 +10,10 @@ from pathlib import Path
 import typer
 
 from hwbench.cli.terminal import print_grid, remark, say, stdout
+from hwbench.collecting import without_collections
 from hwbench.errors import InputError, choose, quote
+from hwbench.hardware.host import usable_threads
+from hwbench.processes import MOST_PROCESSES
 from hwbench.store.folders import StoredRuns
 from hwbench.tracking.comparison import Comparison, compare
 from hwbench.tracking.history import (
@@ -24,6 +27,7 @@ from hwbench.tracking.history import (
     write_acknowledgements,
 )
 from hwbench.tracking.outcome import outcome_of, outcome_of_history
+from hwbench.tracking.reading import read_history
 from hwbench.tracking.reports import (
     GateReport,
     ReportTable,
@@ -32,7 +36,6 @@ from hwbench.tracking.reports import (
     to_json,
     to_markdown,
 )
-from hwbench.tracking.series import gather, with_a_start
 
 _FORMATS = ("table", "markdown", "json")
 _GAP = 2
@@ -50,6 +53,7 @@ class Judging:
         self.format = choose(self.format, _FORMATS, "format")
 
 
+@without_collections()
 def compare_runs(base: Path, new: Path, judging: Judging) -> int:
     """Return the exit status."""
     olds, news = StoredRuns([base], warns=False), StoredRuns([new], warns=False)
@@ -74,14 +78,15 @@ def print_comparison(
     return outcome.status
 
 
+@without_collections()
 def track_history(path: Path, judging: Judging, ids: Sequence[str], reason: str | None) -> int:
     """Return the exit status."""
     if reason is not None and not ids:
         raise InputError("--reason explains an acknowledgement: add --acknowledge ID")
     folder = path if path.is_dir() else path.parent
     acknowledged = read_acknowledgements(folder)
-    stored = StoredRuns([path], warns=False)
-    found = histories(gather(with_a_start(stored, stored)), judging.threshold, acknowledged)
+    gathered, _, stored = read_history([path], usable_threads(MOST_PROCESSES), warns=False)
+    found = histories(gathered, judging.threshold, acknowledged)
     if not found:
         raise InputError(
             f"{path}: none of its runs has a case and a start time, and those of `run --against` "

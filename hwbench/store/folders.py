@@ -3,17 +3,21 @@
 import os
 import shlex
 import warnings
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from datetime import datetime
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from hwbench.errors import InputError
-from hwbench.grouping import grouped
 from hwbench.store.runfile import may_be_a_run_since, read_run
 from hwbench.store.schema import OUT_OF_BUDGET, SUFFIX, Run
 
+T = TypeVar("T")
 StrPath = str | os.PathLike[str]
+
+# A history of this size is worth a cache. A shorter one takes a second to read.
+LONG_BYTES = 32 << 20
 
 
 class StoredRuns:
@@ -29,9 +33,17 @@ class StoredRuns:
         self._shortfalls: dict[str, tuple[tuple[int, int], str | None]] = {}
 
     def __iter__(self) -> Iterator[Run]:
+        return self.read_by(self._read)
+
+    def files(self) -> list[Path]:
+        each = (run_files_in(path) if path.is_dir() else [path] for path in self._paths)
+        return [file for files in each for file in files]
+
+    def read_by(self, read: Callable[[Path], T]) -> Iterator[T]:
+        """Make a pass with another reader, whose caller has to `note` each run."""
         for path in self._paths:
             found, files = False, run_files_in(path) if path.is_dir() else None
-            for run in [self._read(path)] if files is None else self.readable(files):
+            for run in [read(path)] if files is None else self._readable(files, read):
                 found = True
                 yield run
             if not found:
@@ -43,9 +55,12 @@ class StoredRuns:
                 )
 
     def readable(self, files: Iterable[Path]) -> Iterator[Run]:
+        return self._readable(files, self._read)
+
+    def _readable(self, files: Iterable[Path], read: Callable[[Path], T]) -> Iterator[T]:
         for path in files:
             try:
-                yield self._read(path)
+                yield read(path)
             except (InputError, OSError) as error:
                 if self._warns and path not in self.unreadable:
                     warnings.warn(f"left out {error}", stacklevel=2)
@@ -53,8 +68,13 @@ class StoredRuns:
 
     def _read(self, path: Path) -> Run:
         run = read_run(path)
-        self._note_shortfall(run.header.run_id, (fullness(run), shortfall_of(run)))
+        self.note(run, fullness(run), lack_of(run))
         return run
+
+    def note(self, run: Run, fullness: tuple[int, int], lack: str | None) -> None:
+        known = self._shortfalls.get(run.header.run_id)
+        if not known or known[0] < fullness:
+            self._shortfalls[run.header.run_id] = fullness, _with_its_remedy(run, lack)
 
     @property
     def shortfalls(self) -> dict[str, str]:
@@ -74,29 +94,26 @@ class StoredRuns:
                     f"{cause}. It may be the newest run, so no older one is judged for it"
                 )
 
-    def absorb(self, other: "StoredRuns") -> None:
-        self.unreadable |= other.unreadable
-        for shortfall in other._shortfalls.items():
-            self._note_shortfall(*shortfall)
-
-    def _note_shortfall(self, run_id: str, found: tuple[tuple[int, int], str | None]) -> None:
-        if run_id not in self._shortfalls or self._shortfalls[run_id][0] < found[0]:
-            self._shortfalls[run_id] = found
-
 
 def shortfall_of(run: Run) -> str | None:
+    return _with_its_remedy(run, lack_of(run))
+
+
+def lack_of(run: Run) -> str | None:
     if not (pending := run.pending):
         return None
-    total = len(run.header.plan.cases)
     cause = (
         "its budget ran out"
         if all(case.key in run.records for case in pending)
         else "it was interrupted, or its file was cut short"
     )
-    lack = f"{run.path} lacks {len(pending)} of its {total} cases: {cause}"
-    if run.header.pair:
-        return f"{lack}. Run it again, with a larger --budget if it had one"
-    return f"{lack}. To go on: {command_to_finish(run)}"
+    return f"lacks {len(pending)} of its {len(run.header.plan.cases)} cases: {cause}"
+
+
+def _with_its_remedy(run: Run, lack: str | None) -> str | None:
+    if lack and run.header.pair:
+        return f"{run.path} {lack}. Run it again, with a larger --budget if it had one"
+    return lack and f"{run.path} {lack}. To go on: {command_to_finish(run)}"
 
 
 def command_to_finish(run: Run) -> str:
@@ -107,6 +124,10 @@ def command_to_finish(run: Run) -> str:
 
 def run_files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix.lower() == SUFFIX)
+
+
+def size_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def each_readable_run(files: Iterable[Path]) -> Iterator[Run]:
@@ -130,6 +151,12 @@ def read_runs(paths: Iterable[StrPath]) -> list[Run]:
     return once_each(StoredRuns(paths))
 
 
+class _Copy(NamedTuple):
+    # Oldest first, and of one run's copies the fullest last.
+    rank: tuple[tuple[str, str], tuple[int, int]]
+    run: Run
+
+
 class NewestRuns:
     """The runs of each host that a conclusion may still rest on.
 
@@ -138,46 +165,58 @@ class NewestRuns:
     """
 
     def __init__(self) -> None:
-        self._devices: dict[Hashable, dict[Hashable, Run]] = {}
-        self._firsts: dict[Hashable, Run] = {}
-        self._furthest: dict[Hashable, tuple[int, tuple[str, str], Run]] = {}
+        self._devices: dict[Hashable, dict[Hashable, _Copy]] = {}
+        self._firsts: dict[Hashable, _Copy] = {}
+        self._furthest: dict[Hashable, tuple[int, tuple[str, str], _Copy]] = {}
 
     def watching(self, runs: Iterable[Run]) -> Iterator[Run]:
         """Note each run and yield it, so that the caller need not read the files twice."""
         for run in runs:
-            holders = self._devices.setdefault(identity := run.header.device.identity, {})
-            self._firsts[identity] = min(self._firsts.get(identity, run), run, key=_age)
-            if run.header.is_imported and (commit := run.header.commit) and commit.time:
-                furthest = self._furthest.get(identity, (0, run.when, run))
-                self._furthest[identity] = max(
-                    furthest, (commit.time, run.when, run), key=itemgetter(0, 1)
-                )
-            for case in _claims_of(run):
-                held = holders.setdefault(case, run)
-                is_copy = held is not run and held.when == run.when
-                if held.when < run.when or (is_copy and fullness(held) < fullness(run)):
-                    holders[case] = run
+            self.note(run, fullness(run), claims_of(run))
             yield run
+
+    def note(self, run: Run, fullness: tuple[int, int], claims: Iterable[Hashable]) -> None:
+        copy, identity = _Copy((run.when, fullness), run), run.header.device.identity
+        self._firsts[identity] = min(self._firsts.get(identity, copy), copy, key=_age)
+        if run.header.is_imported and (commit := run.header.commit) and commit.time:
+            furthest = self._furthest.get(identity, (0, run.when, copy))
+            self._furthest[identity] = max(
+                furthest, (commit.time, run.when, copy), key=itemgetter(0, 1)
+            )
+        holders = self._devices.setdefault(identity, {})
+        for claim in claims:
+            if holders.setdefault(claim, copy).rank < copy.rank:
+                holders[claim] = copy
 
     @property
     def runs(self) -> list[Run]:
         """The runs that still have something to show, oldest first."""
-        held = [run for holders in self._devices.values() for run in holders.values()]
-        held += [*self._firsts.values(), *(run for *_, run in self._furthest.values())]
-        return once_each(list({id(run): run for run in held}.values()))
+        held = [copy for holders in self._devices.values() for copy in holders.values()]
+        held += [*self._firsts.values(), *(copy for *_, copy in self._furthest.values())]
+        copies = sorted({id(copy): copy for copy in held}.values(), key=lambda copy: copy.rank[1])
+        by_id = {copy.run.header.run_id: copy.run for copy in copies}
+        return sorted(by_id.values(), key=attrgetter("when"))
 
 
-def _age(run: Run) -> tuple[object, ...]:
-    return run.when, [-count for count in fullness(run)]
+def _age(copy: _Copy) -> tuple[object, ...]:
+    when, fullness = copy.rank
+    return when, [-count for count in fullness]
 
 
-def _claims_of(run: Run) -> Iterator[Hashable]:
-    yield run.header.names_a_fleet
-    tried = [pair for pair in run.records.items() if pair[1].reason != OUT_OF_BUDGET]
-    yield from ((key, record.status, record.disturbed) for key, record in tried)
-    passed = (pair for pair in tried if pair[1].status == "ok")
-    for group in grouped(passed, lambda pair: pair[1].group).values():
-        yield frozenset(key for key, _ in group), any(record.disturbed for _, record in group)
+def claims_of(run: Run) -> Iterator[tuple[object, ...]]:
+    """What keeps a run among the newest, until a later one has the same. Equal ones print alike."""
+    yield (run.header.names_a_fleet,)
+    passed: dict[str, list[tuple[str, bool]]] = {}
+    for record in run.records.values():
+        if record.reason != OUT_OF_BUDGET:
+            case = repr((record.benchmark, sorted(record.axes.items())))
+            disturbed = record.disturbed
+            yield case, record.status, disturbed
+            if record.status == "ok":
+                passed.setdefault(record.group, []).append((case, disturbed))
+    for group in passed.values():
+        cases, disturbed_ones = zip(*sorted(group), strict=True)
+        yield cases, any(disturbed_ones)
 
 
 def newest_of(runs: Iterable[Run]) -> list[Run]:

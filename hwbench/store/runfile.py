@@ -5,9 +5,10 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -114,11 +115,18 @@ def mend_last_line(path: Path) -> None:
 
 
 def read_run(path: Path) -> Run:
+    return run_in(bytes_of(path), path)
+
+
+def bytes_of(path: Path) -> bytes:
     if not path.is_file():
         raise InputError(f"{path}: no such run file. `hwbench run` prints the path of each one")
     if path.stat().st_size > MAX_RUN_FILE_MIB << 20:
         raise InputError(f"{path}: over the limit of {MAX_RUN_FILE_MIB} MiB for a run file")
-    content = path.read_bytes()
+    return path.read_bytes()
+
+
+def run_in(content: bytes, path: Path) -> Run:
     try:
         return _parse_run(path, content)
     except InputError:
@@ -135,6 +143,9 @@ def _parse_run(path: Path, content: bytes) -> Run:
     run = Run(_read_header(path, *lines[0]), path=path)
 
     for number, line in lines[1:]:
+        if (record := _as_written(line)) and record.kind == "case":
+            run.add(record)
+            continue
         fields, where = _parse(line), f"{path}, line {number}"
         if fields is None:
             if number != lines[-1][0]:
@@ -159,6 +170,25 @@ def _read_header(path: Path, number: int, line: bytes) -> Header:
             f"{FORMAT_VERSION}. {HOW_TO_UPGRADE}"
         )
     return _decode(first, Header, f"{path}, line {number}")
+
+
+def _as_written(line: bytes) -> Record | None:
+    """Read a record that is as `encode` writes it, with only finite numbers, five times as fast."""
+    try:
+        # The kind has a default, but a line must state it.
+        return _strict_decoder()(line) if line.startswith(b'{"kind":') else None
+    except (ValueError, RecursionError):
+        return None
+
+
+@cache
+def _strict_decoder() -> Callable[[bytes], Record | None]:
+    try:
+        from msgspec.json import Decoder
+    except ImportError:
+        # A machine on which nothing can be installed must still measure.
+        return lambda line: None
+    return Decoder(Record).decode
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

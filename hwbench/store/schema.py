@@ -195,14 +195,10 @@ class Plan:
 
     def series_of(self, benchmark: str, axes: Axes) -> CaseKey:
         """Make a key that is equal for one case in every run, even after an axis is added."""
-
-        def lasting(name: str) -> str:
-            # Older runs hold some paths and URLs whole.
-            return public_name(self.former_names.get(name, name))
-
-        given = self.non_default_axes(benchmark, axes).items()
-        named = ((a, lasting(v) if isinstance(v, str) else v) for a, v in given)
-        return lasting(benchmark), frozenset(named)
+        former, given = self.former_names.get, self.non_default_axes(benchmark, axes).items()
+        # Older runs hold some paths and URLs whole.
+        named = [(a, public_name(former(v, v)) if isinstance(v, str) else v) for a, v in given]
+        return public_name(former(benchmark, benchmark)), frozenset(named)
 
     def non_default_axes(self, benchmark: str, axes: Axes) -> Axes:
         defaults = self.axis_defaults.get(benchmark, {})

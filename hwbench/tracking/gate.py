@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from scipy.special import stdtrit
-
 TIME_THRESHOLD_PCT = 5.0
 OTHER_THRESHOLD_PCT = 10.0
 # An unsettled change is far past the threshold at twice it, and at least this many points over it.
@@ -73,8 +71,15 @@ def shift_with_interval(size: float, variances: Iterable[Variance], tests: int) 
         return Shift(size, size, size)
     total = sum(part.value for part in parts)
     freedom = 1 / max(1e-6, sum((part.value / total) ** 2 / part.freedom for part in parts))
-    reach = math.sqrt(total) * float(stdtrit(freedom, 1 - _ANY_MISS / (2 * max(1, tests))))
+    reach = math.sqrt(total) * t_quantile(freedom, 1 - _ANY_MISS / (2 * max(1, tests)))
     return Shift(size, size - reach, size + reach)
+
+
+def t_quantile(freedom: float, chance: float) -> float:
+    # SciPy is slow to import, and most readers of runs need only this module's constants.
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, chance))
 
 
 def moderated(assumed: float, squares: float, freedom: float) -> Variance:

@@ -234,13 +234,15 @@ def _observed(case: PlannedCase, record: Record | None, plan: Plan, pair: str | 
 
 def _is_judged(name: str, metrics: Mapping[str, Metric], specs: Mapping[str, MetricSpec]) -> bool:
     """Unless a spec says otherwise, a metric is judged if it has a better direction."""
-    for spec in (specs.get(name), ENGINE_METRICS.get(name)):
-        if spec and spec.judged is not None:
-            return spec.judged
+    if (spec := specs.get(name)) and spec.judged is not None:
+        return spec.judged
+    if (spec := ENGINE_METRICS.get(name)) and spec.judged is not None:
+        return spec.judged
+    if metrics[name].better == "neither":
+        return False
     # The rate of a count only repeats the time, and a ceiling describes the machine.
     is_rate_of_a_count = name.endswith("_per_s") and name.removesuffix("_per_s") in metrics
-    is_added = is_rate_of_a_count or name.startswith("ceiling_")
-    return metrics[name].better != "neither" and not is_added
+    return not (is_rate_of_a_count or name.startswith("ceiling_"))
 
 
 @cache

@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from scipy.special import stdtrit
-
-from hwbench.tracking.gate import Shift
+from hwbench.tracking.gate import Shift, t_quantile
 from hwbench.tracking.samples import Samples, rounds_by_pass
 
 # The numbers of passes after which a case may be settled. Every look is another chance of a fluke,
@@ -97,7 +95,7 @@ def shift_of(ratios: Sequence[float], tests: int) -> Shift:
     size, error = fmean(kept), stdev(winsorised) * math.sqrt(len(ratios)) / len(kept)
 
     def reach(chance: float) -> float:
-        return error * float(stdtrit(len(kept) - 1, 1 - chance))
+        return error * t_quantile(len(kept) - 1, 1 - chance)
 
     strict = reach(_FALSE_ALARM / max(1, tests))
     high = min(size + strict, max(size + reach(_FALSE_CLEARANCE), 0.0))

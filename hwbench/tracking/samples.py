@@ -4,9 +4,10 @@ Rounds in which other work took a core are set aside, case by case.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
-from itertools import compress, groupby
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
+from itertools import chain, groupby
+from operator import itemgetter, truediv
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ _BOUND_BY_MEMORY_PCT = 50
 _DEVIATIONS_IN_AN_INTERVAL = 3.92
 
 Samples = Mapping[str, Sequence[float]]
+# For each pass, what picks its rounds out of a series.
+_Passes = Sequence[Callable[[Sequence[float]], Sequence[float]]]
 
 
 @cache
@@ -93,27 +96,45 @@ def rounds_by_pass(*sides: Samples, calm: bool) -> dict[float, list[int]]:
     numbers, kept = sides[0].get("pass", ()), list(range(count))
     for waits in (side.get("cpu_wait_pct", ()) for side in sides if calm):
         if len(waits) == count:
-            kept = list(compress(kept, (not is_disturbing(waits[at]) for at in kept)))
+            kept = [at for at in kept if not is_disturbing(waits[at])]
     if len(numbers) != count:
         numbers = [1.0] * count
     passes = ((number, list(rounds)) for number, rounds in groupby(kept, numbers.__getitem__))
     return {n: rounds for n, rounds in passes if not calm or len(rounds) >= FEWEST_CALM_ROUNDS}
 
 
+def _picking(passes: Mapping[float, list[int]]) -> _Passes:
+    return [
+        itemgetter(*rounds) if rounds[1:] else itemgetter(slice(rounds[0], rounds[0] + 1))
+        for rounds in passes.values()
+    ]
+
+
+@lru_cache(maxsize=16)
+def _whole_passes(numbers: tuple[float, ...], count: int) -> _Passes:
+    """Most cases of a run have the same ones."""
+    return _picking(rounds_by_pass({"time_ms": range(count), "pass": numbers}, calm=False))
+
+
+def _log_medians(values: Sequence[float], passes: _Passes) -> list[float]:
+    """Much of a history's time is spent here, and `median` would double it."""
+    ordered = [sorted(pick(values)) for pick in passes]
+    return [math.log((part[len(part) // 2] + part[(len(part) - 1) // 2]) / 2) for part in ordered]
+
+
 def timing_of(record: Record, samples: Samples, whole: float) -> Timing:
     """`whole` is the level of the median of all these samples."""
-    passes = list(rounds_by_pass(samples, calm=False).values())
+    times = samples.get("time_ms", ())
+    passes = _whole_passes(tuple(samples.get("pass", ())), len(times))
     is_calm = not record.excess_wait_pct > 0
     if samples is not record.samples or "cpu_wait_pct" in samples:
-        calm = list(rounds_by_pass(samples, calm=True).values())
+        calm = _picking(rounds_by_pass(samples, calm=True))
         is_calm = len(calm) >= min(_FEWEST_CALM_PASSES, len(passes))
         passes = calm if is_calm else passes
-    times = samples.get("time_ms", ())
     if len(passes) > 1 and _are_times(times):
-        logs = [math.log(median(times[at] for at in rounds)) for rounds in passes]
-        kept = [times[at] for rounds in passes for at in rounds]
-        moved = math.log(median(kept) / median(times))
-        level = Level(whole + moved, gate.BARE_DRIFT, over_passes(logs)[1])
+        kept = list(chain.from_iterable([pick(times) for pick in passes]))
+        moved = math.log(median(kept) / median(times)) if len(kept) != len(times) else 0.0
+        level = Level(whole + moved, gate.BARE_DRIFT, over_passes(_log_medians(times, passes))[1])
     else:
         level = Level(whole, gate.BARE_DRIFT, _variance_between(record, TIME))
     controlled = _controlled(record, samples, passes)
@@ -129,7 +150,7 @@ def _are_times(values: Sequence[float]) -> bool:
     return bool(values) and min(values) > 0 and math.isfinite(sum(values))
 
 
-def _controlled(record: Record, samples: Samples, passes: list[list[int]]) -> Controlled | None:
+def _controlled(record: Record, samples: Samples, passes: _Passes) -> Controlled | None:
     """The time over that of what was sampled beside it: a control, a peer or a bandwidth probe."""
     times, beside = samples.get("time_ms", ()), samples.get("control_ms")
     name = str(record.details.get("control", "control"))
@@ -142,11 +163,10 @@ def _controlled(record: Record, samples: Samples, passes: list[list[int]]) -> Co
         may_excuse = not 0 < record.amount("ceiling_pct") < _BOUND_BY_MEMORY_PCT
     if not (beside and len(beside) == len(times) and _are_times(beside) and _are_times(times)):
         return None
-    ratios = [sorted(times[at] / beside[at] for at in rounds) for rounds in passes]
-    controls = [math.log(median(beside[at] for at in rounds)) for rounds in passes]
-    logs = [math.log(median(in_a_pass)) for in_a_pass in ratios]
+    ratios = list(map(truediv, times, beside))
+    controls, logs = _log_medians(beside, passes), _log_medians(ratios, passes)
     if len(passes) == 1:
-        ratio = Level(logs[0], gate.ONE_PASS_DRIFT, _variance_of_median(ratios[0]))
+        ratio = Level(logs[0], gate.ONE_PASS_DRIFT, _variance_of_median(sorted(passes[0](ratios))))
         return Controlled(name, ratio, controls[0], may_excuse)
     log, variance = over_passes(logs)
     drift = gate.ONE_PASS_DRIFT if name == CEILING_PROBE else gate.POOLED_DRIFT
@@ -179,7 +199,7 @@ def over_passes(logs: list[float]) -> tuple[float, Variance]:
     if count >= 2 * _FEWEST_CALM_PASSES:
         ordered[0], ordered[-1] = ordered[1], ordered[-2]
     mean = sum(ordered) / count
-    squares = sum((log - mean) ** 2 for log in ordered)
+    squares = sum([(log - mean) ** 2 for log in ordered])
     return mean, Variance(squares / (count - 1) / min(count, _INDEPENDENT_PASSES), count - 1)
 
 

@@ -1,25 +1,19 @@
 """Gather runs, one at a time and in any order, into series of a few numbers a night."""
 
 import hashlib
-import multiprocessing
-import os
-import warnings
+import json
 from array import array
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from datetime import datetime
+from functools import lru_cache
 from operator import attrgetter
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hwbench.collecting import without_collections
-from hwbench.errors import InputError
 from hwbench.grouping import grouped
-from hwbench.store.folders import NewestRuns, StoredRuns, newest_of, run_files_in
 from hwbench.store.schema import Run
 from hwbench.tracking.environments import (
     Environment,
@@ -27,17 +21,16 @@ from hwbench.tracking.environments import (
     in_commit_order,
     leg_of,
     matrix_axes_in_history,
-    start_of,
 )
 from hwbench.tracking.observations import STATUS, CaseId, Observation, Observed, observe
 
 Floats = NDArray[np.float64]
+_Numbers = NDArray[np.int64]
 # A case, a metric, and the way in which it was measured.
 _SeriesKey = tuple[CaseId, str, Hashable]
 
-_RUN, _VALUE, _LEVEL, _VARIANCE, _CONTROL, _DISTURBED = _COLUMNS = range(6)
-# Fewer files would not repay a process's start.
-_FILES_PER_PROCESS, _MOST_PROCESSES = 200, 8
+_VALUE, _LEVEL, _VARIANCE, _CONTROL, _DISTURBED = _COLUMNS = range(5)
+_ROW_BYTES = 8 * len(_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -90,70 +83,128 @@ class ResultSeries:
         return (self.result.controlled.ratio if self.result.controlled else self.result.level).drift
 
 
+class Readings(NamedTuple):
+    """One run's part in the series. All but `observed` is plain text and numbers, to be cached."""
+
+    # For each case, JSON that names it and the series of its results.
+    cases: list[str]
+    # A row of `_COLUMNS` for each of those results.
+    rows: bytes
+    observed: list[Observed]
+
+
+def readings_of(run: Run) -> Readings:
+    cases, every, numbers = [], [], list[float]()
+    for case, observed in observe(run):
+        disturbed, ways = observed.disturbed, []
+        for metric, result in observed.results.items():
+            value, unit, higher, level, controlled = result[:5]
+            level, control = (controlled.ratio, controlled.control) if controlled else (level, 0.0)
+            numbers += value, level.log, level.variance.value, control, disturbed
+            ways.append((metric, unit, higher, controlled and controlled.name))
+        types = map(type, observed.planned.axes.values())
+        cases.append(_named(case, observed.conditions, tuple(ways), *types))
+        every.append(observed)
+    return Readings(cases, array("d", numbers).tobytes(), every)
+
+
+@lru_cache(maxsize=1 << 13)
+def _named(case: CaseId, conditions: Hashable, ways: Hashable, *_types: type) -> str:
+    """The types of the axes' values keep 1 and 1.0 apart, which are equal but give other ids."""
+    return json.dumps((case.device, case.benchmark, sorted(case.axes), conditions, ways))
+
+
+def _series_of(case: str) -> list[_SeriesKey]:
+    device, benchmark, axes, conditions, ways = json.loads(case)
+    id = CaseId(device, benchmark, frozenset(map(tuple, axes)))
+    shared = tuple(map(tuple, conditions))
+    return [(id, metric, None if metric == STATUS else (shared, *way)) for metric, *way in ways]
+
+
 @dataclass
 class _Points:
-    newest: Observed
-    started: datetime
-    rows: "array[float]" = field(default_factory=lambda: array("d"))
+    """Those of one case, from the runs in which it had the same series."""
+
+    series: list[_SeriesKey]
+    # The number of the newest of those runs, and the case as that one has it.
+    holder: int
+    newest: Observed | None = None
+    runs: "array[int]" = field(default_factory=lambda: array("q"))
+    rows: bytearray = field(default_factory=bytearray)
+
+    def rows_of(self, key: _SeriesKey) -> Floats:
+        table = np.frombuffer(self.rows).reshape(len(self.runs), -1, len(_COLUMNS))
+        return table[:, self.series.index(key)]
 
 
 class Gathering:
-    """What some of the runs hold. Several processes may each fill one."""
+    """What the runs hold. They are numbered as they are added."""
 
     def __init__(self) -> None:
         self._runs: list[Environment] = []
-        self._points: dict[_SeriesKey, _Points] = {}
+        self._points: dict[str, _Points] = {}
 
-    def add(self, run: Run) -> None:
-        environment = environment_of(run)
-        for case, observed in observe(run):
-            disturbed = observed.disturbed
-            for metric, result in observed.results.items():
-                value, unit, higher, level, controlled = result[:5]
-                control = 0.0
-                way: Hashable = None if metric == STATUS else (observed.conditions, unit, higher)
-                if controlled:
-                    way = way, controlled.name
-                    level, control = controlled.ratio, controlled.control
-                row = len(self._runs), value, level.log, level.variance.value, control, disturbed
-                self._extend((case, metric, way), observed, environment.started, row)
-        self._runs.append(environment)
+    def add(self, run: Environment, cases: Sequence[str], rows: bytes) -> int:
+        number, start = len(self._runs), 0
+        self._runs.append(run)
+        for case in cases:
+            if (points := self._points.get(case)) is None:
+                points = self._points[case] = _Points(_series_of(case), number)
+            elif run.started >= self._runs[points.holder].started:
+                points.holder, points.newest = number, None
+            points.runs.append(number)
+            points.rows += rows[start : (start := start + _ROW_BYTES * len(points.series))]
+        return number
 
-    def absorb(self, other: "Gathering") -> None:
-        for key, theirs in other._points.items():
-            numbers = np.frombuffer(theirs.rows)[_RUN :: len(_COLUMNS)]
-            numbers += len(self._runs)
-            self._extend(key, theirs.newest, theirs.started, theirs.rows)
-        self._runs += other._runs
+    def undescribed(self) -> set[int]:
+        """The runs that are the newest of a series, and have yet to `describe` its case."""
+        newest = map(self._newest_of, self._sources().values())
+        return {points.holder for points in newest if points.newest is None}
 
-    def _extend(
-        self, key: _SeriesKey, newest: Observed, started: datetime, rows: Iterable[float]
-    ) -> None:
-        if (points := self._points.get(key)) is None:
-            points = self._points[key] = _Points(newest, started)
-        elif started >= points.started:
-            points.newest, points.started = newest, started
-        points.rows.extend(rows)
+    def describe(self, number: int, readings: Readings) -> None:
+        for case, observed in zip(readings.cases, readings.observed, strict=True):
+            if (points := self._points[case]).holder == number:
+                points.newest = observed
+
+    def _sources(self) -> dict[_SeriesKey, list[_Points]]:
+        sources: dict[_SeriesKey, list[_Points]] = {}
+        for points in self._points.values():
+            for key in points.series:
+                sources.setdefault(key, []).append(points)
+        return sources
+
+    def _newest_of(self, parts: list[_Points]) -> _Points:
+        return max(parts, key=lambda points: (self._runs[points.holder].started, points.holder))
 
     def series(self) -> Iterator[ResultSeries]:
         """This empties the gathering as it goes, so that no series is in memory twice."""
         by_device = grouped(self._runs, attrgetter("device_class"))
         axes = {device: matrix_axes_in_history(runs) for device, runs in by_device.items()}
         legs = [leg_of(run, axes[run.device_class]) for run in self._runs]
-        nights = _nights(self._runs, legs)
-        for case, metric, way in list(self._points):
-            points = self._points.pop((case, metric, way))
-            every = np.array(points.rows).reshape(-1, len(_COLUMNS))
-            is_exact = not points.newest.results[metric].level.drift
-            numbers = map(int, points.rows[_RUN :: len(_COLUMNS)])
-            kept = ((at, number) for at, number in enumerate(numbers) if nights[number] >= 0)
-            for leg, pairs in sorted(grouped(kept, lambda pair: legs[pair[1]]).items()):
-                rows = every[[at for at, _ in pairs]] if len(pairs) < len(every) else every
-                rows = _one_a_night(rows, nights, worst=is_exact) if len(rows) > 1 else rows
-                runs = [self._runs[int(number)] for number in rows[:, _RUN].tolist()]
-                latest = max(reversed(runs), key=attrgetter("started"))
-                columns = rows[:, _VALUE:].T
-                yield ResultSeries(case, metric, leg, points.newest, runs, latest, *columns)
+        nights, names = _nights(self._runs, legs), sorted(set(legs))
+        leg_numbers = np.where(nights >= 0, list(map(names.index, legs)), -1)
+
+        # Most series have the same runs.
+        @lru_cache(maxsize=64)
+        def runs_at(numbers: bytes) -> tuple[list[Environment], Environment]:
+            runs = [self._runs[number] for number in array("q", numbers)]
+            return runs, max(reversed(runs), key=attrgetter("started"))
+
+        sources = self._sources()
+        self._points.clear()
+        for key in list(sources):
+            (case, metric, _), parts = key, sources.pop(key)
+            newest = self._newest_of(parts).newest
+            assert newest is not None
+            numbers = np.concatenate([np.frombuffer(part.runs, np.int64) for part in parts])
+            rows = np.concatenate([part.rows_of(key) for part in parts])
+            is_exact, its_legs = not newest.results[metric].level.drift, leg_numbers[numbers]
+            for leg in sorted(set(its_legs.tolist()) - {-1}):
+                at = np.flatnonzero(its_legs == leg)
+                if len(at) > 1:
+                    at = at[_one_a_night(numbers[at], rows[at, _LEVEL], nights, worst=is_exact)]
+                runs, latest = runs_at(numbers[at].tobytes())
+                yield ResultSeries(case, metric, names[leg], newest, runs, latest, *rows[at].T)
 
 
 @without_collections()
@@ -162,14 +213,13 @@ def gather(runs: Iterable[Run]) -> Gathering:
     gathering = Gathering()
     # The sides of an experiment with `--against` are no history.
     for run in (run for run in runs if not run.header.pair):
-        try:
-            gathering.add(run)
-        except InputError as error:
-            warnings.warn(f"left out {error}", stacklevel=2)
+        readings = readings_of(run)
+        number = gathering.add(environment_of(run), readings.cases, readings.rows)
+        gathering.describe(number, readings)
     return gathering
 
 
-def _nights(runs: list[Environment], legs: list[str]) -> NDArray[np.int64]:
+def _nights(runs: list[Environment], legs: list[str]) -> _Numbers:
     """For each run a number that rises through the history, or -1 for a second copy of one.
 
     The cards of a fleet count as one run of their device class.
@@ -190,65 +240,10 @@ def _nights(runs: list[Environment], legs: list[str]) -> NDArray[np.int64]:
     return nights
 
 
-def _one_a_night(rows: Floats, nights: NDArray[np.int64], *, worst: bool) -> Floats:
+def _one_a_night(runs: _Numbers, levels: Floats, nights: _Numbers, *, worst: bool) -> _Numbers:
     """Of a night's cards, the one in the middle; or the worst, for a result without noise."""
-    night = nights[rows[:, _RUN].astype(int)]
-    order = np.lexsort((rows[:, _LEVEL], night))
+    night = nights[runs]
+    order = np.lexsort((runs, levels, night))
     _, starts, counts = np.unique(night[order], return_index=True, return_counts=True)
-    chosen: Floats = rows[order[starts + (counts - 1 if worst else counts // 2)]]
+    chosen: _Numbers = order[starts + (counts - 1 if worst else counts // 2)]
     return chosen
-
-
-def with_a_start(runs: Iterable[Run], stored: StoredRuns) -> Iterator[Run]:
-    """Leave out each run whose start is no time, and count it among the unreadable ones."""
-    for run in runs:
-        try:
-            start_of(run.header)
-        except InputError as error:
-            stored.unreadable[run.file] = str(error)
-        else:
-            yield run
-
-
-class Reading(NamedTuple):
-    gathered: Gathering
-    # The runs that still have something to show.
-    newest: list[Run]
-    # It knows what is missing from them.
-    stored: StoredRuns
-
-
-def read_history(paths: Sequence[Path]) -> Reading:
-    whole = Reading(Gathering(), [], StoredRuns([]))
-    for path in paths:
-        parts = list(_in_parallel(run_files_in(path) if path.is_dir() else []))
-        # This reading also says what is wrong with a path that gives no run.
-        if not any(part.newest for part in parts):
-            parts = [_read(stored := StoredRuns([path]), stored)]
-        for part in parts:
-            whole.gathered.absorb(part.gathered)
-            whole.newest.extend(part.newest)
-            whole.stored.absorb(part.stored)
-    return whole._replace(newest=newest_of(whole.newest))
-
-
-def _read(runs: Iterable[Run], stored: StoredRuns) -> Reading:
-    newest = NewestRuns()
-    return Reading(gather(with_a_start(newest.watching(runs), stored)), newest.runs, stored)
-
-
-def _in_parallel(files: list[Path]) -> Iterator[Reading]:
-    count = min(len(files) // _FILES_PER_PROCESS, os.cpu_count() or 1, _MOST_PROCESSES)
-    if count < 2:
-        return
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
-        for part, remarks in pool.map(_read_elsewhere, (files[n::count] for n in range(count))):
-            for remark in remarks:
-                warnings.warn(remark, stacklevel=1)
-            yield part
-
-
-def _read_elsewhere(files: list[Path]) -> tuple[Reading, list[str]]:
-    with warnings.catch_warnings(record=True) as caught:
-        part = _read((stored := StoredRuns([])).readable(files), stored)
-    return part, [str(warning.message) for warning in caught]

@@ -93,8 +93,8 @@ def test_a_leader_that_another_kernel_finds_slower_is_said_to_depend_on_it(cli, 
 def test_a_history_that_a_second_process_judges_is_the_same(cli, tmp_path, monkeypatch):
     write_nights(tmp_path, "A", 1, [step_record()])
     alone = content_of(cli, tmp_path)
-    monkeypatch.setattr(report, "_READ_TWICE_BYTES", range(1 << 30))
-    monkeypatch.setattr(report, "allowed_cpus", lambda: [0, 1])
+    monkeypatch.setattr(report, "_READ_TWICE_BYTES", 0)
+    monkeypatch.setattr(report, "usable_threads", lambda _: 2)
     assert content_of(cli, tmp_path) == alone
 
 

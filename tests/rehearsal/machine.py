@@ -13,7 +13,7 @@ from tests.processes import CHECKOUT, environment
 
 # What such machines are known to lack, and then what only the tests' extra brings.
 LACKING = {
-    *("hwbench-suite", "hatchling", "cattrs", "ruptures", "ray"),
+    *("hwbench-suite", "hatchling", "cattrs", "msgspec", "ruptures", "ray"),
     *("pytest-xdist", "playwright", "pyyaml", "accelerate", "lightning", "transformers"),
 }
 # Pure Python, and so brought along on PYTHONPATH.

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from hwbench.store.schema import Metric
-from hwbench.tracking import series
 from hwbench.tracking.history import histories
 from hwbench.tracking.series import gather
 from tests.tracking.made_up import (
@@ -231,23 +230,6 @@ def test_without_ruptures_the_error_says_how_to_get_it(cli, history, monkeypatch
     monkeypatch.setitem(sys.modules, "ruptures", None)
     finished = cli("track", history)
     assert (finished.returncode, "pip install ruptures" in finished.stderr) == (2, True)
-
-
-def test_a_history_that_several_processes_read_is_the_same(tmp_path, monkeypatch):
-    runs = nights([bare(10 + day / 100 + 5 * (day > 6)) for day in range(12)])
-    write(tmp_path, *runs)
-    (tmp_path / "foreign.jsonl").write_text("{}")
-    monkeypatch.setattr(series, "_FILES_PER_PROCESS", 2)
-    monkeypatch.setattr(series.os, "cpu_count", lambda: 2)
-    with pytest.warns(UserWarning, match="left out .*foreign"):
-        gathered, newest, stored = series.read_history([tmp_path])
-
-    def facts(found):
-        return sorted((h.id, h.runs, h.values.tolist(), h.points) for h in found)
-
-    assert facts(histories(gathered)) == facts(histories(gather(runs)))
-    assert [run.header.run_id for run in newest] == [runs[n].header.run_id for n in (0, -1)]
-    assert list(stored.unreadable) == [tmp_path / "foreign.jsonl"]
 
 
 @pytest.mark.parametrize(
