@@ -79,7 +79,7 @@ jobs:
       - name: Add the runs to the history branch
         run: scripts/history.sh push hwbench-runs
       # With last night's summaries, only tonight's run is parsed. An entry is never overwritten.
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/hwbench/history
           key: hwbench-history-${{ github.run_id }}-${{ github.run_attempt }}

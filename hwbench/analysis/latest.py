@@ -197,7 +197,7 @@ def _sampled_together(groups: list[tuple[list[list[Result]], list[Result]]]) -> 
         kept: list[list[Result]] = []
         for group in reversed(history):
             passed = [result for result in group if result.record.status == "ok"]
-            if not passed or passed[0].record.method_version != newest[0].record.method_version:
+            if not passed or any(_outdates(newer, passed) for newer in kept):
                 continue
             if not any(replaces(newer, passed) for newer in kept):
                 needed.add((passed[0].run.when, passed[0].record.benchmark))
@@ -210,6 +210,13 @@ def _sampled_together(groups: list[tuple[list[list[Result]], list[Result]]]) -> 
         for passed, failed in found
         if (passed[0].run.when, passed[0].record.benchmark) in needed
     ]
+
+
+def _outdates(newer: list[Result], older: list[Result]) -> bool:
+    """Whether it has passed all of them by another method, however disturbed it was."""
+    variants = {result.case.variant for result in newer}
+    is_other = newer[0].record.method_version != older[0].record.method_version
+    return is_other and all(result.case.variant in variants for result in older)
 
 
 def _replacing(earlier: list[Result], newer: list[Result]) -> list[Result]:

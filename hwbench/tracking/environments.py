@@ -81,6 +81,12 @@ class Environment:
         drivers = (run.facts.get("driver") for run in (self, other))
         return self.libraries == other.libraries and len(set(drivers)) == 1
 
+    def differs_only_in_its_host(self, other: "Environment") -> bool:
+        """Without a clean commit, the digests of the sources must vouch for the code."""
+        is_clean = self.commit and not self.commit.dirty
+        is_known = bool(is_clean or (self.code and self.code == other.code))
+        return is_known and self.may_have_the_code_of(other) and self.card != other.card
+
     def unmeasured_edits(self, earlier: "Environment") -> list[str]:
         """The packages that changed in the working tree, while both imported an installed copy."""
         return [

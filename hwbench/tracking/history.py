@@ -196,6 +196,8 @@ def _tracked(
             if standing != "new":
                 continue
             standing = "unsettled"
+        elif standing == "new" and _may_be_the_host(series, step):
+            standing = "unsettled"
         points.append(_point(series, step, finder.threshold_pct, control, standing))
     is_timed = depends_on_a_clock(series.result.unit)
     return TrackedSeries(
@@ -215,6 +217,16 @@ def _standing(series: ResultSeries, step: StepChange, live: bool) -> Standing:
     if not series.newest.gates:
         return "peer"
     return "new" if live else "old"
+
+
+def _may_be_the_host(series: ResultSeries, step: StepChange) -> bool:
+    """Whether a time rose with no change of code, and only on hosts that had not been faster."""
+    before, after = series.runs[step.before], series.runs[step.after]
+    return (
+        depends_on_a_clock(series.result.unit)
+        and before[-1].differs_only_in_its_host(after[0])
+        and {run.card for run in before}.isdisjoint(run.card for run in after)
+    )
 
 
 def _steps(

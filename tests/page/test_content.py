@@ -57,6 +57,19 @@ def test_only_like_cases_are_ranked(cli, tmp_path):
     ]
 
 
+def test_a_narrower_run_by_a_new_method_keeps_the_ranking_of_what_it_did_not_measure(cli, tmp_path):
+    ours, peer = (with_metrics(step_record(impl), params_per_s=5) for impl in ("hwoptim", "peer"))
+    for device in ("A", "B"):
+        write_run(tmp_path, [ours, peer], device=device, run_id=device)
+    anew = [replace(with_metrics(r, params_per_s=50), method_version=2) for r in (ours, peer)]
+    write_run(tmp_path, anew[:1], device="A", run_id="narrow", day=2)
+    content = content_of(cli, tmp_path)
+    assert rates(content) == {("AdamW step in bf16 on gpt2", "peer"): {"A": 5, "B": 5}}
+    assert "A: From an earlier run (2026-01-01)." in notes(content)
+    write_run(tmp_path, anew, device="A", run_id="whole", day=3)
+    assert rates(content_of(cli, tmp_path)) == {}
+
+
 def test_work_that_is_sized_to_the_device_is_compared_by_its_rate(cli, tmp_path):
     for device, rate in (("A", 1), ("B", 30)):
         peak = timed("peak_gemm", {"precision": "fp32"}, 50, {"tflop_per_s": rate})

@@ -190,7 +190,7 @@ def test_actionlint_accepts_the_workflows():
 
 def test_no_workflow_or_page_uses_an_action_that_needs_node_20():
     oldest = {"checkout": 5, "setup-python": 6, "upload-artifact": 6, "download-artifact": 7}
-    oldest |= {"upload-pages-artifact": 5, "deploy-pages": 5}
+    oldest |= {"upload-pages-artifact": 5, "deploy-pages": 5, "cache": 5}
     files = [*WORKFLOW.parent.glob("*.yml"), *(CHECKOUT / "docs").glob("*.md")]
     text = "".join(file.read_text("utf-8") for file in files)
     used = set(re.findall(r"uses: (?:actions/)?(\S+)@v?(\w+)", text))

@@ -85,6 +85,17 @@ def test_units_are_normalised_and_another_kind_starts_anew():
     assert [(h.result.unit, h.points) for h in found if h.restarted] == [("B", [])]
 
 
+@pytest.mark.parametrize("record", [timed, lambda slowdown: bare(10 * slowdown**3)])
+def test_a_slow_new_host_on_the_same_commit_is_no_sure_regression(record):
+    past, slow = nights([record(1)] * 10, commit="same"), record(1.5)
+    new_host = [night(day, slow, card="new", commit="same") for day in (10, 11, 12)]
+    assert points([*past, *new_host]) == [(10, "unsettled")]
+    # The old host is slow now too, or the libraries have changed.
+    assert points([*past, *new_host, night(13, slow, commit="same")]) == [(10, "new")]
+    assert points([*past, night(10, slow, card="new", commit="same", torch="3")]) == [(10, "new")]
+    assert points([*past, night(10, failed(), card="new", commit="same")]) == [(10, "new")]
+
+
 def test_history_follows_the_hardware_and_not_the_host():
     past = noisy([1] * 10)
     assert points([*past, night(10, timed(1.5), card="renamed")]) == [(10, "new")]

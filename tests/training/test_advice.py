@@ -51,6 +51,18 @@ def test_the_fastest_match_wins_and_each_faster_one_has_its_reason(advice):
     assert text.count("up to 71% of such runs") == 1
 
 
+@pytest.mark.parametrize("status", ["crashed", "oom"])
+def test_a_seed_that_went_nan_counts_until_a_repeat_of_it_ends_well(advice, status):
+    first = runs("fp16", 5, (0, 0, 0, math.nan))
+    assert "Use fp32" in advice(FP32, first)
+    repeats = runs("fp16", 5, (0,), first_seed=3)
+    lost = [replace(r, status=status, reason="killed", metrics={}, curves={}) for r in repeats]
+    text = advice(lost, run_id="run-2", day=2)
+    assert "Use fp32" in text
+    assert "non-finite in 1 of 4 seeds" in text
+    assert "Use pure fp16" in advice(repeats, run_id="run-3", day=3)
+
+
 STOCK_FP32 = tried("fp32", 1)
 
 

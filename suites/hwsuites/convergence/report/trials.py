@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from hwbench.grouping import grouped
 from hwbench.results.result import LEVEL, DeviceResults, Result, Speed
 from hwbench.results.specs import interval_names
-from hwbench.store.schema import CaseKey, Record
+from hwbench.store.schema import FAILURES, CaseKey, Record
 from hwbench.wording import counted, first_few, significant, span_of
 from hwsuites.convergence.recipes import USUAL_EPS
 from hwsuites.convergence.report import words
@@ -217,7 +217,8 @@ def tasks_of(device: DeviceResults) -> list[TaskRuns]:
         name = _spelt(result, ("workload", "size", "optimizer", "steps"))
         return name, result.values.get("data_digest"), result.record.method_version
 
-    tasks = grouped(filter(_is_whole, device.passed("convergence")), identity)
+    results = [*device.passed("convergence"), *_misses_before_a_crash(device)]
+    tasks = grouped(filter(_is_whole, results), identity)
     namesakes = Counter(name for name, *_ in tasks)
     return [
         TaskRuns(
@@ -226,6 +227,13 @@ def tasks_of(device: DeviceResults) -> list[TaskRuns]:
         )
         for (name, digest, _), results in tasks.items()
     ]
+
+
+def _misses_before_a_crash(device: DeviceResults) -> list[Result]:
+    """Find the runs that missed fp32's loss, and whose repeat ended before it could clear them."""
+    passes = (r for each in device.sampled_together for r in each if r.built_in == "convergence")
+    last = (own[0] for own in grouped(passes, lambda r: (r.group, r.case.variant)).values())
+    return [r for r in last if r.since in FAILURES and r.values.get("outcome") != "matches"]
 
 
 def _is_whole(result: Result) -> bool:
