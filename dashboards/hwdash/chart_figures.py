@@ -296,7 +296,8 @@ def _merge_minor_ticks(panel: Any, side: str) -> None:
     if places := [place for place in axis.get_minorticklocs() if low <= place <= high]:
         axis.set_minor_locator(NullLocator())
         edge = [0] * len(places)
-        x, y, mark = (places, edge, TICKDOWN) if side == "x" else (edge, places, TICKLEFT)
+        x, y = (places, edge) if side == "x" else (edge, places)
+        mark: Any = TICKDOWN if side == "x" else TICKLEFT
         marks = Line2D(x, y, marker=mark, **_MINOR_TICKS)
         marks.set_transform(getattr(panel, f"get_{side}axis_transform")())
         panel.add_artist(marks).set(clip_on=False, in_layout=False)

@@ -1,17 +1,20 @@
 """The plots of a user's times, and of a before and an after."""
 
+import io
 import sys
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from matplotlib.figure import Figure
+from PIL import Image
 
+from hwbench.cli import report
 from hwbench.cli.report import write_comparison_plots, write_plots, write_report
 from hwbench.store.schema import Metric
 from hwbench.tracking.comparison import compare
 from hwbench.tracking.gate import Change
+from hwdash import chart_figures
 from tests.pairing.made_up import pair, sampled
 from tests.tracking.made_up import failed, night, write
 
@@ -31,13 +34,14 @@ def case(ms, benchmark="scan", fields=(), provenance="measured", **axes):
 @pytest.fixture
 def figures(monkeypatch):
     """Each figure that is saved."""
-    saved, save = [], Figure.savefig
+    saved, save = [], chart_figures._png
 
-    def note(figure, file, **options):
+    def note(figure, _dpi):
         saved.append(figure)
-        save(figure, file, **options | {"dpi": 40})
+        return save(figure, 40)
 
-    monkeypatch.setattr(Figure, "savefig", note)
+    monkeypatch.setattr(chart_figures, "_png", note)
+    monkeypatch.setattr(report, "usable_threads", lambda _: 1)
     return saved
 
 
@@ -47,7 +51,9 @@ def names(*paths, **options):
 
 
 def labelled(panel):
-    return {line.get_label(): list(line.get_ydata()) for line in panel.lines}
+    return {
+        line.get_label(): list(line.get_ydata()) for line in panel.lines if line.get_in_layout()
+    }
 
 
 def ticks(axis):
@@ -254,6 +260,36 @@ def test_a_users_file_stays(tmp_path):
         (written,) = drawn_beside(tmp_path, sweep(), sweep())
     assert (tmp_path / "run-change-scan.png").read_text() == "mine"
     assert written.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_png_has_the_pixels_that_matplotlib_would_save_with_its_own_ticks(tmp_path, monkeypatch):
+    def saved(figure, dpi):
+        figure.savefig(file := io.BytesIO(), format="png", dpi=dpi)
+        return file.getvalue()
+
+    runs = write(tmp_path, night(1, *(case(n, n=n, impl="a") for n in (1, 30, 1000))))
+    monkeypatch.setattr(report, "_PRINT_DPI", 71)
+    (ours,) = map(Image.open, write_plots([runs], tmp_path / "ours", "png"))
+    monkeypatch.setattr(chart_figures, "_png", saved)
+    monkeypatch.setattr(chart_figures, "_merge_minor_ticks", lambda *_: None)
+    (theirs,) = map(Image.open, write_plots([runs], tmp_path / "theirs", "png"))
+    with ours, theirs:
+        assert (ours.size, ours.info["dpi"]) == (theirs.size, theirs.info["dpi"])
+        assert ours.tobytes() == theirs.tobytes()
+
+
+@pytest.mark.slow
+def test_several_processes_draw_the_same_and_their_warnings_arrive(tmp_path, monkeypatch):
+    names = "a", "b", "\N{CJK UNIFIED IDEOGRAPH-6F22}"
+    runs = write(tmp_path, night(1, *(case(1, name, impl="a") for name in names)))
+    drawn = []
+    for count in (1, 2):
+        monkeypatch.setattr(report, "usable_threads", lambda _, count=count: count)
+        with pytest.warns(UserWarning, match="Glyph"):
+            paths = write_plots([runs], tmp_path / str(count), "png")
+        drawn.append({path.name: path.read_bytes() for path in paths})
+    assert drawn[0] == drawn[1]
+    assert len(drawn[0]) == 3
 
 
 def test_without_matplotlib_only_the_plot_is_lost(tmp_path, monkeypatch):
