@@ -299,12 +299,14 @@ class FusedOptimizer(SteppingOptimizer):
 
     def _has_other_dtypes(self, group: Group) -> bool:
         spec = self._spec(group)
-        return any(
-            value.dtype != spec.dtype_of(key, param)
+        # One parameter stands for all whose dtypes are alike.
+        kinds = {
+            (key, value.dtype, param.dtype): param
             for param in group["params"]
             for key, value in self.state.get(param, {}).items()
             if key in spec.slots and isinstance(value, Tensor)
-        )
+        }
+        return any(dtype != spec.dtype_of(key, param) for (key, dtype, _), param in kinds.items())
 
     def _intercept(self, groups: list[Group], states: Group) -> Iterator[Callable[[], None]]:
         for index, group in enumerate(self.param_groups[: len(groups)]):

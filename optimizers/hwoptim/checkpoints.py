@@ -16,6 +16,7 @@ from hwoptim.stepping import Group, frames_in
 
 _DCP = "torch.distributed.checkpoint"
 _DTYPE_OPTIONS = ("state_dtype", "ns_dtype")
+_MOMENTS = {*SLOTS_BY_KEY, *CODED_DTYPES}
 _SPELT_DTYPES = {str(dtype): dtype for dtype in STATE_DTYPES}
 # Marks a saved group whose slots are not in the dtype that its options give, as when the model
 # was cast after the first step. Loading converts the slots of any other group, as torch does.
@@ -135,7 +136,7 @@ def saved_state(state: Any) -> Any:
     The blocks of 8-bit state begin anew in each shard, so it is saved as the fp32 values that it
     stands for. In the same shards, those give the same codes again.
     """
-    if not isinstance(state, dict):
+    if not isinstance(state, dict) or state.keys().isdisjoint(CODED_DTYPES):
         return state
     wholes = [value for key, value in state.items() if key in CODED_DTYPES and is_sharded(value)]
     if not wholes:
@@ -166,8 +167,6 @@ def _require_one_form(state: Group) -> None:
     for key in coded:
         if not isinstance(state.get(key), Tensor):
             state.pop(key, None)
-    given = (
-        state[k] for k in state.keys() & {*SLOTS_BY_KEY, *CODED_DTYPES} if state[k] is not None
-    )
+    given = (value for key, value in state.items() if key in _MOMENTS and value is not None)
     if state.keys() & coded or not all(isinstance(value, Tensor) for value in given):
         raise ValueError(_OTHER_FORM)

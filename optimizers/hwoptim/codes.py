@@ -16,6 +16,7 @@ in its block's scale, so from the next step all of that block's moments are NaN.
 that is rounded to the format, ties away from zero. The signed byte holds the difference in size.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 BLOCK_SHIFT = 7
@@ -53,6 +54,7 @@ class CodedKeys(NamedTuple):
     scales: str
 
 
+@cache
 def keys_of(slot: str) -> CodedKeys:
     return CodedKeys(f"{slot}_codes", f"{slot}_scales")
 

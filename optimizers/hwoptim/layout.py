@@ -17,6 +17,7 @@ _ELEMENT_DTYPES = {dtype: format_of(dtype).torch_name for dtype in DTYPES} | {
     torch.complex64: "float32",
     torch.complex32: "float16",
 }
+_NARROW = {dtype for dtype, name in _ELEMENT_DTYPES.items() if format_of(name).is_narrow}
 _STREAM_DTYPES = _ELEMENT_DTYPES | {torch.int8: "int8", torch.uint8: "uint8"}
 
 
@@ -42,7 +43,7 @@ def element_dtype(tensor: Tensor) -> str:
 
 
 def is_narrow(tensor: Tensor) -> bool:
-    return tensor.dtype in _ELEMENT_DTYPES and format_of(element_dtype(tensor)).is_narrow
+    return tensor.dtype in _NARROW
 
 
 def element_count(tensor: Tensor) -> int:

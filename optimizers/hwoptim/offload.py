@@ -11,11 +11,11 @@ work on the current stream waits for the last tile, and the host does not.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from ctypes import addressof, c_float
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hwoptim import clipping, layout
@@ -28,7 +28,6 @@ from hwoptim.kernels import (
     STEP,
     AddressTable,
     GroupTensors,
-    Kernel,
     Scalar,
     Variant,
 )
@@ -50,8 +49,7 @@ class Link:
         """Make later copies follow what the device has been given so far."""
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+        torch._foreach_copy_(list(targets), list(sources))
 
     def wait(self) -> None:
         pass
@@ -83,58 +81,91 @@ def link_to(device: torch.device) -> Link:
     return StreamLink(device) if device.type == "cuda" else Link()
 
 
-@dataclass(frozen=True)
-class _Tile:
-    kernel: Kernel
-    # For each piece of a tensor: which tensor, where it starts there, and its places in the buffer.
-    owners: NDArray[np.int64]
-    starts: NDArray[np.int64]
-    weights: list[Tensor]
-    grads: list[Tensor]
+class _Piece(NamedTuple):
+    """The elements of one tensor that a tile holds."""
 
-    def pieces(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        spans = zip(self.owners.tolist(), self.starts.tolist(), self.weights, strict=True)
-        return [tensors[owner][start : start + len(place)] for owner, start, place in spans]
+    owner: int
+    start: int
+    stop: int
+
+
+class _Tile:
+    """Its pieces, their places in a buffer, and the kernel that steps them there."""
+
+    def __init__(
+        self, pieces: list[_Piece], params: Sequence[Tensor], buffer: Tensor, variant: Variant
+    ) -> None:
+        self._owners, starts, stops = np.array(pieces).T
+        lengths, owners = (stops - starts).tolist(), self._owners.tolist()
+        kernel = fused_kernel(torch.device("cpu"), variant, lengths, owners)
+        if kernel is None:
+            raise RuntimeError(f"This CPU has no kernel for {variant.dtypes[0]}: do not offload")
+        self.kernel, self._pieces = kernel, pieces
+        self._is_whole = [stop - start == params[owner].numel() for owner, start, stop in pieces]
+        self._goes_on = pieces[-1].stop < params[pieces[-1].owner].numel()
+        # A whole tensor's place has its shape, so that no step has to make a view of it.
+        self.weights, self.grads = (
+            [
+                place.as_strided(params[owner].shape, params[owner].stride()) if whole else place
+                for place, owner, whole in zip(
+                    row.split(lengths), owners, self._is_whole, strict=True
+                )
+            ]
+            for row in buffer[:, : sum(lengths)]
+        )
+        in_buffer = [[place.data_ptr() for place in row] for row in (self.weights, self.grads)]
+        self._offsets = np.outer([*variant.itemsizes[SLOTS:], 0], starts)
+        self._table = np.vstack([in_buffer, self._offsets])
+
+    def pieces_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            tensors[owner] if is_whole else _flat(tensors[owner])[start:stop]
+            for (owner, start, stop), is_whole in zip(self._pieces, self._is_whole, strict=True)
+        ]
+
+    def step(self, state: AddressTable, settings: Sequence[Scalar]) -> None:
+        self._table[SLOTS:] = state[:, self._owners] + self._offsets
+        if self._goes_on:
+            # A kernel advances the counts that it is given. That is for a tensor's last tile.
+            count = c_float(c_float.from_address(int(self._table[STEP, -1])).value)
+            self._table[STEP, -1] = addressof(count)
+        self.kernel.launch(self._table, settings)
 
 
 class Pipeline:
-    """Steps tensors of these sizes, on one device and with one mix of dtypes."""
+    """Steps parameters like these, on one device and with one mix of dtypes."""
 
-    def __init__(self, device: torch.device, variant: Variant, sizes: Sequence[int]) -> None:
-        self._itemsizes = np.array(variant.itemsizes[SLOTS:])[:, None]
+    def __init__(self, variant: Variant, params: Sequence[Tensor]) -> None:
+        device, sizes = params[0].device, [param.numel() for param in params]
         self._links = link_to(device), link_to(device)
-        buffers = _two_buffers(min(TILE, sum(sizes)), getattr(torch, variant.dtypes[0]), device)
-        self._tiles = []
-        for number, pieces in enumerate(_cut(sizes)):
-            owners, starts, lengths = np.array(pieces).T
-            kernel = fused_kernel(torch.device("cpu"), variant, lengths.tolist(), owners.tolist())
-            if kernel is None:
-                raise RuntimeError(
-                    f"This CPU has no kernel for {variant.dtypes[0]}: do not offload"
-                )
-            rows = buffers[number % 2][:, : lengths.sum()]
-            weights, grads = (list(row.split(lengths.tolist())) for row in rows)
-            self._tiles.append(_Tile(kernel, owners, starts, weights, grads))
+        buffers = _two_buffers(min(TILE, sum(sizes)), params[0].dtype, device)
+        self._tiles = [
+            _Tile(pieces, params, buffers[number % 2], variant)
+            for number, pieces in enumerate(_cut(sizes))
+        ]
+        self._relaid = [
+            index
+            for index, grad in enumerate(_gradients(params))
+            if not layout.is_flat(grad, params[index].stride())
+        ]
 
     @property
     def backends(self) -> set[str]:
         return {f"{tile.kernel.description}, offloaded" for tile in self._tiles}
 
     def run(
-        self,
-        weights: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        state: AddressTable,
-        step_counts: list[Tensor],
-        settings: Sequence[Scalar],
+        self, params: Sequence[Tensor], state: AddressTable, settings: Sequence[Scalar]
     ) -> None:
-        """Step flat weights by flat gradients. `state` has a row per slot, and the masters'."""
-        steps = np.array([count.item() for count in step_counts], np.float32)
+        """Step them. `state` has a row for each slot, the masters' and the step counts'."""
+        grads = _gradients(params)
+        for index in self._relaid:
+            grads[index] = torch.empty_like(params[index]).copy_(grads[index])
+        weights = [tile.pieces_of(params) for tile in self._tiles]
 
         def fetch(number: int) -> None:
             if number < len(self._tiles):
                 tile = self._tiles[number]
-                sources = tile.pieces(weights) + tile.pieces(grads)
+                sources = weights[number] + tile.pieces_of(grads)
                 self._links[number % 2].copy(tile.weights + tile.grads, sources)
 
         for number, link in enumerate(self._links):
@@ -142,18 +173,12 @@ class Pipeline:
             fetch(number)
         for number, tile in enumerate(self._tiles):
             link = self._links[number % 2]
-            in_buffer = [[place.data_ptr() for place in row] for row in (tile.weights, tile.grads)]
-            # A kernel advances the counts that it is given, and a tensor may span several tiles.
-            counts = steps[tile.owners]
-            counts_at = counts.ctypes.data + counts.itemsize * np.arange(len(counts))
-            in_state = state[:, tile.owners] + tile.starts * self._itemsizes
             link.wait()
-            tile.kernel.launch(np.vstack([in_buffer, in_state, counts_at]), settings)
-            link.copy(tile.pieces(weights), tile.weights)
+            tile.step(state, settings)
+            link.copy(weights[number], tile.weights)
             fetch(number + 2)
         for link in self._links:
             link.end()
-        torch._foreach_add_(step_counts, 1)
 
 
 def _two_buffers(length: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -162,18 +187,20 @@ def _two_buffers(length: int, dtype: torch.dtype, device: torch.device) -> list[
     return [torch.empty(2, length, dtype=dtype, device="cpu", pin_memory=pinned) for _ in range(2)]
 
 
-def _cut(sizes: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:
-    """Each tile's pieces: a tensor's index, a start in it and a length."""
+def _cut(sizes: Sequence[int]) -> Iterator[list[_Piece]]:
+    """Each tile's pieces. An empty tensor has one too, as its steps are counted."""
     pieces, room = [], TILE
     for owner, size in enumerate(sizes):
         start = 0
-        while start < size:
-            length = min(size - start, room)
-            pieces.append((owner, start, length))
-            start, room = start + length, room - length
+        while True:
+            stop = min(size, start + room)
+            pieces.append(_Piece(owner, start, stop))
+            start, room = stop, room - (stop - start)
             if not room:
                 yield pieces
                 pieces, room = [], TILE
+            if stop == size:
+                break
     if pieces:
         yield pieces
 
@@ -217,9 +244,7 @@ class OffloadPlan:
             return
         for pipeline, batch in self._pipelines:
             params = [group.params[index] for index in batch]
-            counts = [group.counts[param]["step"] for param in params]
-            weights, grads = list(map(_flat, params)), list(map(_flat_gradient, params))
-            pipeline.run(weights, grads, self._scan.table[SLOTS:STEP, batch], counts, settings)
+            pipeline.run(params, self._scan.table[SLOTS:, batch], settings)
 
     def _sort_into_pipelines(self, group: GroupTensors) -> list[tuple[Pipeline, list[int]]]:
         batches: dict[tuple[torch.device, Variant], list[int]] = {}
@@ -230,11 +255,11 @@ class OffloadPlan:
                 variant = Variant(self.spec.rule.name, dtypes, self.unscale, "master")
                 batches.setdefault((param.device, variant), []).append(index)
         pipelines = []
-        for (device, variant), batch in batches.items():
+        for (_, variant), batch in batches.items():
             params = [group.params[index] for index in batch]
             if layout.overlapping(list(map(layout.span, params))).any():
                 raise RuntimeError("Offloaded parameters must not share memory: list each once")
-            pipelines.append((Pipeline(device, variant, [p.numel() for p in params]), batch))
+            pipelines.append((Pipeline(variant, params), batch))
         return pipelines
 
 
@@ -242,11 +267,8 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _flat_gradient(param: Tensor) -> Tensor:
-    assert param.grad is not None
-    if layout.is_flat(param.grad, param.stride()):
-        return _flat(param.grad)
-    return _flat(torch.empty_like(param).copy_(param.grad))
+def _gradients(params: Sequence[Any]) -> list[Tensor]:
+    return [param.grad for param in params]
 
 
 def _prepared_column(spec: StateSpec, group: GroupTensors, index: int) -> list[Tensor]:

@@ -20,6 +20,7 @@ StateDtype = torch.dtype | Literal["int8"] | None
 STATE_DTYPES = (None, *layout.DTYPES, INT8.name)
 
 SLOTS_BY_KEY = {slot.key: slot for rule in RULES.values() for slot in rule.slots}
+_SLOTS_BY_CODES = {codes.keys_of(key).codes: key for key in SLOTS_BY_KEY}
 _CODE_DTYPES = {
     key: getattr(torch, codes.CODE_DTYPES[slot.role]) for key, slot in SLOTS_BY_KEY.items()
 }
@@ -114,7 +115,7 @@ class StateSpec:
                 f"{self.rule.class_name} does not support sparse gradients here: "
                 "use torch.optim.SparseAdam or hwoptim.RowwiseAdagrad, or make the gradient dense"
             )
-        layout.require_match("parameter", param, param, param.device)
+        layout.require_storage("parameter", param)
         layout.require_match("gradient", param.grad, param, param.device)
         low_bits = self._low_bits if self.offload or layout.is_narrow(param) else []
         if low_bits and self.weight_update == "master24":
@@ -153,7 +154,8 @@ class StateSpec:
                 state[key] = torch.zeros_like(param, dtype=dtype, device=device)
                 if key == LOW_BITS["master"].key:
                     state[key].copy_(param.detach())
-            elif state[key].is_sparse:
+                continue
+            if state[key].is_sparse:
                 # torch makes a slot from a sparse gradient as sparse as that.
                 state[key] = state[key].to_dense()
             layout.require_match(key, state[key], param, device)
@@ -179,7 +181,7 @@ def _prepare_step(state: State, device: torch.device) -> None:
 
 
 def coded_slots(state: State) -> list[str]:
-    return [key for key in SLOTS_BY_KEY if codes.keys_of(key).codes in state]
+    return [slot for key, slot in _SLOTS_BY_CODES.items() if key in state]
 
 
 def widened(state: State) -> dict[str, Any]:

@@ -145,6 +145,25 @@ def test_layouts_may_differ_and_autograd_sees_the_write(where):
         loss.backward()
 
 
+def test_whole_and_cut_tensors_of_any_layout_take_one_step_each(where):
+    """The first three fill a tile exactly, and the last spans three."""
+    shapes = (7, 9), (), (4, 2, 2, 4), (0, 3), (20, 15)
+    theirs = [
+        torch.randn(shape).bfloat16().permute(tuple(range(len(shape)))[::-1]) for shape in shapes
+    ]
+    ours = [param.to(where, copy=True) for param in theirs]
+    optimizer = AdamW(ours, lr=0.1, offload=True)
+    reference = AdamW(theirs, lr=0.1, weight_update="master", state_dtype=torch.float32)
+    for layout in (torch.preserve_format, torch.contiguous_format, torch.preserve_format):
+        for own, other in zip(ours, theirs, strict=True):
+            other.grad = torch.randn_like(other, memory_format=layout)
+            own.grad = other.grad.to(where, copy=True)
+        optimizer.step()
+        reference.step()
+    assert_same([param.cpu() for param in ours], theirs)
+    assert [optimizer.state[param]["step"].item() for param in ours] == [3] * len(ours)
+
+
 def test_what_cannot_be_offloaded_is_refused_before_anything_moves():
     whole, gappy = parameter(8), torch.ones(4, 6)[:, :3]
     gappy.grad, before = torch.ones_like(gappy), whole.detach().clone()
