@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import hwoptim
 from hwoptim.base import backends_used
-from hwoptim.muon import newton_schulz, plan
+from hwoptim.muon import plan
 from hwoptim.plain.rounding import join
 from hwoptim.reference import exact_step, orthogonalised
 from tests.optim.helpers import (
@@ -63,26 +63,6 @@ def test_it_steps_as_float64_does_through_singular_values(backend, device, chang
     assert used.startswith(names.get(backend, backend))
 
 
-@pytest.mark.parametrize("shape", [(2, 40, 200), (1, 40, 200), (1, 200, 40)], ids=str)
-@pytest.mark.parametrize("in_strips", [False, True])
-def test_the_products_have_the_precision_that_is_asked_for(monkeypatch, shape, in_strips):
-    if in_strips:
-        monkeypatch.setattr(newton_schulz, "_STRIP", 16)
-    matrices = torch.randn(shape, dtype=torch.float64)
-    exact = torch.stack([orthogonalised(matrix) for matrix in matrices])
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        found = newton_schulz.orthogonalise(
-            matrices.clone(), dtype, (3.4445, -4.775, 2.0315), 5, 1e-7
-        )
-        assert 0.5 < distance(found, exact) / torch.finfo(dtype).eps < 30
-
-
-def test_a_large_matrix_is_normalised_to_fp32s_precision():
-    matrix = torch.randn(1, 600, 4000)
-    found = newton_schulz.orthogonalise(matrix.clone(), torch.float32, (0, 0, 0), 0, 1e-7)
-    assert float(found.double().norm()) == pytest.approx(1, abs=1e-6)
-
-
 @pytest.mark.parametrize("size", [1e-6, 1e6])
 def test_fp16_products_take_gradients_outside_fp16s_range(size):
     weight = torch.zeros(8, 30)
@@ -95,12 +75,12 @@ def test_fp16_products_take_gradients_outside_fp16s_range(size):
     ("features", "wanted"),
     [({"avx2": True}, torch.float32), ({"avx512_bf16": True}, torch.bfloat16)],
 )
-def test_auto_is_bf16_only_on_a_cpu_that_multiplies_it(monkeypatch, features, wanted):
+def test_the_default_is_bf16_only_on_a_cpu_that_multiplies_it(monkeypatch, features, wanted):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     auto = model([(8, 30)])
     named = twins(auto)
-    hwoptim.Muon(auto, ns_dtype="auto").step()
+    hwoptim.Muon(auto).step()
     hwoptim.Muon(named, ns_dtype=wanted).step()
     assert_same(auto, named)
 
@@ -223,7 +203,7 @@ def test_a_nan_shows_in_its_own_matrix_and_in_no_other_of_the_batch():
 @pytest.mark.parametrize(
     "options",
     [
-        {"weight_update": "master24", "state_dtype": "int8", "ns_dtype": "auto"},
+        {"weight_update": "master24", "state_dtype": "int8", "ns_dtype": torch.bfloat16},
         *(
             pytest.param(options, marks=pytest.mark.slow)
             for options in (

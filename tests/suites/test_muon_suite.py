@@ -35,7 +35,8 @@ def step_of(impl="hwoptim", dtype="fp32", device="cpu"):
 @pytest.mark.parametrize(
     ("impl", "dtype", "precision", "most"),
     [
-        ("hwoptim", "fp32", "bf16", 0.05),
+        ("hwoptim-ns-bf16", "fp32", "bf16", 0.05),
+        ("torch-ns-fp32", "fp32", "fp32", 1e-5),
         ("hwoptim-ns-fp32", "fp32", "fp32", 1e-5),
         ("torch-forloop", "fp32", "bf16", 0.05),
         ("torch-forloop", "bf16", "bf16", 0.2),
@@ -49,10 +50,14 @@ def test_a_right_step_passes_again_and_again(device, impl, dtype, precision, mos
     assert timed.details["precision"] == precision
 
 
-def test_the_operations_are_those_that_torch_counts_in_its_own_step():
+@pytest.mark.parametrize("impl", ["torch-ns-fp32", "hwoptim-ns-fp32"])
+def test_the_operations_are_those_that_torch_counts_in_the_step(monkeypatch, impl):
     from torch.utils.flop_counter import FlopCounterMode
 
-    timed = step_of("torch-forloop")
+    monkeypatch.setattr(newton_schulz, "_SIDE_FOR_STRIPS", 0)
+    monkeypatch.setattr(newton_schulz, "_STRIP_ON_A_CPU", 16)
+    monkeypatch.setitem(shapes.SHAPES, "few", [(32, 48), (32, 48), (7,), (300, 50)])
+    timed = step_of(impl)
     timed.before()
     with FlopCounterMode(display=False) as counter:
         timed.run()
@@ -101,7 +106,7 @@ def test_the_study_orders_the_arithmetics_and_labels_an_emulated_card():
 
 
 def test_the_studys_check_can_fail(monkeypatch):
-    monkeypatch.setattr(newton_schulz, "_times_its_transpose", lambda x, out: out.fill_(0))
+    monkeypatch.setattr(newton_schulz.Iteration, "_factor", lambda _, __, gram, *___: (gram, 1))
     with pytest.raises(AssertionError, match="from float64's"):
         study.one_matrix(Case({"width": 64, "dtype": "fp32", "mode": "strict"}, "cpu")).check()
 

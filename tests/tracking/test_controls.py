@@ -69,8 +69,8 @@ def test_the_nightly_preset_has_every_kernel():
     plan = make_plan(read_suite(hwsuites.PRESETS / "nightly.toml"))
     covered = {(case.benchmark, value) for case in plan.cases for value in case.axes.values()}
     ours = [name for name, impl in IMPLEMENTATIONS.items() if not impl.peer]
-    # On most CPUs, Muon's products in fp16 would take as long as all the rest.
-    wanted = {*ours, *ELEMENTWISE, "muon"} - {"hwoptim-ns-fp16"}
+    # On most CPUs, Muon's products in 16 bits would take as long as all the rest.
+    wanted = {*ours, *ELEMENTWISE, "muon"} - {"hwoptim-ns-bf16", "hwoptim-ns-fp16"}
     assert covered >= {("optimizer", value) for value in wanted}
     assert covered >= {("offload", "pipelined"), *(("rowwise_adagrad", impl) for impl in OURS)}
     assert plan.settings.passes > 1

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from hwoptim import layout
 from hwoptim.base import FusedOptimizer
+from hwoptim.muon.newton_schulz import USUAL_COEFFICIENTS
 from hwoptim.muon.plan import SCALES, MuonPlan, PlainMuonPlan
 from hwoptim.rules import RULES, Rule, WeightUpdate, may_be_stacked
 from hwoptim.state import StateDtype, StateSpec
@@ -31,8 +32,9 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         X = a * X + (b * A + c * A @ A) @ X          `ns_steps` times, with A = X @ X.T
         w = w * (1 - lr * weight_decay) - lr * scale * X
 
-    Matrices are multiplied in batches of up to 1M elements on a CPU and 32M on a GPU, and the
-    results differ from torch's by roundings of the products. Except for bf16 products, X is
+    Matrices are multiplied in batches of up to 1M elements on a CPU and 32M on a GPU. With the
+    usual coefficients, a large oblong one takes several steps at a time on A alone. The results
+    differ from torch's by roundings of the products. Except for bf16 products, X is always
     normalised in fp32, so fp16 takes gradients of any size. One NaN spreads to its whole matrix.
     With stochastic rounding the state has a "step", which counts two for each step. Only an AdamW
     group can have `offload`.
@@ -43,8 +45,9 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     these, of which the last two are for a group:
 
     Args:
-        ns_dtype: the dtype of the products, by default bf16. "auto" is bf16 where the device
-            multiplies it in hardware, fp16 on older GPUs, and otherwise fp32.
+        ns_dtype: the dtype of the products. "auto" is bf16 where the device multiplies it in
+            hardware, fp16 on older GPUs, and otherwise fp32. There it spends about two of
+            fp32's digits on speed, where `torch.float32` spends one.
         use_muon: False in a group has AdamW step it, with that group's `lr`, `weight_decay`,
             `betas` and `eps`. That is for embeddings, the output layer, biases and gains.
         stacked: how to take a tensor of more than two dimensions. With True its last two hold a
@@ -66,7 +69,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     _rule = RULES["muon"]
     _extra_defaults = FusedOptimizer._extra_defaults | {
-        "ns_dtype": torch.bfloat16,
+        "ns_dtype": "auto",
         "use_muon": True,
         "stacked": None,
         "maximize": False,
@@ -81,12 +84,12 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: tuple[float, float, float] = USUAL_COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
-        ns_dtype: torch.dtype | Literal["auto"] = torch.bfloat16,
+        ns_dtype: torch.dtype | Literal["auto"] = "auto",
         maximize: bool = False,
         capturable: bool = False,
         fused: bool | None = None,

@@ -19,7 +19,7 @@ from torch import Tensor
 from hwoptim import clipping, layout, shards
 from hwoptim.backends import fused_kernel
 from hwoptim.kernels import GRAD, PARAM, STEP, AddressTable, GroupTensors, Kernel, Scalar, Variant
-from hwoptim.muon.newton_schulz import Scratch, fastest_dtype, orthogonalise
+from hwoptim.muon.newton_schulz import Iteration, Scratch
 from hwoptim.plain.elements import update_tensor
 from hwoptim.plan import FusedPlan, PlainPlan, TableColumn
 from hwoptim.rules import LOW_BITS
@@ -85,19 +85,20 @@ class _Batch:
         if not due:
             return
         param, whole = group.params[due[0]], group.whole(due[0])
-        dtype = settings.ns_dtype
-        products = fastest_dtype(param.device) if isinstance(dtype, str) else dtype
-        iteration = products, settings.ns_coefficients, settings.ns_steps, settings.eps, scratch
+        count, rows, columns = settings.matrices_in(whole.shape)
+        asked = settings.ns_dtype, settings.ns_coefficients, settings.ns_steps, settings.eps
+        iteration = Iteration((rows, columns), param.device, *asked)
+        products = iteration.dtype
         # Until it is normalised, the blend needs fp32's range, and a dtype that stochastic rounding
         # leaves alone. Shards are gathered wide, so that all ranks agree on the dtype.
         wide = torch.promote_types(torch.promote_types(products, param.dtype), torch.float32)
         is_narrow = products == torch.bfloat16 and self._variant.weight_update != "stochastic"
-        normalised_in = products if is_narrow else wide
+        # Long runs make up for their error by rounding the blend once, where torch does twice.
+        normalised_in = products if is_narrow and not iteration.has_long_runs else wide
         dtype = normalised_in if whole is param else wide
         blends = scratch.take("blends", (len(due), param.numel()), dtype, param.device).zero_()
 
         self._pass(_FIRST, group, due, blends, settings.of_first_pass())
-        count, rows, columns = settings.matrices_in(whole.shape)
         # The iteration commutes with transposing and with reordering columns, so where the rows
         # lie outermost or innermost in each matrix, memory can be taken as it is.
         if settings.stacked and param.ndim > 2:
@@ -107,14 +108,14 @@ class _Batch:
         if whole is param and is_flat:
             sides = (rows, columns) if pitch == columns else (columns, rows)
             matrices = blends.view(len(due) * count, *sides)
-            updates = orthogonalise(matrices, *iteration).view(blends.shape)
+            updates = iteration.orthogonalise(matrices, scratch).view(blends.shape)
         else:
             updates = torch.empty_like(blends, dtype=products)
             pairs = self._laid_out(blends, param), self._laid_out(updates, param)
             for blend, update in zip(*pairs, strict=True):
                 full = blend if whole is param else shards.gathered(blend, whole)
                 matrices = full.reshape(count, rows, columns).to(normalised_in).contiguous()
-                found = orthogonalise(matrices, *iteration).view(full.shape)
+                found = iteration.orthogonalise(matrices, scratch).view(full.shape)
                 update.copy_(found if whole is param else shards.local_part(found, whole))
         self._pass(_SECOND, group, due, updates, settings.of_second_pass(whole.shape))
 

@@ -179,6 +179,9 @@ class Trainer:
         self.params = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self._finite_buffers = {n for n, b in self.model.named_buffers() if b.isfinite().all()}
         self.optimizer = self._new_optimizer(last)
+        if configuration.is_muon and self.products == "emulated":
+            # A card's Muon multiplies in bf16, whatever this CPU's would.
+            self.optimizer.defaults["ns_dtype"] = torch.bfloat16
         self.peak_rates = list(map(self._peak_rate, self.optimizer.param_groups))
         stepped = {id(param) for group in self.optimizer.param_groups for param in group["params"]}
         self.in_no_optimizer = [name for name, p in self.params.items() if id(p) not in stepped]

@@ -139,6 +139,17 @@ def _torch(request: Request, **flags: Any) -> Candidates:
     return {"torch": request.resumed(optimizer, **count)}
 
 
+def _torchs_muon_in_fp32(request: Request) -> Candidates:
+    """Run torch's own code without its cast, as the peer on a device that lacks bf16 units."""
+    from unittest.mock import patch
+
+    import torch
+
+    optimizer: Any = _torch(request, foreach=False)["torch"]
+    optimizer.step = patch.object(torch.Tensor, "bfloat16", torch.Tensor.float)(optimizer.step)
+    return {"torch, with fp32 products": optimizer}
+
+
 def _compiled(request: Request) -> Candidates:
     from hwsuites.optimizer.compiled import CompiledOptimizer
 
@@ -309,7 +320,13 @@ IMPLEMENTATIONS = {
         dtypes=_STATE_AS_WEIGHTS,
         temporary=all_at_once,
     ),
-    **{f"hwoptim-ns-{name}": _ours(["muon"], ns_dtype=name) for name in ("auto", "fp16", "fp32")},
+    **{
+        f"hwoptim-ns-{name}": _ours(["muon"], ns_dtype=name)
+        for name in ("auto", "bf16", "fp16", "fp32")
+    },
+    "torch-ns-fp32": _torchs(
+        _torchs_muon_in_fp32, optimizers=["muon"], ns_dtype="fp32", temporary=_one_at_a_time
+    ),
 }
 IMPLS_IF_OMITTED = (
     *("hwoptim", "hwoptim-stochastic", "hwoptim-kahan", "hwoptim-master"),

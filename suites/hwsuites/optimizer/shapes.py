@@ -117,7 +117,7 @@ def matrices_of(case: Case) -> list[Shape]:
 
 
 def newton_schulz_flops(shape: Shape) -> int:
-    """Of Muon's five rounds of three products, each in full."""
+    """Of torch's five rounds of three products, each in full."""
     short, long = sorted((shape[0], math.prod(shape[1:])))
     return 5 * 2 * short * short * (2 * long + short)
 

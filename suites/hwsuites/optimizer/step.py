@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,7 +17,7 @@ from hwbench.store.schema import Axes
 from hwbench.timing.clocks import least_seconds
 from hwoptim.base import FusedOptimizer, backends_used
 from hwoptim.formats import INT8, format_of
-from hwoptim.muon.newton_schulz import fastest_dtype
+from hwoptim.muon.newton_schulz import Iteration, fastest_dtype
 from hwoptim.rules import RULES
 from hwsuites.floats import DTYPES
 from hwsuites.importing import import_named
@@ -170,10 +171,14 @@ def _fastest(candidates: Candidates, model: Model) -> tuple[str, torch.optim.Opt
 
 
 def _muons_products(case: Case) -> tuple[str, int]:
-    """Name the format of the case's Newton-Schulz products, and count their operations."""
-    asked = IMPLEMENTATIONS[case["impl"]].ns_dtype or "bf16"
-    dtype = format_of(fastest_dtype(torch.device(case.device))).name if asked == "auto" else asked
-    return dtype, sum(map(newton_schulz_flops, matrices_of(case)))
+    """Name the format of the case's Newton-Schulz products, and count the operations that run."""
+    impl, device = IMPLEMENTATIONS[case["impl"]], torch.device(case.device)
+    if impl.peer:
+        return impl.ns_dtype or "bf16", sum(map(newton_schulz_flops, matrices_of(case)))
+    asked = DTYPES.get(impl.ns_dtype, "auto")
+    shapes = ((shape[0], math.prod(shape[1:])) for shape in matrices_of(case))
+    flops = sum(Iteration(shape, device, asked).flops for shape in shapes)
+    return format_of(fastest_dtype(device) if isinstance(asked, str) else asked).name, flops
 
 
 def products_seconds(dtype: str, flops: int, device: str) -> float:
@@ -196,7 +201,7 @@ def muon_step(case: Case) -> Timed:
     if impl.peer and any(param.ndim > 2 for param in model.params):
         raise NotImplementedError("torch's Muon takes no convolutions")
     options = dict(TIMED_MUON)
-    if impl.ns_dtype:
+    if impl.ns_dtype and not impl.peer:
         options["ns_dtype"] = DTYPES.get(impl.ns_dtype, impl.ns_dtype)
     (optimizer,) = Request(impl, "muon", model, options, 1, in_a_graph(case.axes)).build().values()
     judge = case.shared("judge", lambda: MuonJudge(model))

@@ -66,6 +66,7 @@ def _valid(axes: Axes) -> bool:
     metrics=MATRIX_METRICS,
     # The block that gives the gradient, with its activations.
     memory=lambda case: 800 * case["width"] ** 2,
+    method_version=2,
 )
 def newton_schulz(case: Case) -> Timed | Untimed:
     """Muon's iteration on a real gradient: its error, how orthogonal it gets, and its speed."""

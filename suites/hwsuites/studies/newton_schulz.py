@@ -10,7 +10,7 @@ from hwbench.accelerators import accelerator_of
 from hwbench.planning.protocol import Case, Timed, Untimed
 from hwbench.running.switches import current_switches, switched_to
 from hwbench.store.schema import Axes, Provenance
-from hwoptim.muon.newton_schulz import orthogonalise
+from hwoptim.muon.newton_schulz import Iteration
 from hwoptim.reference import orthogonalised
 from hwsuites.convergence import history
 from hwsuites.convergence.cases import task_of
@@ -21,11 +21,8 @@ from hwsuites.convergence.trainer import Trainer
 from hwsuites.convergence.workloads.text import LanguageModel, next_byte
 from hwsuites.floats import DTYPES
 from hwsuites.gemm.emulation import emulate
-from hwsuites.optimizer.shapes import newton_schulz_flops
 from hwsuites.optimizer.step import products_seconds
 
-# torch's coefficients, steps and eps.
-_ITERATION = (3.4445, -4.775, 2.0315), 5, 1e-7
 # Far more than any of the arithmetic here gives. Beyond it, the result is another matrix.
 _MOST_ERROR = 0.7
 # Tokens for each row of the gradient, so that it has full rank.
@@ -45,18 +42,23 @@ def set_switches(case: Case) -> None:
     if not _is_emulated(case) and lacking.get("tf32" if mode == "tf32" else case["dtype"]):
         raise NotImplementedError("this GPU has no such format")
     accelerator.set_gemm_mode(mode, batched_16_bit=case["dtype"] != "fp32")
+    # The iteration chooses its products by this switch, so an emulated card needs it too.
+    torch.backends.cuda.matmul.allow_fp16_accumulation = case["mode"] == "16-bit-accumulation"
 
 
 def _arithmetic(case: Case) -> AbstractContextManager[object]:
     return emulate(case["mode"], gpu=case["gpu"]) if _is_emulated(case) else nullcontext()
 
 
-def _flops(case: Case) -> int:
-    return newton_schulz_flops((case["width"], 4 * case["width"]))
+def _iteration(case: Case) -> Iteration:
+    shape = case["width"], 4 * case["width"]
+    return Iteration(shape, torch.device(case.device), DTYPES[case["dtype"]])
 
 
 def predicted_seconds(case: Case) -> float:
-    return 0.0 if _is_emulated(case) else products_seconds(case["dtype"], _flops(case), case.device)
+    if _is_emulated(case):
+        return 0.0
+    return products_seconds(case["dtype"], _iteration(case).flops, case.device)
 
 
 def _gradient(width: int, device: str) -> tuple[Tensor, Tensor, str]:
@@ -83,9 +85,10 @@ def _sizes(update: Tensor) -> dict[str, float]:
 def one_matrix(case: Case) -> Timed | Untimed:
     gradient, exact, digest = case.shared("gradient", lambda: _gradient(case["width"], case.device))
     set_switches(case)
+    iteration = _iteration(case)
 
     def run() -> Tensor:
-        return orthogonalise(gradient[None].clone(), DTYPES[case["dtype"]], *_ITERATION)
+        return iteration.orthogonalise(gradient[None].clone())
 
     def check() -> dict[str, float]:
         with _arithmetic(case):
@@ -98,7 +101,8 @@ def one_matrix(case: Case) -> Timed | Untimed:
     details: Axes = {"data_digest": digest}
     if _is_emulated(case):
         return Untimed(check=check, details=details, provenance="emulated")
-    return Timed(run=run, check=check, flops=_flops(case), details=details)
+    # Each precision has its own count of operations, so the speed-up must compare times, not rates.
+    return Timed(run=run, check=check, details=details)
 
 
 class _Trainer(Trainer):
