@@ -71,14 +71,13 @@ def test_on_real_and_ill_conditioned_gradients_it_is_no_less_exact_than_torch(dt
 
 @pytest.mark.parametrize("shape", [(2, 50, 200), (1, 50, 200), (1, 200, 50), (2, 50, 50)], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32, torch.float64], ids=str)
-def test_the_products_have_the_precision_that_is_asked_for_even_under_autocast(
-    device, shape, dtype
-):
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_products_have_the_precision_that_is_asked_for_even_under_autocast(on, shape, dtype):
     matrices = torch.randn(shape, dtype=torch.float64)
     exact = torch.stack([orthogonalised(matrix) for matrix in matrices])
-    iteration = Iteration(shape[1:], torch.device(device), dtype)
-    with torch.autocast(torch.device(device).type, FP16):
-        found, again = (iteration.orthogonalise(matrices.to(device, copy=True)) for _ in range(2))
+    iteration = Iteration(shape[1:], torch.device(on), dtype)
+    with torch.autocast(on, FP16):
+        found, again = (iteration.orthogonalise(matrices.to(on, copy=True)) for _ in range(2))
     assert 0.5 < error(found.cpu(), exact) / torch.finfo(dtype).eps < 50
     assert torch.equal(found, again)
 

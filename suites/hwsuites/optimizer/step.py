@@ -209,7 +209,8 @@ def muon_step(case: Case) -> Timed:
     details: Axes = {"precision": products, "distribution": model.distribution}
 
     def check(step: Callable[[], object] = optimizer.step) -> dict[str, float]:
-        error = judge.error_of(step, products)
+        # torch's norm of a large matrix is sound for bf16, and loses digits of fp32.
+        error = judge.error_of(step, "bf16" if impl.peer else products)
         details["backend"] = backend_of(optimizer)
         return {"rel_error": error}
 
