@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
+import hwoptim
 from hwbench import Case
 from hwsuites.convergence.axes import SIZES
 from hwsuites.convergence.cases import described, training_run
@@ -261,6 +262,27 @@ def test_muon_tells_a_models_experts_from_its_convolutions_and_so_do_the_printed
         groups = [group for group in optimizer.param_groups if "stacked" in group]
         found = {group["stacked"]: [p.shape for p in group["params"]] for group in groups}
         assert found == {True: [(5, 6, 6)], False: [(4, 5, 6)]}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mode", "acts_as"),
+    [
+        ("fp16-autocast-scaled", "16-bit-accumulation", "reduced"),
+        ("bf16-autocast", "fp8", "strict"),
+    ],
+)
+def test_on_an_emulated_card_muon_multiplies_in_bf16(recipe, mode, acts_as):
+    own = Task(load_workload("transformer", "brief"), "cpu", 0)
+    trainer = Trainer(own, configuration(recipe, optimizer="muon", mode=mode, gpu="h100"))
+    trainer.scaler = torch.amp.GradScaler("cpu", enabled=False)
+    group = trainer.optimizer.param_groups[0]
+    weight = group["params"][0]
+    twin = weight.detach().clone()
+    weight.grad = twin.grad = torch.randn_like(twin) / twin.numel()
+    with emulate(acts_as, gpu="h100"):
+        hwoptim.Muon([group | {"params": [twin]}], ns_dtype=torch.bfloat16).step()
+    trainer.update()
+    assert torch.equal(weight, twin)
 
 
 def test_the_rate_rises_and_then_falls_to_a_tenth():

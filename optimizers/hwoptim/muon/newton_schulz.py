@@ -11,6 +11,7 @@ Source for runs: the Gram Newton-Schulz of github.com/Dao-AILab/gram-newton-schu
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -197,13 +198,10 @@ def _longest_run(dtype: torch.dtype, device: torch.device, *, is_auto: bool) -> 
     if dtype == torch.bfloat16:
         return 2
     # These two switches make a dtype's products coarser than its name.
-    if dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+    backends: Any = torch.backends
+    if dtype == torch.float16 and backends.cuda.matmul.allow_fp16_accumulation:
         return 1
-    if (
-        device.type == "cpu"
-        and not is_auto
-        and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
-    ):
+    if device.type == "cpu" and not is_auto and backends.mkldnn.matmul.fp32_precision == "bf16":
         return 1
     # Three suit TF32, and keep most of the digits for which fp32 is asked by name. "auto" is fp32
     # only on hardware without TF32, but a dispatch mode may emulate that.

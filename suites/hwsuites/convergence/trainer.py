@@ -86,8 +86,11 @@ def lr_share(step: int, steps: int) -> float:
     return min(step / (_WARM_UP_SHARE * steps), falling)
 
 
-def _emulation_of(configuration: Configuration) -> Context:
+def _emulation_of(configuration: Configuration, *, for_muon: bool = False) -> Context:
     mode, gpu = configuration.mode, configuration.gpu
+    if for_muon:
+        # Its products are in bf16, which neither fp8 nor fp16's accumulation reaches.
+        mode = "strict" if mode in FP8_MODES else {"16-bit-accumulation": "reduced"}.get(mode, mode)
     if mode in FP8_MODES:
         return linear_layers_in_fp8(FP8_MODES[mode], gpu)
     return emulate(mode, gpu=gpu if configuration.emulates_a_card else None)
@@ -292,7 +295,7 @@ class Trainer:
             torch.nn.utils.clip_grad_norm_(self.params.values(), limit)
         # A card's mode applies to Muon's products too.
         emulates = self.configuration.is_muon and self.products == "emulated"
-        with self._emulation() if emulates else nullcontext():
+        with _emulation_of(self.configuration, for_muon=True) if emulates else nullcontext():
             self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

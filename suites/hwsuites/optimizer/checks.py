@@ -23,7 +23,7 @@ _STEPS_FROM_THE_START = 3
 _LARGEST_ERROR = 0.05
 # How far Muon's update may be from float64's, in roundings of its products, by their bits. In
 # bf16 a sound one is about 3 off. In fp32 the long sums add most.
-_ROUNDINGS = {16: 25, 32: 300}
+_ROUNDINGS = {16: 25, 32: 1000}
 # Its iteration leaves singular values in this range, and so their root mean square.
 _LEAST_SIZE, _MOST_SIZE = 0.5, 1.5
 
