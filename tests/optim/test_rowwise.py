@@ -154,12 +154,39 @@ def test_threads_and_prefetch_change_no_bit(set_threads, summed):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 1000, 2**20 + 1, 2**40])
-@pytest.mark.parametrize("count", [1, 24, 25, 600, 40_000])
+@pytest.mark.parametrize("count", [1, 24, 25, 603, 40_003])
 def test_the_sort_is_torchs_stable_sort(rows, count):
     indices = (torch.rand(count, dtype=torch.float64) ** 4 * rows).long()
     indices[0] = rows - 1
-    keys, bits = torch.from_numpy(row_sort.sorted_keys(indices, rows)), (count - 1).bit_length()
+    keys, bits = (
+        torch.from_numpy(row_sort.sorted_keys(indices, rows).values),
+        (count - 1).bit_length(),
+    )
     assert_same([keys >> bits, keys & (1 << bits) - 1], list(indices.sort(stable=True)))
+
+
+@pytest.mark.parametrize("skew", [1, 30])
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_buckets_stay_unsorted_only_if_threads_can_share_them(skew, index_dtype):
+    indices = (torch.rand(40_003) ** skew * 99_999).to(index_dtype)
+    keys, unsorted_bits = row_sort.sorted_keys(indices, 100_000, shared_by=3)
+    keys, bits = torch.from_numpy(keys), (len(indices) - 1).bit_length()
+    assert (unsorted_bits > bits) == (skew == 1)
+    order = (indices >> unsorted_bits - bits).argsort(stable=True)
+    assert_same([keys >> bits, keys & (1 << bits) - 1], [indices[order].long(), order])
+
+
+def test_unsorted_buckets_change_no_bit(set_threads, monkeypatch):
+    start = problem(rows=200_000, count=40_003)
+    start[2] -= start[2] % 64  # Each row that occurs does so a dozen times, in any thread's slice.
+    results = [cloned(start) for _ in range(4)]
+    for threads, tensors in zip((1, 2, 7), results, strict=False):
+        set_threads(threads)
+        rowwise_adagrad_(*tensors, **PLAIN)
+    sort = row_sort.sorted_keys
+    monkeypatch.setattr(row_sort, "sorted_keys", lambda *given, shared_by: sort(*given))
+    rowwise_adagrad_(*results[-1], **PLAIN)
+    assert_same(results[:-1], results[-1:] * 3)
 
 
 def test_offsets_are_64_bit(tmp_path):

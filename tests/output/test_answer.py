@@ -147,7 +147,7 @@ def test_a_probe_never_wins_and_a_stalled_peer_is_not_beaten(cli, tmp_path):
     records = [update("fbgemm", 16, 1), update("hwoptim", 16, 3), update("random-rows", 16, 6)]
     write_run(tmp_path, [*records, stalled, update("hwoptim", 16, 15, "fp16")])
     answer = " ".join(cli("show", tmp_path).stdout.partition("Next")[0].split())
-    assert "hwoptim against fbgemm: 3.00x its speed in fp32, over 1 case." in answer
+    assert "whole embedding backward: 3.00x its speed in fp32, over 1 case." in answer
     assert "random-rows" not in answer
 
 

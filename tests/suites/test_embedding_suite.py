@@ -44,6 +44,14 @@ def test_right_implementations_pass(any_device, impl, axes):
     assert timed.bytes_moved == 4096 * (3 * 4 * 24 + 128)
 
 
+@needs_fbgemm
+@pytest.mark.parametrize("axes", [{"index_dtype": "int32"}, {"decay": "on", "indices": "zipf"}])
+def test_fbgemms_bare_kernel_does_the_functions_work(axes):
+    timed = rowwise_adagrad(case_of("fbgemm-kernel", **axes))
+    assert 0 < timed.check()["rel_error"] < 1e-5
+    assert timed.details["rule"] == "in order"
+
+
 def test_16_bit_rounding_is_not_called_wrong(any_device):
     timed = rowwise_adagrad(case_of("hwoptim-in-order", any_device, dtype="bf16", indices="zipf"))
     assert 1e-4 < timed.check()["rel_error"] < 0.05
@@ -129,10 +137,30 @@ def test_a_speed_up_over_a_stalling_peer_is_marked(tmp_path):
     def record(impl, **details):
         axes = {**case_of(impl).axes, "cache": "cold"}
         details["baseline"] = "fbgemm default"
-        return made_up("rowwise_adagrad", axes, {"speedup": 7.0}, details=details)
+        return made_up(
+            "rowwise_adagrad", axes, {"speedup": 7.0, "kernel_speedup": 9.0}, details=details
+        )
 
     records = [record("hwoptim", baseline_stalls=True), record("fbgemm", stalls=True)]
     (device,) = latest_by_device([read_run(write_run(tmp_path, records))])
     (table,) = device_tables(device)
-    assert "7.00x*" in table.rows[0].cells
+    assert {"7.00x*", "9.00x*"} <= set(table.rows[0].cells)
     assert "stalls on this CPU" in " ".join(notes_on(table.results))
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_the_answer_says_what_each_peer_is(cli, tmp_path, stalls):
+    def record(impl, metrics, **details):
+        axes = {**case_of(impl).axes, "cache": "cold"}
+        details["baseline"] = "fbgemm default"
+        return made_up("rowwise_adagrad", axes, metrics, details=details)
+
+    records = [
+        record("hwoptim", {"speedup": 3.0, "kernel_speedup": 1.25}),
+        record("hwoptim-in-order", {"speedup": 4.0, "kernel_speedup": 1.5}),
+        record("fbgemm-kernel", {"speedup": 2.0}, stalls=stalls),
+    ]
+    write_run(tmp_path, records)
+    text = " ".join(cli("show", tmp_path).stdout.split())
+    assert "RowwiseAdagrad against FBGEMM's whole embedding backward: 3.00x" in text
+    assert ("rowwise_adagrad_ against FBGEMM's bare one-thread kernel: 1.50x" in text) != stalls

@@ -2,41 +2,54 @@
 
 The result is one key per entry: its row, above the bits of its position. Entries are dealt into
 buckets by the top bits of their rows, and each bucket is then radix-sorted inside a core's cache.
-The work depends on the number of entries, and hardly on the size of the table. Leaving the buckets
-unsorted gains nothing on a Zen 3: the update then loses what the sort would cost.
+The work depends on the number of entries, and hardly on the size of the table.
 """
 
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import int32, int64
+from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
+from numba import int32, int64, uint64
+from numba.core import cgutils
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hwoptim.cpu.callbacks import compile_job, run_on_threads
+from hwoptim.cpu.callbacks import compile_job, emitter, run_on_threads
 from hwoptim.cpu.memory import (
+    CACHE_LINE,
+    Values,
     address_of,
     copy_bytes,
+    emit_prefetch,
     fetch_and_add,
+    gather,
     pointer_to,
-    prefetch,
     zeroed_stack,
 )
 
 # A bucket of this many keys, its copy and its tallies stay in the L2 cache.
 _BUCKET_KEYS = 2048
+# Buckets that stay unsorted should be many: each then spans fewer pages, and threads end together.
+_FEWEST_UNSORTED_BUCKETS = 255
 _MOST_BUCKET_BITS = 11
 _MOST_DIGIT_BITS = 12
-_TALLY_BYTES = 8 << _MOST_DIGIT_BITS
+_PLACES_BYTES, _TALLY_BYTES = 8 << _MOST_BUCKET_BITS, 8 << _MOST_DIGIT_BITS
 _KEYS_PER_THREAD = 1 << 14
 _INSERTION_SORT_KEYS = 24
 
 # A job is an array of these int64 fields. From _INDICES on they are addresses.
 _CURSOR, _REFUSED, _DEALING, _COUNT, _ROWS, _WIDE, _SLICES, _BUCKETS = range(8)
-_POSITION_BITS, _LOW_BITS, _INDICES, _PLACES, _KEYS, _SPARE = range(8, 14)
+_POSITION_BITS, _LOW_BITS, _INDICES, _PLACES, _KEYS = range(8, 13)
+
+
+class Keys(NamedTuple):
+    values: NDArray[np.int64]
+    # Keys that agree above so many bits lie together, in the order of their positions.
+    unsorted_bits: int
 
 
 def position_bits(count: int) -> int:
@@ -47,23 +60,28 @@ def keys_fit(count: int, rows: int) -> bool:
     return position_bits(count) + rows.bit_length() < 64
 
 
-def keys_of_every_row(rows: int) -> NDArray[np.int64]:
-    step = (1 << position_bits(rows)) + 1
-    return np.arange(rows, dtype=np.int64) * step
+def keys_of_every_row(rows: int) -> Keys:
+    bits = position_bits(rows)
+    return Keys(np.arange(rows, dtype=np.int64) * ((1 << bits) + 1), bits)
 
 
-def sorted_keys(indices: Tensor, rows: int) -> NDArray[np.int64] | None:
-    """Sort contiguous indices, at least one. Returns None if one is outside the table."""
-    count, row_bits = len(indices), max(rows - 1, 0).bit_length()
-    bucket_bits = min((count // _BUCKET_KEYS).bit_length(), _MOST_BUCKET_BITS, row_bits)
-    low_bits = row_bits - bucket_bits
+def sorted_keys(indices: Tensor, rows: int, *, shared_by: int = 0) -> Keys | None:
+    """Sort contiguous indices, at least one. Returns None if one is outside the table.
+
+    With `shared_by`, the buckets stay unsorted if that many threads can share them evenly.
+    """
+    count, row_bits = indices.shape[0], max(rows - 1, 0).bit_length()
+    wanted = max(count // _BUCKET_KEYS, _FEWEST_UNSORTED_BUCKETS if shared_by else 0)
+    low_bits = row_bits - min(wanted.bit_length(), _MOST_BUCKET_BITS, row_bits)
     buckets = (max(rows - 1, 0) >> low_bits) + 1
     slices = max(1, min(torch.get_num_threads(), count // _KEYS_PER_THREAD))
     # For each slice of the indices and each bucket: first a tally, then where the next key goes.
     places = np.zeros((slices, buckets), np.int64)
-    keys, spare = np.empty(count, np.int64), np.empty(count, np.int64)
+    # With the spare room, in one block: glibc keeps that for the next call, but would return two
+    # to the system, to be paged in anew each time.
+    keys = np.empty(2 * count, np.int64)[:count]
     sizes = count, rows, indices.itemsize == 8, slices, buckets, position_bits(count), low_bits
-    addresses = indices.data_ptr(), *map(address_of, (places, keys, spare))
+    addresses = indices.data_ptr(), address_of(places), address_of(keys)
     job = array("q", [0, 0, 0, *sizes, *addresses])
 
     def run(function: Callable[[Any], None]) -> None:
@@ -73,41 +91,72 @@ def sorted_keys(indices: Tensor, rows: int) -> NDArray[np.int64] | None:
     run(_tally_or_deal)
     if job[_REFUSED]:
         return None
+    is_even = shared_by == 1 or 0 < 2 * shared_by * int(places.sum(0).max()) <= count
     # Within a bucket an earlier slice comes first, which keeps the sort stable.
-    places.T[:] = places.T.cumsum().reshape(buckets, slices) - places.T
+    by_bucket = places.T
+    np.subtract(by_bucket.cumsum().reshape(buckets, slices), by_bucket, out=by_bucket)
     job[_DEALING] = True
     run(_tally_or_deal)
+    if is_even:
+        return Keys(keys, position_bits(count) + low_bits)
     run(_sort_buckets)
-    return keys
+    return Keys(keys, position_bits(count))
+
+
+@emitter()
+def _deal(
+    builder: IRBuilder, keys: Values, shift: Value, mask: Value, places: Value, target: Value
+) -> None:
+    """Store each key at the next place for its digit.
+
+    The places of all are found before any is stored, as loads tend to wait for a store whose
+    address is not yet known.
+    """
+    word, slots = ir.IntType(64), []
+    for key in keys:
+        counter = builder.gep(places, [builder.and_(builder.lshr(key, shift), mask)])
+        place = builder.load(counter)
+        builder.store(builder.add(place, word(1)), counter)
+        slots.append(builder.gep(target, [place]))
+    for key, slot in zip(keys, slots, strict=True):
+        builder.store(key, slot)
+        # There are more buckets than a hardware prefetcher follows.
+        start = builder.bitcast(slot, cgutils.voidptr_t)
+        emit_prefetch(builder, builder.gep(start, [word(CACHE_LINE)]))
 
 
 def _tally_or_deal(job: Any) -> None:
     count, rows, slices, wide = job[_COUNT], job[_ROWS], job[_SLICES], job[_WIDE]
     low_bits, shift, dealing = job[_LOW_BITS], job[_POSITION_BITS], job[_DEALING]
     longs, ints = pointer_to(int64, job[_INDICES]), pointer_to(int32, job[_INDICES])
-    keys_at = job[_KEYS]
-    keys = pointer_to(int64, keys_at)
+    keys, size = pointer_to(int64, job[_KEYS]), 8 * job[_BUCKETS]
+    # A copy, as a core's prefetcher would keep taking the next slice's places from its thread.
+    own = zeroed_stack(_PLACES_BYTES)
+    places = pointer_to(int64, own)
     while True:
         part = fetch_and_add(job, 1)
         if part >= slices:
             return
-        places = pointer_to(int64, job[_PLACES] + 8 * part * job[_BUCKETS])
+        copy_bytes(own, job[_PLACES] + part * size, size)
         first, stop = count * part // slices, count * (part + 1) // slices
         if dealing:
-            for position in range(first, stop):
-                row = longs[position] if wide else ints[position]
-                place = places[row >> low_bits]
-                places[row >> low_bits] = place + 1
-                keys[place] = row << shift | position
-                # There are more buckets than a hardware prefetcher follows.
-                prefetch(keys_at + 8 * place + 64)
+            rest = stop - (stop - first & 3)
+            for i in range(first, rest, 4):
+                at = i, i + 1, i + 2, i + 3
+                a, b, c, d = gather(longs, at) if wide else gather(ints, at)
+                four = a << shift | i, b << shift | i + 1, c << shift | i + 2, d << shift | i + 3
+                _deal(four, shift + low_bits, -1, places, keys)
+            for i in range(rest, stop):
+                row = longs[i] if wide else ints[i]
+                _deal((row << shift | i,), shift + low_bits, -1, places, keys)
         else:
             for position in range(first, stop):
                 row = longs[position] if wide else ints[position]
-                if row < 0 or row >= rows:
+                if uint64(row) >= uint64(rows):
                     job[_REFUSED] = 1
                     return
                 places[row >> low_bits] += 1
+        copy_bytes(job[_PLACES] + part * size, own, size)
 
 
 def _sort_buckets(job: Any) -> None:
@@ -134,7 +183,7 @@ def _sort_buckets(job: Any) -> None:
 
         # An earlier bucket's spare room is still in the cache, so it serves for as long as it fits.
         if count > spare_keys:
-            spare, spare_keys = job[_SPARE] + 8 * first, count
+            spare, spare_keys = home + 8 * job[_COUNT], count
         widest = _MOST_DIGIT_BITS if count > 512 else 8
         passes = (low_bits + widest - 1) // widest
         source_at, target_at = home, spare
@@ -149,11 +198,10 @@ def _sort_buckets(job: Any) -> None:
             place = 0
             for digit in range(mask + 1):
                 place, tallies[digit] = place + tallies[digit], place
-            for i in range(count):
-                key = source[i]
-                place = tallies[key >> shift & mask]
-                tallies[key >> shift & mask] = place + 1
-                target[place] = key
+            for i in range(0, count & -4, 4):
+                _deal(gather(source, (i, i + 1, i + 2, i + 3)), shift, mask, tallies, target)
+            for i in range(count & -4, count):
+                _deal((source[i],), shift, mask, tallies, target)
             source_at, target_at = target_at, source_at
         if source_at != home:
             copy_bytes(home, source_at, 8 * count)

@@ -3,6 +3,9 @@
 The entries are sorted by row, and threads claim stretches of them that end where a row does. So
 one thread sees all of a row's entries, in their order. The table and the accumulators are walked
 upwards, each row once, and only the gradient is read at random.
+
+Unless duplicates are summed, it is enough to sort into buckets of rows, and to end stretches where
+those do.
 """
 
 import math
@@ -14,7 +17,6 @@ import numba
 import numpy as np
 import torch
 from numba import float32, int64
-from numpy.typing import NDArray
 
 from hwoptim.cpu import row_sort
 from hwoptim.cpu.callbacks import compile_job, converts_fp16, run_on_threads, threading_layer
@@ -28,11 +30,13 @@ _WIDEST = 1 << 14
 _PARALLEL_ELEMENTS = 1 << 15
 _LONGEST_STRETCH = 1 << 13
 _STRETCHES_PER_THREAD = 4
+# With wider rows and more entries, walking the table upwards repays sorting the buckets.
+_NARROW_BYTES, _FEW_ENTRIES_PER_ROW = 64, 0.25
 
 # A job is an array of these int64 fields. Pitches are in bytes; from _KEYS on they are addresses.
-_CURSOR, _COUNT, _STRETCH, _POSITION_BITS, _AHEAD = range(5)
-_NOISE_KEY, _TURN, _WEIGHT_PITCH, _STATE_PITCH, _GRAD_PITCH = range(5, 10)
-_KEYS, _SCALARS, _WEIGHT, _STATE, _GRAD, _COUNTER = range(10, 16)
+_CURSOR, _COUNT, _STRETCH, _POSITION_BITS, _UNSORTED_BITS, _AHEAD = range(6)
+_NOISE_KEY, _TURN, _WEIGHT_PITCH, _STATE_PITCH, _GRAD_PITCH = range(6, 11)
+_KEYS, _SCALARS, _WEIGHT, _STATE, _GRAD, _COUNTER = range(11, 17)
 
 
 class _Variant(NamedTuple):
@@ -54,14 +58,9 @@ def can_run(update: RowUpdate) -> bool:
 
 
 def prepare(update: RowUpdate) -> Prepared:
-    rows, width = update.weight.shape
-    keys: NDArray[np.int64] | None
-    if update.indices is None:
-        keys = row_sort.keys_of_every_row(rows)
-    elif (keys := row_sort.sorted_keys(update.indices.contiguous(), rows)) is None:
-        refuse_indices(update.indices, rows)
+    keys = _keys_for(update)
     variant = _Variant(
-        width,
+        update.weight.shape[1],
         dtype_name(update.weight),
         dtype_name(update.grad),
         "" if update.counter is None else dtype_name(update.counter),
@@ -73,10 +72,26 @@ def prepare(update: RowUpdate) -> Prepared:
     return Prepared(f"numba ({threading_layer()})", launch)
 
 
-def _launch(kernel: int, update: RowUpdate, keys: NDArray[np.int64]) -> None:
-    count, tensors = len(keys), (update.weight, update.state, update.grad)
-    parallel = update.grad.numel() >= _PARALLEL_ELEMENTS
-    stretches = _STRETCHES_PER_THREAD * torch.get_num_threads() if parallel else 1
+def _threads_for(update: RowUpdate) -> int:
+    return torch.get_num_threads() if update.grad.numel() >= _PARALLEL_ELEMENTS else 1
+
+
+def _keys_for(update: RowUpdate) -> row_sort.Keys:
+    weight, indices = update.weight, update.indices
+    rows, width = weight.shape
+    if indices is None:
+        return row_sort.keys_of_every_row(rows)
+    is_narrow = width * weight.itemsize <= _NARROW_BYTES
+    buckets_do = is_narrow or indices.shape[0] <= _FEW_ENTRIES_PER_ROW * rows
+    shared_by = _threads_for(update) if buckets_do and not update.sums_duplicates else 0
+    keys = row_sort.sorted_keys(indices.contiguous(), rows, shared_by=shared_by)
+    return keys or refuse_indices(indices, rows)
+
+
+def _launch(kernel: int, update: RowUpdate, keys: row_sort.Keys) -> None:
+    count, tensors = len(keys.values), (update.weight, update.state, update.grad)
+    threads = _threads_for(update)
+    stretch = min(-(-count // (_STRETCHES_PER_THREAD * threads)), _LONGEST_STRETCH)
     decay = update.weight_decay
     scalars = array("f", [update.lr, update.eps, decay, decay * update.counter_halflife])
     job = array(
@@ -84,19 +99,20 @@ def _launch(kernel: int, update: RowUpdate, keys: NDArray[np.int64]) -> None:
         [
             0,
             count,
-            min(-(-count // stretches), _LONGEST_STRETCH),
+            stretch if threads > 1 else count,
             row_sort.position_bits(count),
+            keys.unsorted_bits,
             min(update.prefetch, count),
             update.noise_key or 0,
             update.turn,
             *(tensor.stride(0) * tensor.itemsize for tensor in tensors),
-            address_of(keys),
+            address_of(keys.values),
             address_of(scalars),
             *(tensor.data_ptr() for tensor in tensors),
             0 if update.counter is None else update.counter.data_ptr(),
         ],
     )
-    run_on_threads(kernel, address_of(job), parallel=parallel)
+    run_on_threads(kernel, address_of(job), parallel=threads > 1)
 
 
 @cache
@@ -120,11 +136,11 @@ def _compiled(variant: _Variant) -> Any:
             first = fetch_and_add(job, stretch)
             if first >= count:
                 return
-            # A row belongs to the stretch in which it begins.
-            stop = min(first + stretch, count)
-            while 0 < first < stop and keys[first] >> bits == keys[first - 1] >> bits:
+            # A row, or an unsorted bucket, belongs to the stretch in which it begins.
+            stop, low = min(first + stretch, count), job[_UNSORTED_BITS]
+            while 0 < first < stop and keys[first] >> low == keys[first - 1] >> low:
                 first += 1
-            while first < stop < count and keys[stop] >> bits == keys[stop - 1] >> bits:
+            while first < stop < count and keys[stop] >> low == keys[stop - 1] >> low:
                 stop += 1
 
             begun = False

@@ -127,7 +127,7 @@ def prepare(update: RowUpdate) -> Prepared:
 def _readable(tensor: Tensor, update: RowUpdate) -> Tensor:
     """The tensor, or a copy if its rows have gaps or the update would overwrite it."""
     has_gaps = tensor.shape[-1] > 1 and tensor.stride(-1) != 1
-    if has_gaps or share_memory(tensor, update.weight) or share_memory(tensor, update.state):
+    if has_gaps or share_memory(tensor, update.weight, update.state):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.resolve_neg()
 

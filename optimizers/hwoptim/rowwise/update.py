@@ -130,12 +130,13 @@ def check_tensors(update: RowUpdate) -> None:
         raise ValueError("state shares memory with weight: give it a tensor of its own")
 
 
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    """Whether their ranges of addresses meet."""
-    if not (in_memory(first) and in_memory(second) and first.numel() and second.numel()):
-        return False
-    (start, stop), (other_start, other_stop) = layout.span(first), layout.span(second)
-    return start < other_stop and other_start < stop
+def share_memory(tensor: Tensor, *others: Tensor) -> bool:
+    """Whether its range of addresses meets that of another."""
+    (start, stop), *spans = [
+        layout.span(each) if in_memory(each) and each.numel() else (0, 0)
+        for each in (tensor, *others)
+    ]
+    return any(start < other_stop and other_start < stop for other_start, other_stop in spans)
 
 
 def in_memory(tensor: Tensor) -> bool:

@@ -16,9 +16,10 @@ else:
     cases = Deferred("hwsuites.embedding.cases")
 
 OURS = ("hwoptim", "hwoptim-in-order")
-PEERS = ("fbgemm", "fbgemm-loop", "torch-sparse")
+PEERS = ("fbgemm", "fbgemm-loop", "torch-sparse", "fbgemm-kernel")
 # With the order in which each is handed its rows.
 PROBES = {"random-rows": "random", "sorted-rows": "sorted"}
+_IMPLS = [*OURS, *PEERS, *PROBES]
 # The memory that one takes beside the table and its gradient, in tables. FBGEMM has a table of its
 # own and a forward result while it is set up. torch has an accumulator per element and temporaries.
 _MORE_TABLES = {"fbgemm": 2, "fbgemm-loop": 2, "torch-sparse": 6}
@@ -32,6 +33,8 @@ def fbgemm_generates_code(axes: Mapping[str, AxisValue]) -> bool:
 
 def _valid(axes: Axes) -> bool:
     if axes["impl"] == "fbgemm-loop" and not fbgemm_generates_code(axes):
+        return False
+    if axes["impl"] == "fbgemm-kernel" and axes["dtype"] != "fp32":
         return False
     return axes["prefetch"] == "default" or axes["impl"] in OURS
 
@@ -50,9 +53,11 @@ def _memory(case: Case) -> int:
         "random_rows": {"impl": "random-rows", "prefetch": "default"},
         "sorted_rows": {"impl": "sorted-rows", "prefetch": "default"},
         "loop_speedup": {"impl": "fbgemm-loop", "prefetch": "default"},
+        "kernel_speedup": {"impl": "fbgemm-kernel", "prefetch": "default"},
         "prefetch_speedup": {"prefetch": "default"},
     },
     valid=_valid,
+    if_omitted={"impl": [impl for impl in _IMPLS if impl != "fbgemm-kernel"]},
     control=lambda case: controls.row_control(*cases.shared_table(case).operands),
     graphs=True,
 )
@@ -64,7 +69,7 @@ def _memory(case: Case) -> int:
         "index_dtype": ["int64", "int32"],
         "indices": ["uniform", "zipf"],
         "decay": ["off", "on"],
-        "impl": [*OURS, *PEERS, *PROBES],
+        "impl": _IMPLS,
         "prefetch": ["default", "0", "4", "8", "16", "32", "64"],
     },
     defaults={

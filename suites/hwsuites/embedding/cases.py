@@ -23,6 +23,7 @@ _BINDERS = {
     "hwoptim-in-order": updates.in_order,
     "fbgemm": fbgemm.operator,
     "fbgemm-loop": fbgemm.operator,
+    "fbgemm-kernel": fbgemm.bare_kernel,
     "torch-sparse": updates.torch_sparse,
 }
 _TRAINING = {"lr": 0.05, "eps": 1e-5, "weight_decay": 1e-7}

@@ -1,9 +1,12 @@
-"""FBGEMM's table-batched embedding, whose backward pass is its row-wise Adagrad step."""
+"""FBGEMM's row-wise Adagrad: the backward pass of its table-batched embedding, and its kernel."""
 
+import ctypes
+import sys
 import timeit
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from hwbench.errors import UnavailableError
 from hwbench.planning.protocol import Case
 from hwbench.store.schema import Axes
 from hwsuites.embedding.benchmark import fbgemm_generates_code
-from hwsuites.embedding.updates import Table, Update
+from hwsuites.embedding.updates import COUNTER_HALFLIFE, Table, Update
 from hwsuites.rule_settings import Options
 
 # A narrow table that a core's cache holds, so that only the instructions are timed.
@@ -22,6 +25,16 @@ _PILOT: Axes = {"width": 16, "dtype": "fp32", "index_dtype": "int32", "indices":
 _PILOT_ROWS = 8192
 # Healthy vector code is faster than the plain loop, so this leaves room for noise.
 _STALLED_FROM = 1.5
+# fbgemm::GenerateSparseAdaGrad(width, rowwise, prefetch, decays), for a C++ type of index.
+_GENERATE = "_ZN6fbgemm21GenerateSparseAdaGradI{}EENS_22SparseAdaGradSignatureIT_E4TypeEibib"
+_INDEX_TYPES = {torch.int32: "i", torch.int64: "l"}
+_DEFAULT_PREFETCH = 16
+
+
+class _Function(ctypes.Structure):
+    """libstdc++'s std::function. `invoke` takes it and then each argument, all by reference."""
+
+    _fields_ = (("closure", ctypes.c_void_p * 3), ("invoke", ctypes.c_void_p))
 
 
 def operator(case: Case, table: Table, options: Options) -> Update:
@@ -36,9 +49,42 @@ def operator(case: Case, table: Table, options: Options) -> Update:
     if on_cpu:
         details["backend"] = f"fbgemm ({'generated code' if generated else 'plain loop'})"
         if generated:
-            slowdown = generated_over_loop()
-            details |= {"generated_over_loop": slowdown, "stalls": slowdown > _STALLED_FROM}
+            details |= _stalling()
     return Update(table, options, run, table.state, "summed", details)
+
+
+def bare_kernel(case: Case, table: Table, options: Options) -> Update:
+    """The generated code alone, which has no Python binding. It takes the entries in order."""
+    if not (accelerator_of(case.device).is_host and sys.platform == "linux"):
+        raise NotImplementedError("FBGEMM's bare kernel is called only on Linux's CPUs")
+    folder = Path(_module("split_embedding_configs", table.weight.device).__file__).parent
+    try:
+        library = ctypes.CDLL(str(folder / "fbgemm.so"))
+        generate = library[_GENERATE.format(_INDEX_TYPES[table.indices.dtype])]
+    except (OSError, AttributeError) as error:
+        raise UnavailableError("this FBGEMM does not export its kernel, as 1.8 does") from error
+    generate.restype, decay = _Function, options["weight_decay"]
+    kernel = generate(table.width, True, _DEFAULT_PREFETCH, bool(decay))
+    tensors = table.weight, table.grad, table.state, table.indices
+    arguments = (
+        kernel,
+        ctypes.c_int(table.rows),
+        ctypes.c_uint64(table.weight.numel()),
+        *(ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors),
+        # It adds the step.
+        *map(ctypes.c_float, (options["eps"], -options["lr"], decay)),
+        ctypes.c_void_p(table.counter.data_ptr() if decay else None),
+        ctypes.c_int64(int(COUNTER_HALFLIFE)),
+    )
+    invoke = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(arguments))(kernel.invoke)
+    run = partial(invoke, *map(ctypes.byref, arguments))
+    details: Axes = {"backend": "fbgemm (bare kernel)", **_stalling()}
+    return Update(table, options, run, table.state, "in order", details)
+
+
+def _stalling() -> Axes:
+    slowdown = generated_over_loop()
+    return {"generated_over_loop": slowdown, "stalls": slowdown > _STALLED_FROM}
 
 
 @cache

@@ -5,7 +5,7 @@ from functools import partial
 
 from hwbench.grouping import grouped
 from hwbench.results import common
-from hwbench.results.columns import Column, estimate_cell, metric_column
+from hwbench.results.columns import Cell, Column, estimate_cell, metric_column
 from hwbench.results.report import Report
 from hwbench.results.result import DeviceResults, Result
 from hwbench.results.specs import unjudged, with_interval
@@ -14,6 +14,15 @@ from hwbench.store.schema import Declaration, MetricSpec
 from hwbench.wording import counted, percent, times
 
 METRICS = common.REL_ERROR | common.STATE_SIZE
+
+_BARE_KERNEL = "fbgemm-kernel default"
+# By variant, what is timed.
+_PEERS = {
+    "fbgemm default": "FBGEMM's whole embedding backward",
+    "fbgemm-loop default": "FBGEMM's whole embedding backward with its plain loop",
+    "torch-sparse default": "torch's sparse Adagrad",
+    _BARE_KERNEL: "FBGEMM's bare one-thread kernel",
+}
 
 
 def _ratio(name: str, heading: str, meaning: str, format: str = "") -> dict[str, MetricSpec]:
@@ -25,6 +34,12 @@ _FROM_TIMING = {
         "loop_speedup",
         "vs plain loop",
         "The speed-up over FBGEMM's plain loop, which has no generated code and one thread.",
+        "times",
+    ),
+    **_ratio(
+        "kernel_speedup",
+        "vs bare kernel",
+        "The speed-up over FBGEMM's kernel alone, which has no sort, no autograd and one thread.",
         "times",
     ),
     **_ratio(
@@ -54,30 +69,45 @@ def _share_column(name: str, rank: int) -> Column:
     return metric_column(_FROM_TIMING, name, rank=rank, after="ceiling", cell=cell)
 
 
+def _kernel_cell(result: Result) -> Cell:
+    cell = estimate_cell(result, "kernel_speedup", "times")
+    is_inflated = cell.text and result.values.get("baseline_stalls")
+    return cell.marked(after="*") if is_inflated else cell
+
+
 def _remarks(result: Result) -> Iterator[str]:
     if result.values.get("stalls"):
         yield "its generated code stalls on this CPU, which inflates the speed-ups marked *"
+        if result.case.variant == _BARE_KERNEL:
+            yield "its stalls inflate every figure under `vs bare kernel`"
     if result.number("random_rows_low") > 1 and "row_order" not in result.values:
         yield "over 100% of random rows, which sorting the indices allows: sorted rows is the limit"
 
 
 def _answer(device: DeviceResults) -> Iterator[Statement]:
     """Set ours against the peers alone: a probe does no arithmetic, and so beats any kernel."""
-    ours = [
-        result
-        for result in filter(common.is_cold, device.paired("rowwise_adagrad"))
-        if result.case.variant == "hwoptim default" and not result.disturbed
-    ]
-    paired = (result for result in ours if result.number("speedup") > 0 and not result.is_base)
-    fair = filter(_meets_fbgemm_at_its_best, paired)
-    for base, results in grouped(fair, lambda result: str(result.values.get("baseline"))).items():
-        gains = sorted(result.number("speedup") for result in results)
-        span = " to ".join(dict.fromkeys(map(times, (gains[0], gains[-1]))))
-        text = (
-            f"The row-wise Adagrad update alone, hwoptim against {base.removesuffix(' default')}: "
-            f"{span} its speed in fp32, over {counted(len(results), 'case')}."
-        )
-        yield Statement(text, Section.KERNELS, Priority.MINOR).based_on(*results)
+
+    def fair(variant: str, ratio: str) -> list[Result]:
+        cold = filter(common.is_cold, device.paired("rowwise_adagrad", ratio))
+        own = (r for r in cold if r.case.variant == variant and not r.disturbed)
+        return [r for r in own if r.number(ratio) > 0 and _meets_fbgemm_at_its_best(r)]
+
+    summed = (result for result in fair("hwoptim default", "speedup") if not result.is_base)
+    for base, results in grouped(summed, lambda result: str(result.values.get("baseline"))).items():
+        yield _speed_against(base, "RowwiseAdagrad", "speedup", results)
+    stalls = any(result.values.get("stalls") for result in device.paired("rowwise_adagrad"))
+    if (in_order := fair("hwoptim-in-order default", "kernel_speedup")) and not stalls:
+        yield _speed_against(_BARE_KERNEL, "rowwise_adagrad_", "kernel_speedup", in_order)
+
+
+def _speed_against(peer: str, ours: str, ratio: str, results: list[Result]) -> Statement:
+    gains = sorted(result.number(ratio) for result in results)
+    span = " to ".join(dict.fromkeys(map(times, (gains[0], gains[-1]))))
+    text = (
+        f"hwoptim's {ours} against {_PEERS.get(peer, peer)}: "
+        f"{span} its speed in fp32, over {counted(len(results), 'case')}."
+    )
+    return Statement(text, Section.KERNELS, Priority.MINOR).based_on(*results)
 
 
 def _meets_fbgemm_at_its_best(result: Result) -> bool:
@@ -96,6 +126,9 @@ REPORT = Report(
     view="optimizers",
     columns=[
         metric_column(_FROM_TIMING, "loop_speedup", rank=2, after="wall speed-up"),
+        metric_column(
+            _FROM_TIMING, "kernel_speedup", rank=1, after="wall speed-up", cell=_kernel_cell
+        ),
         metric_column(_FROM_TIMING, "prefetch_speedup", rank=1, after="wall speed-up"),
         _share_column("random_rows", rank=1),
         _share_column("sorted_rows", rank=2),
