@@ -184,6 +184,19 @@ def test_an_element_far_below_its_neighbours_takes_no_larger_step_than_they_do()
         assert param.abs().max() < 2
 
 
+@pytest.mark.parametrize("weight_update", ["master24", "stochastic"])
+def test_a_nan_scale_from_a_gpu_reaches_the_weights(weight_update):
+    """Its payload is all ones, which a carry would turn into a zero."""
+    param = torch.ones(SIZE, dtype=torch.bfloat16)
+    param.grad = torch.ones_like(param)
+    optimizer = hwoptim.AdamW([param], state_dtype="int8", weight_update=weight_update)
+    optimizer.step()
+    optimizer.state[param]["exp_avg_scales"].view(torch.int32)[[1, -1]] = 0x7FFFFFFF
+    optimizer.step()
+    block = torch.arange(SIZE) // codes.BLOCK
+    assert torch.equal(param.isnan(), (block == 1) | (block == block[-1]))
+
+
 @pytest.mark.parametrize("subject", PLAIN[:2], ids=str)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_non_finite_gradient_stays_visible_and_within_its_block(device, subject, bad):

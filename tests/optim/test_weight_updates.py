@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hwoptim import AdamW, Lion, backends
-from hwoptim.cpu import kernel, storage
+from hwoptim.cpu import elements, kernel, storage
 from hwoptim.kernels import group_key, mix, step_key
 from tests.optim.helpers import (
     SENSITIVE,
@@ -222,15 +222,33 @@ def test_fp16_is_rounded_alike_with_fewer_of_x86s_conversions(monkeypatch, usabl
         Lion([every], lr=1e-8, weight_decay=1e5, weight_update="stochastic").step()
         return every
 
+    wanted = step()
+    has = storage.target_has
+    compile_for(monkeypatch, storage, lambda feature: feature in usable and has(feature))
+    assert_same(step(), wanted)
+
+
+def compile_for(monkeypatch, module, target_has):
     def never_cached(loop, signature, _):
         return numba.cfunc(signature, error_model="numpy")(loop)
 
-    wanted = step()
-    has = storage.target_has
-    monkeypatch.setattr(storage, "target_has", lambda feature: feature in usable and has(feature))
+    monkeypatch.setattr(module, "target_has", target_has)
     monkeypatch.setattr(kernel, "compile_callback", never_cached)
     monkeypatch.setattr(kernel, "compiled_rule", functools.cache(kernel.compiled_rule.__wrapped__))
-    assert_same(step(), wanted)
+
+
+def test_kahan_summation_is_the_same_with_and_without_avx512s_loop(monkeypatch):
+    def steps():
+        every = torch.arange(-(2**15), 2**15 - 3, dtype=torch.int16).view(torch.bfloat16)
+        every.grad = torch.ones_like(every)
+        optimizer = AdamW([every], weight_update="kahan")
+        for _ in range(3):
+            optimizer.step()
+        return torch.stack([every, optimizer.state[every]["compensation"]])
+
+    wanted = steps()
+    compile_for(monkeypatch, elements, lambda feature: not storage.target_has(feature))
+    assert_same(steps(), wanted)
 
 
 def test_fp16_overflows_when_it_is_rounded_at_random_too(device):

@@ -1,8 +1,7 @@
-"""The encodings of `hwoptim.codes` on SIMD lanes.
+"""The 8-bit state of `hwoptim.codes` on SIMD lanes.
 
-New slots wait in a ring on the stack until their block's largest value is known. Finding it, and
-dividing by it, is a long chain of dependent instructions. So a block is coded two blocks later,
-and the CPU has other work meanwhile.
+New slots wait in a `tile` until their block's largest value is known.
+Lanes have the order of the weights' storage format, which each function takes as `w_as`.
 """
 
 from llvmlite import ir
@@ -11,33 +10,32 @@ from numba.core import cgutils
 
 from hwoptim import codes
 from hwoptim.cpu.callbacks import emitter
-from hwoptim.cpu.lanes import INT32, WIDTHS, Lanes, broadcast, llvm_function
+from hwoptim.cpu.lanes import INT32, Lanes, broadcast, llvm_function
 from hwoptim.cpu.memory import CACHE_LINE, Values
-from hwoptim.cpu.storage import emit_read, every, lanes_for_each, to_float16, vector_at
+from hwoptim.cpu.storage import (
+    BFLOAT16_PAIRS,
+    emit_read,
+    every,
+    from_bfloat16,
+    half_of,
+    lanes_for_each,
+    spread,
+    to_precision,
+    vector_at,
+    vectors_of,
+)
+from hwoptim.cpu.tile import INVERSES_ROW, TILE, place, row_at
 
-_BYTE, _FLOAT = ir.IntType(8), ir.FloatType()
-_SIGN, _SIZE = 1 << 31, (1 << 31) - 1
-
-# In elements: how far the codes trail the update, and what each row of the ring holds.
-LAG, _HELD = 2 * codes.BLOCK, 4 * codes.BLOCK
-# The rows before these are the slots'.
-_NOISE_ROW, _INVERSES_ROW = 3, 4
-_ROW_BYTES = 4 * _HELD
-RING_BYTES = _INVERSES_ROW * _ROW_BYTES + _NOISE_ROW * CACHE_LINE
-
-
-def _vectors(width: int) -> tuple[ir.VectorType, ...]:
-    return tuple(ir.VectorType(kind, width) for kind in (_BYTE, INT32, _FLOAT))
-
-
-def _to_precision(builder: IRBuilder, value: Value, vector: ir.VectorType) -> Value:
-    if value.type == vector:
-        return value
-    return (builder.fptrunc if vector.element == _FLOAT else builder.fpext)(value, vector)
+_SHORT, _FLOAT = ir.IntType(16), ir.FloatType()
+_SIGN, _SIZE, _QUIET_NAN = 1 << 31, (1 << 31) - 1, 0x7FC00000
 
 
 def _larger(builder: IRBuilder, left: Value, right: Value) -> Value:
     return builder.select(builder.icmp_signed(">", left, right), left, right)
+
+
+def _smaller(builder: IRBuilder, left: Value, right: Value) -> Value:
+    return builder.select(builder.icmp_signed("<", left, right), left, right)
 
 
 def _scale_at(builder: IRBuilder, address: Value, index: Value) -> Value:
@@ -45,43 +43,63 @@ def _scale_at(builder: IRBuilder, address: Value, index: Value) -> Value:
     return builder.gep(builder.inttoptr(address, _FLOAT.as_pointer()), [block])
 
 
-def _decode(builder: IRBuilder, coded: Value, scale: Value, *, signed: bool) -> Value:
-    _, words, floats = _vectors(coded.type.count)
-    whole = sizes = (builder.sext if signed else builder.zext)(coded, words)
+def _decode(builder: IRBuilder, coded: Value, scale: Value, *, signed: bool, paired: bool) -> Value:
+    _, words, floats = vectors_of(coded.type.count)
+    # A level is a bfloat16, so pairs make it in half as many registers.
+    kind = ir.VectorType(_SHORT, words.count) if paired else words
+    lacks = 32 - kind.element.width
+
+    def as_floats(bits: Value) -> Value:
+        if paired:
+            return from_bfloat16(builder, bits, paired=True)
+        return builder.bitcast(bits, floats)
+
+    whole = sizes = (builder.sext if signed else builder.zext)(coded, kind)
     if signed:
         sizes = _larger(builder, whole, builder.neg(whole))
-    bits = builder.add(builder.shl(sizes, every(words, codes.CODE_SHIFT)), every(words, codes.ONE))
+    bits = builder.shl(sizes, every(kind, codes.CODE_SHIFT - lacks))
+    levels = as_floats(builder.add(bits, every(kind, codes.ONE >> lacks)))
     scales = broadcast(builder, scale, floats.count)
-    levels = builder.bitcast(bits, floats)
     value = llvm_function("fmuladd")(builder, levels, scales, builder.fneg(scales))
     if not signed:
         return value
-    sign = builder.and_(whole, every(words, _SIGN))
+    sign = builder.and_(builder.bitcast(as_floats(whole), words), every(words, _SIGN))
     return builder.bitcast(builder.or_(builder.bitcast(value, words), sign), floats)
 
 
 @emitter(lanes_for_each)
 def decode_each(
-    builder: IRBuilder, at: Values, scales_at: Values, index: Value, formats: str, precision: str
+    builder: IRBuilder,
+    at: Values,
+    scales_at: Values,
+    index: Value,
+    formats: str,
+    precision: str,
+    w_as: str,
 ) -> Values:
     """`storage.load_each` for codes, with the address of each stream's scales."""
-    values, vector = [], Lanes(precision).vector
+    values, vector, paired = [], Lanes(precision).vector, w_as == BFLOAT16_PAIRS
     for row, dtype in enumerate(formats.split()):
-        coded = emit_read(builder, at[row], index, _vectors(vector.count)[0])
+        coded = emit_read(builder, at[row], index, vectors_of(vector.count)[0])
         scale = builder.load(_scale_at(builder, scales_at[row], index), align=1)
-        value = _decode(builder, coded, scale, signed=dtype == "int8")
-        values.append(_to_precision(builder, value, vector))
+        value = _decode(builder, coded, scale, signed=dtype == "int8", paired=paired)
+        values.append(to_precision(builder, value, vector))
     return values
 
 
-def _held(builder: IRBuilder, ring: Value, row: int, index: Value, vector: ir.VectorType) -> Value:
-    start = builder.add(ring, ring.type(row * _ROW_BYTES))
-    return vector_at(builder, start, builder.and_(index, index.type(_HELD - 1)), vector)
+@emitter()
+def clear_payloads(builder: IRBuilder, scales_at: Values, index: Value) -> None:
+    """Clear the low bits of a block's scale if it is NaN, as pairs need. A GPU sets them all."""
+    for address in scales_at:
+        at = _scale_at(builder, address, index)
+        scale = builder.load(at, align=1)
+        with builder.if_then(builder.fcmp_unordered("uno", scale, scale), likely=False):
+            builder.store(builder.bitcast(INT32(_QUIET_NAN), _FLOAT), at, align=1)
 
 
-def _inverse_at(builder: IRBuilder, ring: Value, row: int, index: Value) -> Value:
-    start = builder.add(ring, ring.type(_INVERSES_ROW * _ROW_BYTES + row * CACHE_LINE))
-    return _scale_at(builder, start, builder.and_(index, index.type(_HELD - 1)))
+def _inverse_at(builder: IRBuilder, tile: Value, row: int, index: Value) -> Value:
+    start = builder.add(row_at(builder, tile, INVERSES_ROW), tile.type(row * CACHE_LINE))
+    return _scale_at(builder, start, builder.and_(index, index.type(TILE - 1)))
 
 
 def _sizes(builder: IRBuilder, bits: Value, dtype: str) -> Value:
@@ -89,112 +107,72 @@ def _sizes(builder: IRBuilder, bits: Value, dtype: str) -> Value:
 
 
 @emitter()
-def hold_each(
-    builder: IRBuilder, ring: Value, index: Value, formats: str, new: Values, noise: Value
-) -> None:
-    """Put new slots into the ring, with the random numbers that will round them."""
-    floats = _vectors(noise.type.count)[2]
+def hold_each(builder: IRBuilder, tile: Value, index: Value, formats: str, new: Values) -> None:
+    floats = vectors_of(new[0].type.count)[2]
     for row in range(len(formats.split())):
-        value = _to_precision(builder, new[row], floats)
-        builder.store(value, _held(builder, ring, row, index, floats), align=1)
-    builder.store(noise, _held(builder, ring, _NOISE_ROW, index, noise.type), align=1)
+        value = to_precision(builder, new[row], floats)
+        builder.store(value, place(builder, tile, row, index, floats), align=1)
 
 
 @emitter()
 def scale_each(
-    builder: IRBuilder, ring: Value, scales_at: Values, index: Value, formats: str
+    builder: IRBuilder, tile: Value, scales_at: Values, index: Value, formats: str
 ) -> None:
-    """Store the scales of the block that begins at `index`, all of which the ring must hold."""
-    words = _vectors(codes.BLOCK)[1]
+    """Store the scales of the block that begins at `index`, all of which the tile must hold."""
+    words = vectors_of(codes.BLOCK)[1]
     name = f"llvm.vector.reduce.umax.v{words.count}i32"
     greatest = cgutils.get_or_insert_function(builder.module, ir.FunctionType(INT32, [words]), name)
     for row, dtype in enumerate(formats.split()):
-        bits = builder.load(_held(builder, ring, row, index, words), align=1)
+        bits = builder.load(place(builder, tile, row, index, words), align=1)
         # Sizes are ordered as their bits are. Those of a NaN are the largest, so it wins.
         top = builder.call(greatest, [_sizes(builder, bits, dtype)])
         largest, least = builder.bitcast(top, _FLOAT), _FLOAT(codes.LEAST_PEAK)
         largest = builder.select(builder.fcmp_ordered(">", least, largest), least, largest)
         peak, scale_at = _FLOAT(codes.PEAKS[dtype]), scales_at[row]
-        builder.store(builder.fdiv(peak, largest), _inverse_at(builder, ring, row, index))
+        builder.store(builder.fdiv(peak, largest), _inverse_at(builder, tile, row, index))
         builder.store(builder.fdiv(largest, peak), _scale_at(builder, scale_at, index), align=1)
+
+
+def _to_bytes(builder: IRBuilder, whole: Value, dtype: str) -> Value:
+    """Narrow them with saturation, which unlike wrapping needs no mask on x86."""
+    least = -128 if dtype == "int8" else 0
+    whole = _larger(builder, whole, every(whole.type, least))
+    whole = _smaller(builder, whole, every(whole.type, least + 255))
+    return builder.trunc(whole, vectors_of(whole.type.count)[0])
 
 
 @emitter()
 def encode_each(
-    builder: IRBuilder, ring: Value, codes_at: Values, index: Value, formats: str, precision: str
+    builder: IRBuilder,
+    tile: Value,
+    codes_at: Values,
+    index: Value,
+    formats: str,
+    noise: Value,
+    w_as: str,
 ) -> None:
     """Store the codes of the lanes at `index`, whose block has been scaled."""
-    octets, words, floats = _vectors(WIDTHS[precision])
-    shorts = ir.VectorType(ir.IntType(16), words.count)
-    noise = builder.load(_held(builder, ring, _NOISE_ROW, index, shorts), align=1)
-    lift = builder.shl(builder.zext(noise, words), every(words, codes.NOISE_SHIFT))
+    (octets, words, floats), paired = vectors_of(noise.type.count), w_as == BFLOAT16_PAIRS
+    lift = builder.shl(spread(builder, noise, paired=paired), every(words, codes.NOISE_SHIFT))
     lift = builder.add(lift, every(words, codes.NOISE_MIDDLE - codes.ONE))
+
+    def in_order(bits: Value) -> Value:
+        return half_of(builder, bits, paired=True) if paired else bits
+
     for row, dtype in enumerate(formats.split()):
-        bits = builder.load(_held(builder, ring, row, index, words), align=1)
+        bits = builder.load(place(builder, tile, row, index, words), align=1)
         sizes = builder.bitcast(_sizes(builder, bits, dtype), floats)
-        inverse = builder.load(_inverse_at(builder, ring, row, index))
+        inverse = builder.load(_inverse_at(builder, tile, row, index))
         inverses = broadcast(builder, inverse, words.count)
         levels = llvm_function("fmuladd")(builder, sizes, inverses, every(floats, 1.0))
-        raised = builder.add(builder.bitcast(levels, words), lift)
-        whole = builder.lshr(raised, every(words, codes.CODE_SHIFT))
+        whole = in_order(builder.add(builder.bitcast(levels, words), lift))
+        whole = builder.ashr(whole, every(whole.type, codes.CODE_SHIFT - 16 * paired))
         if dtype == "int8":
-            is_negative = builder.icmp_signed("<", bits, words(None))
+            is_negative = builder.icmp_signed("<", in_order(bits), whole.type(None))
             whole = builder.select(is_negative, builder.neg(whole), whole)
         else:
-            is_small = builder.icmp_signed("<", bits, every(words, 1))
-            whole = _larger(builder, whole, builder.select(is_small, bits, every(words, 1)))
+            least = _smaller(builder, bits, every(words, 1))
+            least = half_of(builder, least, paired=True, high=False) if paired else least
+            whole = _larger(builder, whole, least)
         at = vector_at(builder, codes_at[row], index, octets)
-        builder.store(builder.trunc(whole, octets), at, align=1)
-
-
-@emitter(lambda lanes, **_: lanes)
-def joined(builder: IRBuilder, lanes: Value, low_at: Value, index: Value, dtype: str) -> Value:
-    """The 24-bit weights, from the narrow ones and the address of their low bytes."""
-    octets, words, floats = _vectors(lanes.type.count)
-    stored = _to_precision(builder, lanes, floats)
-    low_bytes = builder.sext(emit_read(builder, low_at, index, octets), words)
-    steps = builder.shl(low_bytes, every(words, codes.DROPPED_BITS[dtype] - 8))
-
-    def moved(start: Value) -> Value:
-        return builder.bitcast(builder.add(builder.bitcast(start, words), steps), floats)
-
-    whole = moved(stored)
-    if dtype == "float16":
-        least, size_of = every(floats, codes.LEAST_NORMAL_FP16), llvm_function("fabs")
-        lifted = builder.fsub(moved(builder.fadd(size_of(builder, stored), least)), least)
-        is_normal = builder.fcmp_ordered(">=", size_of(builder, whole), least)
-        lifted = llvm_function("copysign")(builder, lifted, stored)
-        whole = builder.select(is_normal, whole, lifted)
-    # A byte that was left beside a zero or an infinity can make a NaN of it.
-    whole = builder.select(builder.fcmp_unordered("uno", whole, whole), stored, whole)
-    return _to_precision(builder, whole, lanes.type)
-
-
-@emitter()
-def store_split(
-    builder: IRBuilder, at: Value, low_at: Value, index: Value, dtype: str, new: Value, noise: Value
-) -> None:
-    """Write the narrow weights and their low bytes."""
-    octets, words, floats = _vectors(new.type.count)
-    dropped = codes.DROPPED_BITS[dtype]
-    whole = start = _to_precision(builder, new, floats)
-    is_nan = builder.fcmp_unordered("uno", whole, whole)
-    if dtype == "float16":
-        least = every(floats, codes.LEAST_NORMAL_FP16)
-        size = llvm_function("fabs")(builder, whole)
-        lift = builder.select(builder.fcmp_ordered("<", size, least), least, floats(None))
-        start = builder.fadd(size, lift)
-    draws = builder.lshr(builder.zext(noise, words), every(words, 24 - dropped))
-    bits = builder.add(builder.bitcast(start, words), draws)
-    nearest = builder.add(bits, every(words, 1 << dropped - 1))
-    if dtype == "float16":
-        size = builder.bitcast(builder.and_(nearest, every(words, -1 << dropped)), floats)
-        weight = llvm_function("copysign")(builder, builder.fsub(size, lift), whole)
-        weight = to_float16(builder, builder.select(is_nan, whole, weight), None)
-    else:
-        # The carry would turn a NaN with a full payload into a zero.
-        kept = builder.select(is_nan, builder.bitcast(whole, words), nearest)
-        weight = builder.trunc(builder.lshr(kept, every(words, dropped)), noise.type)
-    low_bytes = builder.trunc(builder.lshr(bits, every(words, dropped - 8)), octets)
-    for address, value in ((at, weight), (low_at, low_bytes)):
-        builder.store(value, vector_at(builder, address, index, value.type), align=1)
+        builder.store(_to_bytes(builder, whole, dtype), at, align=1)

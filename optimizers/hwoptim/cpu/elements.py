@@ -8,9 +8,9 @@ from numba import float64, int64, types
 from hwoptim import kernels
 from hwoptim.codes import BLOCK
 from hwoptim.cpu import codes, rules
-from hwoptim.cpu.callbacks import inlined
+from hwoptim.cpu.callbacks import inlined, target_has
 from hwoptim.cpu.lanes import WIDTHS, multiply_add, sum_of, where_equal
-from hwoptim.cpu.memory import CACHE_LINE, gather, pointer_to, zeroed_stack
+from hwoptim.cpu.memory import gather, pointer_to, stack
 from hwoptim.cpu.storage import (
     load,
     load_each,
@@ -20,6 +20,8 @@ from hwoptim.cpu.storage import (
     store,
     store_each,
 )
+from hwoptim.cpu.tile import TILE, TILE_BYTES, WEIGHT_ROW, WHOLE_ROW, held, hold
+from hwoptim.cpu.weights import joined, store_weights
 from hwoptim.kernels import (
     GRAD,
     GRAD_FACTOR,
@@ -40,7 +42,6 @@ LOOP_SIGNATURE = types.void(types.CPointer(int64), int64, float64, types.CPointe
 
 # Then the sum moves to float64, before fp32's rounding adds up.
 _SUMMED_IN_LANES = 1 << 13
-_STACK_BYTES = codes.RING_BYTES + CACHE_LINE
 
 inlined(kernels.mix)
 step_key = inlined(kernels.step_key)
@@ -51,71 +52,85 @@ def update_loop(variant: Variant) -> Callable[..., None]:
     prepare = getattr(rules, f"prepare_{variant.rule}")
     update = getattr(rules, f"update_{variant.rule}")
     settings_at = tuple(range(GRAD_FACTOR, variant.setting_count))
-    formats, low_row = storage_formats(variant.dtypes), SLOTS + variant.slots
-    w_as, g_as, low_as = formats[PARAM], formats[GRAD], formats[variant.first_scales - 1]
+    formats = storage_formats(variant.dtypes[: variant.first_scales])
+    low_row = SLOTS + variant.slots
+    w_as, g_as, low_as = formats[PARAM], formats[GRAD], formats[-1]
     slot_rows, slots_as = tuple(range(SLOTS, low_row)), " ".join(formats[SLOTS:low_row])
     precision, width, unscale = variant.precision, WIDTHS[variant.precision], variant.unscale
-    kahan, master = variant.weight_update == "kahan", variant.weight_update == "master"
-    rounding = "stochastic" if variant.weight_update == "stochastic" else "nearest"
-    master24, coded = variant.weight_update == "master24", variant.coded
-    scale_rows = tuple(range(variant.first_scales, len(formats)))
+    how, coded = variant.weight_update, variant.coded
+    kahan, master, master24 = how == "kahan", how == "master", how == "master24"
+    scale_rows = tuple(range(variant.first_scales, len(variant.dtypes)))
+    # With AVX-512's registers Kahan summation fits one loop, which takes fewer instructions.
+    tiled = coded or (kahan and not target_has("avx512f"))
+    rounds_later = tiled and variant.itemsizes[PARAM] == 2
 
     def loop(span: Any, length: int, step: float, settings: Any) -> None:
         factors, grad_scale = prepare(step, gather(settings, settings_at)), settings[GRAD_SCALE]
         w_at, g_at, low_at = span[PARAM], span[GRAD], span[low_row]
         slots_at = gather(span, slot_rows)
         key, first = step_key(int64(settings[NOISE_KEY]), span[POSITION], int64(step)), span[FIRST]
+        tile = stack(TILE_BYTES)
         if coded:
-            scales_at, ring = gather(span, scale_rows), zeroed_stack(_STACK_BYTES)
-            ring += -ring % CACHE_LINE
+            scales_at = gather(span, scale_rows)
 
-        for i in range(0, length, width):
-            bits = noise_at(key, first + i, precision)
-            g = load(g_at, i, g_as, precision)
-            if unscale:
-                g = g / grad_scale
-                store(g_at, i, g_as, g, "nearest", bits)
+        stop = 0
+        while stop < length:
+            start, stop = stop, stop + TILE if tiled and stop + TILE < length else length
             if coded:
-                slots = codes.decode_each(slots_at, scales_at, i, slots_as, precision)
-            else:
-                slots = load_each(slots_at, i, slots_as, precision)
-            old = stored = load(w_at, i, w_as, precision)
-            if master:
-                wide = load(low_at, i, low_as, precision)
-                old = where_equal(rounded(wide, w_as), stored, wide, stored)
-            if kahan:
-                rest = load(low_at, i, low_as, precision)
-                nearest = rounded(multiply_add(rest, JUST_UNDER, stored), w_as)
-                old = where_equal(nearest, stored, stored + rest, stored)
-            if master24:
-                old = codes.joined(stored, low_at, i, w_as)
-            direction, new_slots = update(old, g, slots, factors)
-            # A root or a division starts first, and the slots are rounded while it runs.
-            w = multiply_add(direction, -factors[1], old * factors[0])
+                for i in range(start, stop, BLOCK):
+                    codes.clear_payloads(scales_at, i)
+            for i in range(start, stop, width):
+                bits = noise_at(key, first + i, precision)
+                g = load(g_at, i, g_as, precision)
+                if unscale:
+                    g = g / grad_scale
+                    store(g_at, i, g_as, g, "nearest", bits)
+                if coded:
+                    slots = codes.decode_each(slots_at, scales_at, i, slots_as, precision, w_as)
+                else:
+                    slots = load_each(slots_at, i, slots_as, precision)
+                old = stored = load(w_at, i, w_as, precision)
+                if master:
+                    wide = load(low_at, i, low_as, precision)
+                    old = where_equal(rounded(wide, w_as, "nearest"), stored, wide, stored)
+                if kahan:
+                    rest = load(low_at, i, low_as, precision)
+                    nearest = rounded(multiply_add(rest, JUST_UNDER, stored), w_as, "clear")
+                    old = where_equal(nearest, stored, stored + rest, stored)
+                if master24:
+                    old = joined(stored, low_at, i, w_as)
+                direction, new_slots = update(old, g, slots, factors)
+                # A root or a division starts first, and the slots are rounded while it runs.
+                whole = w = multiply_add(direction, -factors[1], old * factors[0])
+                if coded:
+                    codes.hold_each(tile, i, slots_as, new_slots)
+                else:
+                    store_each(slots_at, i, slots_as, new_slots, how, bits)
+                if master:
+                    store(low_at, i, low_as, w, "nearest", bits)
+                if kahan:
+                    # Without an update, a tie must not move the weight.
+                    w = where_equal(w, old, stored, w)
+                if rounds_later:
+                    hold(tile, WEIGHT_ROW, i, w)
+                    if kahan:
+                        hold(tile, WHOLE_ROW, i, whole)
+                else:
+                    store_weights(w_at, low_at, i, w_as, low_as, how, w, whole, bits)
             if coded:
-                codes.hold_each(ring, i, slots_as, new_slots, bits)
-            else:
-                store_each(slots_at, i, slots_as, new_slots, rounding, bits)
-            if master:
-                store(low_at, i, low_as, w, "nearest", bits)
-            if kahan:
-                # Without an update, a tie must not move the weight. An infinity has no remainder.
-                whole, w = w, where_equal(w, old, stored, w)
-                rest = whole - rounded(w, w_as)
-                rest = where_equal(rest - rest, 0.0, rest, 0.0)
-                store(low_at, i, low_as, rest, "nearest", bits)
-            if master24:
-                codes.store_split(w_at, low_at, i, w_as, w, bits)
-            else:
-                store(w_at, i, w_as, w, rounding, bits)
-            if coded:
-                if (i + width) % BLOCK == 0:
-                    codes.scale_each(ring, scales_at, i + width - BLOCK, slots_as)
-                if i >= codes.LAG:
-                    codes.encode_each(ring, slots_at, i - codes.LAG, slots_as, precision)
-        if coded:
-            for i in range(max(length - codes.LAG, 0), length, width):
-                codes.encode_each(ring, slots_at, i, slots_as, precision)
+                for i in range(start, stop, BLOCK):
+                    codes.scale_each(tile, scales_at, i, slots_as)
+            if tiled:
+                for i in range(start, stop, width):
+                    bits = noise_at(key, first + i, precision)
+                    if rounds_later:
+                        w, whole = (
+                            held(tile, WEIGHT_ROW, i, precision),
+                            held(tile, WHOLE_ROW, i, precision),
+                        )
+                        store_weights(w_at, low_at, i, w_as, low_as, how, w, whole, bits)
+                    if coded:
+                        codes.encode_each(tile, slots_at, i, slots_as, bits, w_as)
 
     return loop
 

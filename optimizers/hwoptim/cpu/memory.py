@@ -44,12 +44,21 @@ def fields_of(builder: IRBuilder, job: Value, first: int, count: int) -> Values:
     return [builder.load(builder.gep(job, [_INT64(first + index)])) for index in range(count)]
 
 
+def _emit_stack(builder: IRBuilder, size: int) -> Value:
+    """The address of `size` bytes on this thread's stack, at the start of a cache line."""
+    block = cgutils.alloca_once(builder, _INT64, size=size // 8)
+    block.align = CACHE_LINE
+    return builder.ptrtoint(block, _INT64)
+
+
+stack = emitter(types.int64)(_emit_stack)
+
+
 @emitter(types.int64)
 def zeroed_stack(builder: IRBuilder, size: int) -> Value:
-    """The address of `size` bytes on this thread's stack."""
-    block = cgutils.alloca_once(builder, _INT64, size=size // 8)
-    cgutils.memset(builder, block, _INT64(size), 0)
-    return builder.ptrtoint(block, _INT64)
+    address = _emit_stack(builder, size)
+    cgutils.memset(builder, builder.inttoptr(address, cgutils.voidptr_t), _INT64(size), 0)
+    return address
 
 
 @emitter()

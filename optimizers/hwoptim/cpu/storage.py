@@ -33,22 +33,31 @@ _TOWARDS_ZERO = 3
 _WIDE_AHEAD, _NARROW_AHEAD = 384, 1024
 
 # bfloat16 with the even elements in the lower lanes and the odd ones in the upper lanes, which
-# needs no shuffle. Lane order must agree between streams, so all of them use it or none does.
-_BFLOAT16_PAIRS = "bfloat16-pairs"
+# needs no shuffle. Lane order must agree between streams, so all of them use it or none does. A NaN
+# that is made from such streams has no low bits, so rounding cannot carry it over into a zero.
+BFLOAT16_PAIRS = "bfloat16-pairs"
 
 STORED_AS = {
     "float64": ir.DoubleType(),
     "float32": ir.FloatType(),
     "float16": ir.HalfType(),
     "bfloat16": ir.IntType(16),
-    _BFLOAT16_PAIRS: ir.IntType(16),
+    BFLOAT16_PAIRS: ir.IntType(16),
 }
-_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
-_PAIRS = ir.VectorType(INT32, WIDTH // 2)
+_SHORTS, _PAIRS = ir.VectorType(_INT16, WIDTH), ir.VectorType(INT32, WIDTH // 2)
 
 
 def every(vector: ir.VectorType, value: float) -> ir.Constant:
     return vector([value] * vector.count)
+
+
+def vectors_of(width: int) -> tuple[ir.VectorType, ...]:
+    """Of bytes, of 32-bit words and of floats."""
+    return tuple(ir.VectorType(kind, width) for kind in (ir.IntType(8), INT32, ir.FloatType()))
+
+
+def to_precision(builder: IRBuilder, value: Value, vector: ir.VectorType) -> Value:
+    return (builder.fptrunc if vector.element == ir.FloatType() else builder.fpext)(value, vector)
 
 
 def hash_elements(builder: IRBuilder, key: Value, first: Value, width: int) -> Value:
@@ -62,44 +71,65 @@ def hash_elements(builder: IRBuilder, key: Value, first: Value, width: int) -> V
     return builder.bitcast(value, ir.VectorType(_INT16, width))
 
 
-def to_bfloat16_pairs(builder: IRBuilder, value: Value, noise: Value | None) -> Value:
-    """Round in 16-bit lanes. A NaN made from bfloat16 inputs has no low bits to carry from."""
-    shorts, pairs = ir.VectorType(_INT16, WIDTH), ir.VectorType(INT32, WIDTH // 2)
-    words = builder.bitcast(value, ir.VectorType(INT32, WIDTH))
-    even = pick(builder, words, words, range(WIDTH // 2))
-    odd = pick(builder, words, words, range(WIDTH // 2, WIDTH))
-
-    def interleave(low: Value, high: Value) -> Value:
-        alternating = (lane + WIDTH * (lane % 2) for lane in range(WIDTH))
-        halves = builder.bitcast(low, shorts), builder.bitcast(high, shorts)
-        return pick(builder, *halves, alternating)
-
-    kept = interleave(builder.lshr(even, every(pairs, 16)), odd)
-    dropped = interleave(even, builder.shl(odd, every(pairs, 16)))
-    if noise is None:
-        tie_broken = builder.or_(dropped, builder.and_(kept, every(shorts, 1)))
-        round_up = builder.icmp_unsigned(">", tie_broken, every(shorts, 0x8000))
-    else:
-        round_up = builder.icmp_unsigned(">", dropped, builder.not_(noise))
-    return builder.add(kept, builder.zext(round_up, shorts))
+def spread(builder: IRBuilder, ints: Value, *, paired: bool, signed: bool = False) -> Value:
+    """Whole numbers in the order of memory, as 32-bit lanes."""
+    extend, words = builder.sext if signed else builder.zext, ir.VectorType(INT32, ints.type.count)
+    if not paired:
+        return extend(ints, words)
+    pairs, sixteen = builder.bitcast(extend(ints, _SHORTS), _PAIRS), every(_PAIRS, 16)
+    lower = builder.ashr if signed else builder.lshr
+    even, odd = lower(builder.shl(pairs, sixteen), sixteen), lower(pairs, sixteen)
+    return pick(builder, even, odd, range(WIDTH))
 
 
-def to_bfloat16(builder: IRBuilder, value: Value, noise: Value | None) -> Value:
+def half_of(builder: IRBuilder, value: Value, *, paired: bool, high: bool = True) -> Value:
+    """The high or the low 16 bits of 32-bit lanes, in the order of memory."""
     words, shorts = (ir.VectorType(kind, value.type.count) for kind in (INT32, _INT16))
     bits = builder.bitcast(value, words)
-    if noise is None:
+    if not paired:
+        return builder.trunc(builder.lshr(bits, every(words, 16 * high)), shorts)
+    even, odd = (pick(builder, bits, bits, range(at, at + WIDTH // 2)) for at in (0, WIDTH // 2))
+    even = builder.lshr(even, every(_PAIRS, 16 * high))
+    odd = builder.shl(odd, every(_PAIRS, 0 if high else 16))
+    alternating = (lane + WIDTH * (lane % 2) for lane in range(WIDTH))
+    return pick(builder, builder.bitcast(even, shorts), builder.bitcast(odd, shorts), alternating)
+
+
+def _raised(builder: IRBuilder, value: Value, lift: Value | None, *, any_nan: bool) -> Value:
+    """The bits whose high half is the bfloat16: after `lift`, or else nearest with ties to even."""
+    words = ir.VectorType(INT32, value.type.count)
+    bits = builder.bitcast(value, words)
+    if lift is None:
         is_odd = builder.and_(builder.lshr(bits, every(words, 16)), every(words, 1))
-        raised = builder.add(builder.add(bits, every(words, 0x7FFF)), is_odd)
-    else:
-        raised = builder.add(bits, builder.zext(noise, words))
-    # The carry would turn a NaN with a full payload into a zero.
-    kept = builder.select(builder.fcmp_unordered("uno", value, value), bits, raised)
-    return builder.trunc(builder.lshr(kept, every(words, 16)), shorts)
+        lift = builder.add(is_odd, every(words, 0x7FFF))
+    if any_nan:
+        # The carry would turn a NaN with a full payload into a zero.
+        lift = builder.select(builder.fcmp_ordered("ord", value, value), lift, words(None))
+    return builder.add(bits, lift)
 
 
-def from_bfloat16(builder: IRBuilder, shorts: Value) -> Value:
-    words, floats = (ir.VectorType(kind, shorts.type.count) for kind in (INT32, ir.FloatType()))
-    return builder.bitcast(builder.shl(builder.zext(shorts, words), every(words, 16)), floats)
+def to_bfloat16(
+    builder: IRBuilder,
+    value: Value,
+    noise: Value | None,
+    *,
+    paired: bool = False,
+    any_nan: bool = True,
+) -> Value:
+    if paired and noise is None:
+        # In 16-bit lanes this takes fewer instructions.
+        kept, dropped = (half_of(builder, value, paired=True, high=high) for high in (True, False))
+        tie_broken = builder.or_(dropped, builder.and_(kept, every(_SHORTS, 1)))
+        round_up = builder.icmp_unsigned(">", tie_broken, every(_SHORTS, 0x8000))
+        return builder.add(kept, builder.zext(round_up, _SHORTS))
+    lift = None if noise is None else spread(builder, noise, paired=paired)
+    return half_of(builder, _raised(builder, value, lift, any_nan=any_nan), paired=paired)
+
+
+def from_bfloat16(builder: IRBuilder, shorts: Value, *, paired: bool = False) -> Value:
+    words = spread(builder, shorts, paired=paired)
+    floats = ir.VectorType(ir.FloatType(), words.type.count)
+    return builder.bitcast(builder.shl(words, every(words.type, 16)), floats)
 
 
 def to_float16(builder: IRBuilder, value: Value, noise: Value | None) -> Value:
@@ -150,8 +180,8 @@ def _truncate_with_f16c(builder: IRBuilder, value: Value) -> Value:
 
 def storage_formats(dtypes: Sequence[str]) -> list[str]:
     """What to pass to `load` and `store` for streams that one rule combines."""
-    if set(dtypes) == {"bfloat16"}:
-        return [_BFLOAT16_PAIRS] * len(dtypes)
+    if set(dtypes) <= {"bfloat16", "int8", "uint8"}:
+        return [BFLOAT16_PAIRS if dtype == "bfloat16" else dtype for dtype in dtypes]
     return list(dtypes)
 
 
@@ -160,18 +190,9 @@ def vector_at(builder: IRBuilder, address: Value, index: Value, vector: ir.Vecto
     return builder.bitcast(first, vector.as_pointer())
 
 
-def _widen_pairs(builder: IRBuilder, shorts: Value) -> Value:
-    pairs = builder.bitcast(shorts, _PAIRS)
-    even = builder.shl(pairs, every(_PAIRS, 16))
-    odd = builder.and_(pairs, every(_PAIRS, 0xFFFF0000))
-    return builder.bitcast(pick(builder, even, odd, range(WIDTH)), _FLOATS)
-
-
 def widen(builder: IRBuilder, value: Value, stored: str, vector: ir.VectorType) -> Value:
-    if stored == _BFLOAT16_PAIRS:
-        value = _widen_pairs(builder, value)
-    elif stored == "bfloat16":
-        value = from_bfloat16(builder, value)
+    if STORED_AS[stored] == _INT16:
+        value = from_bfloat16(builder, value, paired=stored == BFLOAT16_PAIRS)
     return value if value.type == vector else builder.fpext(value, vector)
 
 
@@ -229,25 +250,25 @@ def noise_at(builder: IRBuilder, key: Value, index: Value, precision: str) -> Va
     return hash_elements(builder, key, index, WIDTHS[precision])
 
 
-def _narrow(builder: IRBuilder, value: Value, stored: str, noise: Value | None) -> Value:
-    if stored != "float64" and value.type.element == STORED_AS["float64"]:
-        value = builder.fptrunc(value, ir.VectorType(ir.FloatType(), value.type.count))
-    if stored == _BFLOAT16_PAIRS:
-        return to_bfloat16_pairs(builder, value, noise)
-    if stored == "bfloat16":
-        return to_bfloat16(builder, value, noise)
+def _narrow(builder: IRBuilder, value: Value, stored: str, how: str, noise: Value | None) -> Value:
+    if stored != "float64":
+        value = to_precision(builder, value, vectors_of(value.type.count)[2])
+    noise, paired = noise if how == "stochastic" else None, stored == BFLOAT16_PAIRS
+    if STORED_AS[stored] == _INT16:
+        any_nan = not paired and how != "finite"
+        return to_bfloat16(builder, value, noise, paired=paired, any_nan=any_nan)
     return to_float16(builder, value, noise) if stored == "float16" else value
 
 
-def _emit_store(
+def emit_store(
     builder: IRBuilder, at: Value, index: Value, stored: str, lanes: Value, how: str, noise: Value
 ) -> None:
-    """Write lanes. `how` is "nearest", with ties to even, or "stochastic" for 16-bit formats."""
-    value = _narrow(builder, lanes, stored, noise if how == "stochastic" else None)
+    """Write lanes: to nearest even unless `how` is "stochastic", and sooner if it is "finite"."""
+    value = _narrow(builder, lanes, stored, how, noise)
     builder.store(value, vector_at(builder, at, index, value.type), align=1)
 
 
-store = emitter()(_emit_store)
+store = emitter()(emit_store)
 
 
 @emitter()
@@ -256,10 +277,22 @@ def store_each(
 ) -> None:
     """`store` for the streams of a `load_each`."""
     for row, stored in reversed(list(enumerate(formats.split()))):
-        _emit_store(builder, at[row], index, stored, new[row], how, noise)
+        emit_store(builder, at[row], index, stored, new[row], how, noise)
 
 
-@emitter(lambda lanes, **_: lanes)
-def rounded(builder: IRBuilder, lanes: Value, stored: str) -> Value:
-    """What a load would read after a store to nearest."""
-    return widen(builder, _narrow(builder, lanes, stored, None), stored, lanes.type)
+def emit_rounded(builder: IRBuilder, lanes: Value, stored: str, how: str) -> Value:
+    """What a load would read after a store to "nearest".
+
+    "clear" is quicker, for lanes that hold no tie and only such NaNs as the format has.
+    """
+    if STORED_AS[stored] != _INT16 or (stored, how) == (BFLOAT16_PAIRS, "nearest"):
+        return widen(builder, _narrow(builder, lanes, stored, how, None), stored, lanes.type)
+    _, words, floats = vectors_of(lanes.type.count)
+    value = to_precision(builder, lanes, floats)
+    lift = every(words, 0x8000) if how == "clear" else None
+    raised = _raised(builder, value, lift, any_nan=how != "clear")
+    kept = builder.bitcast(builder.and_(raised, every(words, -1 << 16)), value.type)
+    return builder.fpext(kept, lanes.type)
+
+
+rounded = emitter(lambda lanes, **_: lanes)(emit_rounded)
