@@ -5,6 +5,7 @@ and abort after a fork or when two Python threads launch at once. None of them i
 """
 
 import ctypes
+import gc
 import hashlib
 import inspect
 import platform
@@ -91,10 +92,17 @@ def compile_callback(function: Callable[..., Any], signature: Any, variant: str 
     after the function, so a name that holds the variant and a digest of every source cures both.
     """
     function.__qualname__ = f"{function.__name__}_{variant}_{_sources_digest()}"
-    # Raised when no cache directory is writable: each process then compiles for itself.
-    with suppress(RuntimeError):
-        return cfunc(signature, cache=True, error_model="numpy")(function)
-    return cfunc(signature, error_model="numpy")(function)
+    was_collecting = gc.isenabled()
+    # Numba makes so many objects that Python would search the whole heap for cycles, twice or more.
+    gc.disable()
+    try:
+        # Raised when no cache directory is writable: each process then compiles for itself.
+        with suppress(RuntimeError):
+            return cfunc(signature, cache=True, error_model="numpy")(function)
+        return cfunc(signature, error_model="numpy")(function)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @cache

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import carray, float32, float64, int64, types
+from numba import float32, float64, int64, types
 
 from hwoptim.codes import BLOCK, BLOCK_SHIFT
 from hwoptim.cpu import elements
@@ -76,8 +76,7 @@ def _bytes_of(first: int, count: int, shift: int, itemsize: int) -> tuple[int, i
 
 def _walk(job: Any) -> None:
     chunk, tensors, streams = job[CHUNK], job[TENSORS], job[STREAMS]
-    table = carray(pointer_to(int64, job[TABLE]), (streams + 1, tensors))
-    ends = carray(pointer_to(int64, job[ENDS]), tensors)
+    table, ends = pointer_to(int64, job[TABLE]), pointer_to(int64, job[ENDS])
     sizes, itemsizes = pointer_to(int64, job[SIZES]), pointer_to(int64, job[ITEMSIZES])
     granule, shifts = job[GRANULE], pointer_to(int64, job[SHIFTS])
     settings = pointer_to(float64, job[SETTINGS])
@@ -87,9 +86,9 @@ def _walk(job: Any) -> None:
     tensor = 0
     while True:
         position = fetch_and_add(job, chunk)
-        if position >= ends[-1]:
+        if position >= ends[tensors - 1]:
             return
-        chunk_end = min(position + chunk, ends[-1])
+        chunk_end = min(position + chunk, ends[tensors - 1])
         span[SUM_AT] = job[SUMS] + 8 * (position // chunk)
         while position < chunk_end:
             while ends[tensor] <= position:
@@ -99,13 +98,13 @@ def _walk(job: Any) -> None:
             position = min(chunk_end, ends[tensor])
             count = min(position - origin, sizes[tensor]) - first
             tail = count & (granule - 1)
-            step = float64(pointer_to(float32, table[streams, tensor])[0]) + 1
+            step = float64(pointer_to(float32, table[streams * tensors + tensor])[0]) + 1
             span[FIRST], span[POSITION] = first, pointer_to(int64, job[POSITIONS])[tensor]
 
             if count > tail:
                 for stream in range(streams):
                     offset = (first >> shifts[stream]) * itemsizes[stream]
-                    span[stream] = table[stream, tensor] + offset
+                    span[stream] = table[stream * tensors + tensor] + offset
                 call_address(job[LOOP], (span, count - tail, step, settings))
             if tail:
                 first += count - tail
@@ -119,12 +118,12 @@ def _walk(job: Any) -> None:
                 for stream in range(streams):
                     span[stream] = tails + stream * _TAIL_BYTES
                     offset, size = _bytes_of(first, tail, shifts[stream], itemsizes[stream])
-                    copy_bytes(span[stream], table[stream, tensor] + offset, size)
+                    copy_bytes(span[stream], table[stream * tensors + tensor] + offset, size)
                 call_address(job[LOOP], (span, granule, step, settings))
                 for stream in range(streams):
                     if stream != GRAD or job[WRITES_GRAD]:
                         offset, size = _bytes_of(first, tail, shifts[stream], itemsizes[stream])
-                        copy_bytes(table[stream, tensor] + offset, span[stream], size)
+                        copy_bytes(table[stream * tensors + tensor] + offset, span[stream], size)
 
 
 @inlined

@@ -14,7 +14,7 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from hwoptim.cpu.callbacks import emitter
 
@@ -52,9 +52,13 @@ def broadcast(builder: IRBuilder, scalar: Value, width: int) -> Value:
     return pick(builder, first, first, [0] * width)
 
 
+def _lanes_among(operands: tuple[Any, ...]) -> Any:
+    return next((operand for operand in operands if isinstance(operand, Lanes)), None)
+
+
 def _lanewise(operands: tuple[Any, ...], operation: Callable[..., Value]) -> Any:
     """Type and emit an operation on lanes. Scalars are rounded to the lanes' precision."""
-    lanes = next(operand for operand in operands if isinstance(operand, Lanes))
+    lanes = _lanes_among(operands)
 
     def emit(context: Any, builder: IRBuilder, _signature: Any, args: Any) -> Value:
         def as_lanes(value: Value, kind: Any) -> Value:
@@ -128,15 +132,17 @@ def sum_of(builder: IRBuilder, lanes: Value) -> Value:
 
 
 def _define_operator(python_operator: Any, instruction: Callable[..., Value]) -> None:
-    @intrinsic
-    def apply(_typing: Any, left: Any, right: Any) -> Any:
-        return _lanewise((left, right), instruction)
+    """Emit it in place. An overload would compile a function for each pair of types."""
 
-    @overload(python_operator)
-    def _for_lanes(left, right):  # type: ignore[no-untyped-def]  # Numba compares signatures.
-        if isinstance(left, Lanes) or isinstance(right, Lanes):
-            return lambda left, right: apply(left, right)
-        return None
+    @type_callable(python_operator)
+    def _result(_typing: Any) -> Callable[[Any, Any], Lanes | None]:
+        return lambda left, right: _lanes_among((left, right))
+
+    def emit(context: Any, builder: IRBuilder, signature: Any, args: Any) -> Value:
+        return _lanewise(signature.args, instruction)[1](context, builder, signature, args)
+
+    for operands in (Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes):
+        lower_builtin(python_operator, *operands)(emit)
 
 
 _define_operator(operator.add, IRBuilder.fadd)
