@@ -54,6 +54,7 @@ _TORCH_SYMBOLS = {
     # This one throws, but only for an inference tensor.
     "BUMP_VERSION": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
 }
+_ANSWER_BITS = {"DEFINED": 8, "LAYOUT": 32, "DTYPE": 32, "DEVICE_TYPE": 32, "DEVICE_INDEX": 32}
 _PYTHON_SYMBOLS = {
     # As they are used here these only read, so any thread may call them while one holds the GIL.
     "LIST_ITEM": "PyList_GetItem",
@@ -114,10 +115,12 @@ _call = emitter(int64)(_emit_call)
 
 @emitter(int64)
 def _ask(builder: IRBuilder, api: Value, query: str, handle: Value) -> Value:
-    """Call one of the C interface's getters. An answer of under a word is padded with zeros."""
+    """Call one of the C interface's getters."""
     answer = cgutils.alloca_once_value(builder, _NULL)
     _emit_call(builder, api, query, [handle, answer])
-    return builder.load(answer)
+    # A load that is wider than the store before it would wait for that to reach the cache.
+    kind = ir.IntType(_ANSWER_BITS.get(query, 64))
+    return builder.zext(builder.load(builder.bitcast(answer, kind.as_pointer())), _WORD)
 
 
 @emitter(int64)
