@@ -53,8 +53,8 @@ class Row(NamedTuple):
     name: str
     ours: Callable[[Checkout], Work]
     peer: Callable[[], Work] | None = None
-    # It is given our work, for the bytes that this moves.
-    ceiling: Callable[[Work], Work] | None = None
+    # It is given the bytes that our work moves.
+    ceiling: Callable[[int], Work] | None = None
     # The states of the processor's cache. A whole process has none to choose.
     caches: tuple[str, ...] = ()
     is_long: bool = False

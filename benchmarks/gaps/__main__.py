@@ -7,7 +7,9 @@ python -m benchmarks.gaps --against ../older   with another checkout as the peer
 
 import argparse
 import re
+import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -31,8 +33,14 @@ from hwbench.timing.sampling import (
 )
 from tests.processes import CHECKOUT
 
-STEPS = Settings(sample_s=0.4, min_samples=9, max_samples=200)
-PROCESSES = Settings(sample_s=5, min_samples=3, max_samples=9, target_interval_pct=0)
+# The fewest that give a 95% interval.
+ROUNDS = 6
+# A step's time in one round is the median of these.
+STEPS = Settings(sample_s=0.05, min_samples=3, max_samples=31)
+SLOW_CALLS = Settings(sample_s=5, min_samples=3, max_samples=9, target_interval_pct=0)
+
+# Some work, and the version whose hwoptim it calls.
+Side = tuple[Work, Checkout | None]
 
 
 class Finding(NamedTuple):
@@ -50,47 +58,66 @@ class Finding(NamedTuple):
         cells = [self.name, f"{1e3 * self.seconds.median:,.3f}", str(self.rounds)]
         for role in ("peer", "ceiling"):
             label, ratio = self.ratios.get(role, ("", None))
-            is_behind = ratio and role == "peer" and ratio.low > 1 and self.rounds >= 6
+            is_behind = ratio and role == "peer" and ratio.low > 1 and self.rounds >= ROUNDS
             behind = " behind" if is_behind else ""
             cells += ["{:.2f} ({:.2f}–{:.2f}){}".format(*ratio, behind) if ratio else "", label]
         return cells
+
+
+class LackingError(Exception):
+    """The other checkout cannot run a row."""
 
 
 class Bench:
     def __init__(self, against: Path | None, rounds: int | None) -> None:
         self._ours, self._other = Checkout(CHECKOUT), against and Checkout(against)
         self._flush = CacheFlusher("cpu", accelerator_of("cpu").cache_bytes())
-        self._fixed = rounds and Settings(min_samples=rounds, max_samples=rounds)
-        self.lacking: list[str] = []
+        self._rounds = rounds
 
     def measure(self, row: Row) -> Iterator[Finding]:
-        ours = _tried(row.ours(self._ours), self._ours)
-        sides = {"ours": (ours, self._ours)}
-        if self._other:
-            try:
-                theirs = _tried(row.ours(self._other), self._other)
-            except Exception as error:
-                self.lacking.append(f"{row.name} ({str(error).strip().splitlines()[0]})")
-                return
-            sides["peer"] = theirs._replace(label=self._other.roots[0].name), self._other
-        else:
-            if row.peer:
-                sides["peer"] = _tried(row.peer(), None), None
-            if row.ceiling:
-                sides["ceiling"] = _tried(row.ceiling(ours), None), None
-        settings = self._fixed or (STEPS if row.caches and not row.is_long else PROCESSES)
-        for cache in row.caches or [""]:
-            samplers = [partial(self._sample, *side, cache) for side in sides.values()]
-            own, *others = (
-                [reading.seconds for reading in series]
-                for series in sample_interleaved(samplers, settings, is_warm=settings is not STEPS)
-            )
-            ratios = {
-                role: (sides[role][0].label, paired_ratio(own, seconds))
-                for role, seconds in zip(list(sides)[1:], others, strict=True)
-            }
+        """Build a step's sides anew for each round, in changing order.
+
+        Where its tensors happen to lie can change a large step's time by half, and more calls on
+        the same tensors would only narrow the interval around that luck.
+        """
+        is_quick = bool(row.caches) and not row.is_long
+        rounds = self._rounds
+        fixed = Settings(min_samples=rounds, max_samples=rounds) if rounds else SLOW_CALLS
+        seconds = {cache: defaultdict(list) for cache in row.caches or [""]}
+        labels, bytes_moved = {}, 0
+        for number in range((rounds or ROUNDS) if is_quick else 1):
+            sides = {}
+            for role in ("ours", "peer", "ceiling")[:: -1 if number % 2 else 1]:
+                if side := self._side(row, role, bytes_moved):
+                    sides[role], labels[role] = side, side[0].label
+                    bytes_moved = side[0].bytes_moved if role == "ours" else bytes_moved
+            for cache, by_role in seconds.items():
+                samplers = [partial(self._sample, *side, cache) for side in sides.values()]
+                readings = sample_interleaved(samplers, STEPS if is_quick else fixed, is_warm=True)
+                for role, series in zip(sides, readings, strict=True):
+                    times = [reading.seconds for reading in series]
+                    by_role[role] += [statistics.median(times)] if is_quick else times
+        for cache, by_role in seconds.items():
+            own = by_role.pop("ours")
+            ratios = {role: (labels[role], paired_ratio(own, by_role[role])) for role in by_role}
             name = ", ".join(filter(None, [row.name, cache]))
             yield Finding(name, median_with_interval(own), len(own), ratios)
+
+    def _side(self, row: Row, role: str, bytes_moved: int) -> Side | None:
+        if role == "ours":
+            return _tried(row.ours(self._ours), self._ours)
+        if not self._other:
+            build = (
+                row.peer if role == "peer" else row.ceiling and partial(row.ceiling, bytes_moved)
+            )
+            return build and _tried(build(), None)
+        if role == "ceiling":
+            return None
+        try:
+            theirs = row.ours(self._other)._replace(label=self._other.roots[0].name)
+            return _tried(theirs, self._other)
+        except Exception as error:
+            raise LackingError(str(error).strip().partition("\n")[0]) from error
 
     def _sample(self, work: Work, checkout: Checkout | None, cache: str) -> Reading:
         def prepare() -> None:
@@ -106,11 +133,11 @@ class Bench:
             return cpu_clock(work.run, prepare)
 
 
-def _tried(work: Work, checkout: Checkout | None) -> Work:
+def _tried(work: Work, checkout: Checkout | None) -> Side:
     """Run it once, which compiles, makes state and fills the caches on disk."""
     with checkout.imported() if checkout else nullcontext():
         cpu_clock(work.run, work.prepare)
-    return work
+    return work, checkout
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -138,11 +165,14 @@ def main(arguments: list[str] | None = None) -> None:
         print(*(row.name for row in rows), sep="\n")
         return
 
-    bench, findings = Bench(options.against, options.rounds), []
+    bench, findings, lacking = Bench(options.against, options.rounds), [], []
     for row in rows:
-        for finding in bench.measure(row):
-            print(*filter(None, finding.cells()), sep=" | ", file=sys.stderr, flush=True)
-            findings.append(finding)
+        try:
+            for finding in bench.measure(row):
+                print(*filter(None, finding.cells()), sep=" | ", file=sys.stderr, flush=True)
+                findings.append(finding)
+        except LackingError as error:
+            lacking.append(f"{row.name} ({error})")
     headings = (
         "Row",
         "ms",
@@ -160,8 +190,8 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{device.device_class}, torch {torch.__version__}. The worst gap is first.")
     print("Ratios are medians over rounds, with a 95% interval or, under 6 rounds, their range.\n")
     Console(width=250, markup=False, highlight=False).print(table)
-    if bench.lacking:
-        print("\nThe other checkout could not run:", *bench.lacking, sep="\n  ")
+    if lacking:
+        print("\nThe other checkout could not run:", *lacking, sep="\n  ")
 
 
 if __name__ == "__main__":

@@ -99,12 +99,14 @@ def _process(
     label: str = "",
     status: int = 0,
     emptied: str | None = None,
+    kept: str | None = None,
     fill: Callable[[Path], None] | None = None,
 ) -> Work:
-    """Run Python in a new folder. The variable `emptied` names a cache that starts empty."""
+    """Run Python in a new folder. `emptied` and `kept` are variables that name a cache."""
     folder = _new_folder()
     given = [argument() if callable(argument) else argument for argument in arguments]
-    variables = environment(**{emptied: str(folder / "cache")} if emptied else {})
+    caches = {emptied: folder / "cache", kept: _new_folder()}
+    variables = environment(**{name: str(path) for name, path in caches.items() if name})
     if checkout:
         variables["PYTHONPATH"] = os.pathsep.join(map(str, checkout.roots))
 
@@ -155,7 +157,8 @@ def _command(
 
 def _reading(title: str, command: str, *inputs: Argument, flags: str = "", **options) -> Row:
     least = "parsing the JSON", ("-c", PARSING, *inputs)
-    options |= {"emptied": "XDG_CACHE_HOME"} if command in ("track", "dashboard") else {}
+    if command in ("track", "dashboard") and "kept" not in options:
+        options["emptied"] = "XDG_CACHE_HOME"
     return _command(title, command, *inputs, *flags.split(), least=least, **options)
 
 
@@ -179,8 +182,12 @@ def rows() -> Iterator[Row]:
         yield _reading(f"{cases} tests", "import", partial(_timings, cases), flags="--out runs")
     for nights, cases in ((17, 11), (61, 53), (365, 500)):
         title, history = f"{nights} nights of {cases} cases", partial(_history, nights, cases)
-        yield _reading(title, "track", history, status=1, is_long=nights == 365)
-    yield _reading(title, "dashboard", history, flags="--out page.html", is_long=True)
+        is_long = nights == 365
+        for suffix, options in {"": {}, ", read before": {"kept": "XDG_CACHE_HOME"}}.items():
+            reading = partial(_reading, title + suffix, is_long=is_long, **options)
+            yield reading("track", history, status=1)
+            if is_long:
+                yield reading("dashboard", history, flags="--out page.html")
 
     for title, width, steps in (("3 small steps", 33, 3), ("23 larger steps", 201, 23)):
         script = partial(_file, "train.py", TRAINING.format(width=width, steps=steps))
@@ -192,17 +199,9 @@ def rows() -> Iterator[Row]:
             yield _command(title, *arguments, least=importing, is_long=title == "7B")
 
     yield _command("a dry run", "run", "--dry-run", least=importing_torch)
-    own = (
-        "--benchmark",
-        partial(
-            _file,
-            "own.py",
-            gate.BENCHMARK.replace("kernel.total", "sum").replace("import kernel", ""),
-        ),
-    )
-    yield _command("one case", "run", *own, "--device", "cpu", least=importing_torch)
+    own, in_a_repository = ("--benchmark", "bench", "--device", "cpu"), {"fill": _commit_a_slowdown}
+    yield _command("one case", "run", *own, least=importing_torch, **in_a_repository)
     yield _command("by default", "run", "--device", "cpu", is_long=True)
-    gated = partial(_command, "three commits", fill=_commit_a_slowdown, is_long=True)
-    flags = "--benchmark", "bench", "--device", "cpu"
-    yield gated("run", "--against", "HEAD~1", *flags, status=1)
-    yield gated("bisect", "HEAD~2", "HEAD", *flags)
+    gated = partial(_command, "three commits", is_long=True, **in_a_repository)
+    yield gated("run", "--against", "HEAD~1", *own, status=1)
+    yield gated("bisect", "HEAD~2", "HEAD", *own)

@@ -171,7 +171,6 @@ def loaded(make: Make, params: list[Parameter]) -> Work:
     return Work(lambda: (optimizer.load_state_dict(checkpoint), optimizer.step()))
 
 
-@lru_cache(1)
 def _streams(bytes_moved: int) -> Work:
     """Read one flat stream and rewrite three."""
     read, *written = ([torch.ones(bytes_moved // 28)] for _ in range(4))
@@ -212,14 +211,14 @@ def _row(
         label += f", {peer_use.__name__.replace('_', ' ')}" if peer_use else ""
         return (peer_use or use)(make, _parameters(size, peer_dtype))._replace(label=label)
 
-    def local(_: Work) -> Work:
+    def local(_: int) -> Work:
         import hwoptim
 
         return plain(hwoptim.AdamW, _parameters(size, dtype))._replace(label="local tensors")
 
     ceiling = local if use is sharded else None
     if size in _HAVE_A_CEILING and use not in (sharded, released, built_anew, saved, loaded):
-        ceiling = lambda ours: _streams(ours.bytes_moved)  # noqa: E731
+        ceiling = _streams
     ours = partial(_ours, name, options, use, size, dtype)
     return Row(f"{name} {title}, {size}", ours, peer, ceiling, _caches(size))
 
@@ -322,7 +321,7 @@ def _rowwise(size: str, rows: int, width: int, dtype: str = "fp32") -> Iterator[
         unchecked = torch.sparse.check_sparse_tensor_invariants(enable=False)
         return Work(unchecked(step), label="torch's sparse Adagrad")
 
-    def ceiling(_: Work) -> Work:
+    def ceiling(_: int) -> Work:
         run = bind_probe(table(), presorted=False, reads_counter=False)
         return Work(run, label="random row access")
 
