@@ -15,6 +15,7 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             # This makes them all old. As young ones, they would be searched at once.
-            gc.freeze()
-            gc.unfreeze()
+            if not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

@@ -196,6 +196,12 @@ class Gathering:
             (case, metric, _), parts = key, sources.pop(key)
             newest = self._newest_of(parts).newest
             assert newest is not None
+            if len(parts) == len(parts[0].runs) == 1:
+                # Most series of a mixed folder have one run, and nothing to sort out.
+                if nights[number := parts[0].holder] >= 0:
+                    run, columns = self._runs[number], parts[0].rows_of(key).T
+                    yield ResultSeries(case, metric, legs[number], newest, [run], run, *columns)
+                continue
             numbers = np.concatenate([np.frombuffer(part.runs, np.int64) for part in parts])
             rows = np.concatenate([part.rows_of(key) for part in parts])
             is_exact, its_legs = not newest.results[metric].level.drift, leg_numbers[numbers]

@@ -65,21 +65,21 @@ class StepFinder:
         """Find the steps; and in a series with noise, the newest run against the level in force."""
         if len(levels) < 2 or levels.min() == levels.max():
             return [], None
-        assumed = self.drift**2 + float(np.median(variances))
+        assumed = self.drift**2 + _median(variances)
         exact = self.discrete or not _noise(np.diff(levels), assumed).value
         smooth = levels if exact else _without_spikes(levels)
         found = np.flatnonzero(np.diff(levels)) + 1 if exact else _search(levels, smooth)
         edges = [0, *map(int, found), len(levels)]
 
         def level(part: slice) -> float:
-            return float(np.median(smooth[part]))
+            return _median(smooth[part])
 
         def shift_between(before: slice, after: slice) -> tuple[Shift, float]:
             size = level(after) - level(before)
             if exact:
                 return Shift(size, size, size), 0.0
             near = levels[before][-_NEIGHBOURS:], levels[after][:_NEIGHBOURS]
-            moved = float(np.median(controls[after]) - np.median(controls[before]))
+            moved = _median(controls[after]) - _median(controls[before])
             mismatch = Variance((self.mismatch * moved) ** 2)
             shifts, noises = [], list(_estimates_of_noise(near, assumed))
             if self.repeats_exactly and all(part.min() == part.max() for part in near):
@@ -129,10 +129,16 @@ class StepFinder:
         return steps, StepChange(before, last, shift, True, False, moved, False, both)
 
 
+def _median(values: Floats) -> float:
+    """On short series, NumPy's own spends ten times as long on its options."""
+    ordered, count = np.sort(values), len(values)
+    return (float(ordered[count // 2]) + float(ordered[(count - 1) // 2])) / 2
+
+
 def _without_spikes(levels: Floats) -> Floats:
     """The median of each three. The newest run stays as it is: it may be the start of a step."""
     smooth = levels.copy()
-    smooth[1:-1] = np.median([levels[:-2], levels[1:-1], levels[2:]], axis=0)
+    smooth[1:-1] = np.sort([levels[:-2], levels[1:-1], levels[2:]], axis=0)[1]
     return smooth
 
 
@@ -158,7 +164,7 @@ def _estimates_of_noise(stretches: Sequence[Floats], assumed: float) -> Iterator
 
 def _variance_of(variances: Floats, noise: Variance) -> float:
     """Of a stretch's level. A run whose own samples were far apart counts for less."""
-    per_run = max(noise.value, float(np.median(variances)))
+    per_run = max(noise.value, _median(variances))
     return per_run / len(variances) * (_MEDIAN_VARIANCE if len(variances) > 2 else 1)
 
 
@@ -175,7 +181,7 @@ def _search(levels: Floats, smooth: Floats) -> Iterator[int]:
         window = slice(max(0, start - _OVERLAP), start + _WINDOW + _OVERLAP)
         # The search only proposes, so it assumes no more noise than the series shows.
         deviation = math.sqrt(_noise(np.diff(levels[window]), assumed=0.0).value)
-        signal = (smooth[window] - np.median(smooth[window])) / max(deviation, _LEAST_DEVIATION)
+        signal = (smooth[window] - _median(smooth[window])) / max(deviation, _LEAST_DEVIATION)
         search = KernelCPD(kernel="linear", min_size=1).fit(signal)
         for end in search.predict(pen=2 * math.log(len(signal)))[:-1]:
             if start <= window.start + end < start + _WINDOW:
