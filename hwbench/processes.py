@@ -23,7 +23,7 @@ class Processes(ExitStack):
     def __init__(self, count: int) -> None:
         super().__init__()
         # One more than there are processes, to have their next work ready.
-        self.threads = ThreadPoolExecutor(count + (count > 1))
+        self.threads = ThreadPoolExecutor(count + (count > 1), initializer=block_ctrl_c)
         self._pool, self._here = None, threading.Lock()
         with suppress(OSError, NotImplementedError):
             if count > 1:
@@ -49,6 +49,12 @@ def shared_among(count: int, function: Callable[[Any], T], items: Sequence[Any])
         return list(map(function, items))
     with Processes(count) as pool:
         return list(pool.threads.map(lambda item: pool.call(function, item), items))
+
+
+def block_ctrl_c() -> None:
+    """Ctrl-C reaches the whole process group. A process that this thread starts inherits this."""
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def _with_warnings(function: Callable[..., T], *arguments: Any) -> tuple[T, list[Warning | str]]:

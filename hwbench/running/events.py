@@ -1,11 +1,11 @@
 """What a host reports while it measures. Only the process that the user started writes files."""
 
 import queue
-import signal
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
+from hwbench.processes import block_ctrl_c
 from hwbench.store.schema import CaseKey, Device, Header, PlannedCase, Record
 
 _QUIET_S = 0.5
@@ -120,9 +120,7 @@ def merged(reporters: Sequence[Callable[[Outbox], None]]) -> Generator[Event, No
 
 
 def _report(reporter: Callable[[Outbox], None], outbox: Outbox) -> None:
-    # Ctrl-C reaches the whole process group. A worker that this thread starts inherits the block.
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    block_ctrl_c()
     try:
         reporter(outbox)
     except BaseException as error:

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -164,3 +165,11 @@ def test_where_no_process_can_start_this_one_reads(folder, monkeypatch):
 
     monkeypatch.setattr(processes.ProcessPoolExecutor, "submit", refuse)
     assert is_as_a_short_one(folder, count=2)
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_sigmask"), reason="needs signal masks")
+def test_ctrl_c_cannot_reach_a_process_that_is_still_importing():
+    with processes.Processes(2) as pool:
+        asked = pool.threads.submit(pool.call, signal.pthread_sigmask, signal.SIG_BLOCK, [])
+        assert signal.SIGINT in asked.result()
+        assert pool.call(os.getpid) != os.getpid()
