@@ -141,8 +141,7 @@ def _roofline(device: DeviceResults) -> Iterator[Chart]:
     bandwidths = _with_drift("gb_per_s", memory, kernels)
     label = f"{significant(memory.value)} GB/s"
     for name, peak in peaks.items():
-        cases = [r for r in kernels if r.values.get("precision", r.values.get("dtype")) == name]
-        cases = [result for result in cases if result.number("gb_per_s") > 0]
+        cases = [r for r in kernels if _computed_in(r) == name and r.number("gb_per_s") > 0]
         roofs = list(zip(bandwidths, _with_drift("tflop_per_s", peak, cases), strict=True))
         corners = [1e3 * rate / bandwidth for bandwidth, rate in roofs]
         reach = [x for x in (*corners, *map(_intensity, cases)) if x > 0]
@@ -172,6 +171,12 @@ def _roofline(device: DeviceResults) -> Iterator[Chart]:
             "A point above it has beaten them, so the true roof is higher.",
             part=name,
         )
+
+
+def _computed_in(result: Result) -> object:
+    """A step computes in fp32, however narrow its weights are."""
+    precision = result.values.get("precision", result.values.get("dtype"))
+    return precision if result.built_in == "gemm" or precision == "fp64" else "fp32"
 
 
 def _intensity(result: Result) -> float:
