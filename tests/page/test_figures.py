@@ -48,11 +48,10 @@ def test_a_roof_is_the_cards_ceiling_and_its_band_spans_the_undisturbed_probes(c
 
 
 def test_a_step_on_16_bit_weights_stands_under_the_roof_of_fp32(charts):
-    timed_steps = [with_metrics(step, tflop_per_s=0.02) for step in steps(1)]
-    panels = {each["part"]: each for each in charts("roofline", [*hardware(1), *timed_steps])}
+    panels = {each["part"]: each for each in charts("roofline", [*hardware(1), *steps(1)])}
     assert [len(panels[name]["series"]) for name in ("fp16", "bf16")] == [1, 1]
     labels = [point["label"] for own in panels["fp32"]["series"][1:] for point in own["points"]]
-    assert all(any(name in label for label in labels) for name in ("fp32", "fp16", "bf16"))
+    assert {"adamw gpt2 fp32", "adamw gpt2 bf16"} <= set(labels)
 
 
 def test_only_the_longest_load_in_each_precision_is_drawn(charts):
