@@ -24,11 +24,12 @@ GPUS = [replace(CPU, device_class="Made-up GPU", id=f"card{i}", spec=f"cuda:{i}"
 
 
 def stored(suite):
-    """The newest run of a preset among the results."""
+    """The newest whole run of a preset among the results."""
     newest_first = sorted((CHECKOUT / "results").glob("*.jsonl"), reverse=True)
     for path in newest_first:
         with path.open(encoding="utf-8") as file:
-            if re.search(f'"suite": ?"{suite}"', file.readline()):
+            header = file.readline()
+            if re.search(f'"suite": ?"{suite}"', header) and "--select" not in header:
                 return read_run(path)
     raise LookupError(suite)
 
