@@ -12,6 +12,8 @@ from hwoptim.cpu.callbacks import inlined, target_has
 from hwoptim.cpu.lanes import WIDTHS, multiply_add, sum_of, where_equal
 from hwoptim.cpu.memory import gather, pointer_to, stack
 from hwoptim.cpu.storage import (
+    SLOTLESS_AHEAD,
+    WIDE_AHEAD,
     load,
     load_each,
     noise_at,
@@ -60,6 +62,7 @@ def update_loop(variant: Variant) -> Callable[..., None]:
     how, coded = variant.weight_update, variant.coded
     kahan, master, master24 = how == "kahan", how == "master", how == "master24"
     scale_rows = tuple(range(variant.first_scales, len(variant.dtypes)))
+    ahead = WIDE_AHEAD if variant.slots else SLOTLESS_AHEAD
     # With AVX-512's registers Kahan summation fits one loop, which takes fewer instructions.
     tiled = coded or (kahan and not target_has("avx512f"))
     rounds_later = tiled and variant.itemsizes[PARAM] == 2
@@ -81,7 +84,7 @@ def update_loop(variant: Variant) -> Callable[..., None]:
                     codes.clear_payloads(scales_at, i)
             for i in range(start, stop, width):
                 bits = noise_at(key, first + i, precision)
-                g = load(g_at, i, g_as, precision)
+                g = load(g_at, i, g_as, precision, ahead)
                 if unscale:
                     g = g / grad_scale
                     store(g_at, i, g_as, g, "nearest", bits)
@@ -89,12 +92,12 @@ def update_loop(variant: Variant) -> Callable[..., None]:
                     slots = codes.decode_each(slots_at, scales_at, i, slots_as, precision, w_as)
                 else:
                     slots = load_each(slots_at, i, slots_as, precision)
-                old = stored = load(w_at, i, w_as, precision)
+                old = stored = load(w_at, i, w_as, precision, ahead)
                 if master:
-                    wide = load(low_at, i, low_as, precision)
+                    wide = load(low_at, i, low_as, precision, ahead)
                     old = where_equal(rounded(wide, w_as, "nearest"), stored, wide, stored)
                 if kahan:
-                    rest = load(low_at, i, low_as, precision)
+                    rest = load(low_at, i, low_as, precision, ahead)
                     nearest = rounded(multiply_add(rest, JUST_UNDER, stored), w_as, "clear")
                     old = where_equal(nearest, stored, stored + rest, stored)
                 if master24:
@@ -143,10 +146,10 @@ def squares_loop(dtype: str) -> Callable[..., None]:
     def loop(span: Any, length: int, _step: float, settings: Any) -> None:
         unscaling = 1 / settings[GRAD_SCALE]
         for start in range(0, length, _SUMMED_IN_LANES):
-            g = load(span[GRAD], start, g_as, precision) * unscaling
+            g = load(span[GRAD], start, g_as, precision, WIDE_AHEAD) * unscaling
             total = g * g
             for i in range(start + width, min(start + _SUMMED_IN_LANES, length), width):
-                g = load(span[GRAD], i, g_as, precision) * unscaling
+                g = load(span[GRAD], i, g_as, precision, WIDE_AHEAD) * unscaling
                 total = multiply_add(g, g, total)
             pointer_to(float64, span[SUM_AT])[0] += sum_of(total)
 
