@@ -123,6 +123,15 @@ def test_coarser_products_than_the_dtypes_get_shorter_runs(mode, dtype, switches
     assert error(found, orthogonalised(gradient)) < 0.02
 
 
+@pytest.mark.parametrize("rounds_sums", [True, False])
+def test_a_card_that_rounds_bf16s_partial_sums_takes_torchs_own_steps(monkeypatch, rounds_sums):
+    """Emulated on a real gradient of this shape, longer runs would err by 14%, and these by 12%."""
+    matmul = torch.backends.cuda.matmul
+    monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", rounds_sums)
+    assert Iteration((768, 3072), torch.device("cuda"), BF16).has_long_runs != rounds_sums
+    assert Iteration((768, 3072), CPU, BF16).has_long_runs
+
+
 def test_a_large_matrix_is_normalised_to_fp32s_precision():
     found = Iteration((600, 4000), CPU, FP32, steps=0).orthogonalise(torch.randn(1, 600, 4000))
     assert float(found.double().norm()) == pytest.approx(1, abs=1e-6)

@@ -195,10 +195,11 @@ def _strips(side: int, dtype: torch.dtype, device: torch.device) -> list[tuple[i
 
 def _longest_run(dtype: torch.dtype, device: torch.device, *, is_auto: bool) -> int:
     """The most steps in the last run, for a result that is no less exact than torch's in bf16."""
-    if dtype == torch.bfloat16:
-        return 2
-    # These two switches make a dtype's products coarser than its name.
+    # These three switches make a dtype's products coarser than its name.
     backends: Any = torch.backends
+    if dtype == torch.bfloat16:
+        rounds_sums = backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        return 1 if rounds_sums and device.type != "cpu" else 2
     if dtype == torch.float16 and backends.cuda.matmul.allow_fp16_accumulation:
         return 1
     if device.type == "cpu" and not is_auto and backends.mkldnn.matmul.fp32_precision == "bf16":

@@ -42,8 +42,11 @@ def set_switches(case: Case) -> None:
     if not _is_emulated(case) and lacking.get("tf32" if mode == "tf32" else case["dtype"]):
         raise NotImplementedError("this GPU has no such format")
     accelerator.set_gemm_mode(mode, batched_16_bit=case["dtype"] != "fp32")
-    # The iteration chooses its products by this switch, so an emulated card needs it too.
-    torch.backends.cuda.matmul.allow_fp16_accumulation = case["mode"] == "16-bit-accumulation"
+    if _is_emulated(case):
+        # The iteration chooses its products by these switches.
+        matmul = torch.backends.cuda.matmul
+        matmul.allow_fp16_accumulation = case["mode"] == "16-bit-accumulation"
+        matmul.allow_bf16_reduced_precision_reduction = case["mode"] == "reduced"
 
 
 def _arithmetic(case: Case) -> AbstractContextManager[object]:
@@ -52,7 +55,8 @@ def _arithmetic(case: Case) -> AbstractContextManager[object]:
 
 def _iteration(case: Case) -> Iteration:
     shape = case["width"], 4 * case["width"]
-    return Iteration(shape, torch.device(case.device), DTYPES[case["dtype"]])
+    device = torch.device("cuda" if _is_emulated(case) else case.device)
+    return Iteration(shape, device, DTYPES[case["dtype"]])
 
 
 def predicted_seconds(case: Case) -> float:
