@@ -164,3 +164,14 @@ def test_the_answer_says_what_each_peer_is(cli, tmp_path, stalls):
     text = " ".join(cli("show", tmp_path).stdout.split())
     assert "RowwiseAdagrad against FBGEMM's whole embedding backward: 3.00x" in text
     assert ("rowwise_adagrad_ against FBGEMM's bare one-thread kernel: 1.50x" in text) != stalls
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+def test_where_fbgemms_generated_code_stalls_the_answer_takes_its_loop(cli, tmp_path, stalls):
+    axes = {**case_of("hwoptim").axes, "cache": "cold"}
+    details = {"baseline": "fbgemm default", "baseline_stalls": stalls}
+    metrics = {"speedup": 3.0, "loop_speedup": 7.0}
+    write_run(tmp_path, [made_up("rowwise_adagrad", axes, metrics, details=details)])
+    text = " ".join(cli("show", tmp_path).stdout.split())
+    assert ("with its plain loop: 7.00x" in text) == stalls
+    assert ("embedding backward: 3.00x" in text) != stalls

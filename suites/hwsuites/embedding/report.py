@@ -90,8 +90,10 @@ def _answer(device: DeviceResults) -> Iterator[Statement]:
     def fair(variant: str, ratio: str) -> list[Result]:
         cold = filter(common.is_cold, device.paired("rowwise_adagrad", ratio))
         own = (r for r in cold if r.case.variant == variant and not r.disturbed)
-        return [r for r in own if r.number(ratio) > 0 and _meets_fbgemm_at_its_best(r)]
+        return [r for r in own if r.number(ratio) > 0 and _meets_fbgemm_at_its_best(r, ratio)]
 
+    if over_loop := fair("hwoptim default", "loop_speedup"):
+        yield _speed_against("fbgemm-loop default", "RowwiseAdagrad", "loop_speedup", over_loop)
     summed = (result for result in fair("hwoptim default", "speedup") if not result.is_base)
     for base, results in grouped(summed, lambda result: str(result.values.get("baseline"))).items():
         yield _speed_against(base, "RowwiseAdagrad", "speedup", results)
@@ -110,11 +112,11 @@ def _speed_against(peer: str, ours: str, ratio: str, results: list[Result]) -> S
     return Statement(text, Section.KERNELS, Priority.MINOR).based_on(*results)
 
 
-def _meets_fbgemm_at_its_best(result: Result) -> bool:
-    """Its generated code is for fp32 without weight decay, and stalls on some CPUs."""
+def _meets_fbgemm_at_its_best(result: Result, ratio: str) -> bool:
+    """Its generated code is for fp32 without weight decay. Where that stalls, its loop is best."""
     values = result.values
     is_plain = values.get("dtype") == "fp32" and values.get("decay", "off") == "off"
-    return is_plain and not values.get("baseline_stalls")
+    return is_plain and bool(values.get("baseline_stalls")) == (ratio == "loop_speedup")
 
 
 REPORT = Report(
