@@ -1,5 +1,7 @@
 """The command line. Commands import what they need themselves, so that `--help` is instant."""
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Callable
@@ -597,6 +599,9 @@ def _writable(out: Path, inputs: list[Path]) -> Path:
 
 def main() -> None:
     guard_streams()
+    # This spares the exit its searches for cycles. A watched script's objects may rely on them.
+    if sys.argv[1:2] != ["watch"]:
+        atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_, **__: remark(f"warning: {message}", "yellow")
     try:
         app(prog_name="hwbench")
