@@ -44,6 +44,7 @@ RUN_ELSEWHERE = {
     "gpu_check.sh": "rehearsal/test_rehearsal.py",
     "tune_kernels.py": "rehearsal/test_rehearsal.py",
     "--benchmark-only": "test_scripts.py",
+    "benchmarks.gaps": "test_gaps.py",
     "pytest -n auto": "../.ci/run",
 }
 
