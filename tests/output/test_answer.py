@@ -179,3 +179,10 @@ def test_a_device_has_a_name_that_a_person_would_use(device_class, name):
 def test_a_name_keeps_what_tells_two_cards_apart():
     twins = [f"H100, 80 GiB, 132 SMs, {watts} W" for watts in (350, 700)]
     assert names_of([Device(name, "0", "cuda:0", 1, None, 1) for name in twins]) == twins
+
+
+def test_a_later_run_of_our_kernels_alone_does_not_change_the_advice(cli, tmp_path):
+    for name in ("*-ca789c.jsonl", "*-2e201b.jsonl"):
+        (run,) = (CHECKOUT / "results").glob(name)
+        (tmp_path / run.name).write_bytes(run.read_bytes())
+    assert "fp32 + torch's fused AdamW. No safe option" in cli("show", tmp_path).stdout

@@ -290,8 +290,10 @@ def _timings(tasks: list[TaskRuns], device: DeviceResults) -> tuple[Result | Non
     return choices[0] if choices else (None, [])
 
 
-def _fit(steps: list[Result]) -> tuple[int, float]:
-    return len(steps), max(Runs(steps).numbers("weights"), default=0)
+def _fit(steps: list[Result]) -> tuple[int, bool, float]:
+    """Without a peer, our own kernels would be advised for want of a rival."""
+    has_a_peer = any(step.record.peer for step in steps)
+    return len(steps), has_a_peer, max(Runs(steps).numbers("weights"), default=0)
 
 
 def _likeness_to_a_real_model(task: TaskRuns) -> tuple[bool, bool, int]:
