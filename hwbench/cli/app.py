@@ -599,9 +599,7 @@ def _writable(out: Path, inputs: list[Path]) -> Path:
 
 def main() -> None:
     guard_streams()
-    # This spares the exit its searches for cycles. A watched script's objects may rely on them.
-    if sys.argv[1:2] != ["watch"]:
-        atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collections)
     warnings.showwarning = lambda message, *_, **__: remark(f"warning: {message}", "yellow")
     try:
         app(prog_name="hwbench")
@@ -611,6 +609,12 @@ def main() -> None:
         _exit(explained(error), BAD_INPUT)
     except WorkerError as error:
         _exit(str(error), FAILED)
+
+
+def _skip_the_last_collections() -> None:
+    """Beside torch they must run: Triton reports what is left, and users' code may need them."""
+    if "torch" not in sys.modules:
+        gc.freeze()
 
 
 def _exit(message: str, status: int) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hwoptim
-from hwbench.running.switches import switched_to
+from hwbench.running.switches import current_switches, switched_to
 from hwoptim.muon import newton_schulz
 from hwoptim.muon.newton_schulz import Iteration
 from hwoptim.reference import orthogonalised
@@ -124,12 +124,12 @@ def test_coarser_products_than_the_dtypes_get_shorter_runs(mode, dtype, switches
 
 
 @pytest.mark.parametrize("rounds_sums", [True, False])
-def test_a_card_that_rounds_bf16s_partial_sums_takes_torchs_own_steps(monkeypatch, rounds_sums):
+def test_a_card_that_rounds_bf16s_partial_sums_takes_torchs_own_steps(rounds_sums):
     """Emulated on a real gradient of this shape, longer runs would err by 14%, and these by 12%."""
-    matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "allow_bf16_reduced_precision_reduction", rounds_sums)
-    assert Iteration((768, 3072), torch.device("cuda"), BF16).has_long_runs != rounds_sums
-    assert Iteration((768, 3072), CPU, BF16).has_long_runs
+    with switched_to(current_switches()):
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = rounds_sums
+        assert Iteration((768, 3072), torch.device("cuda"), BF16).has_long_runs != rounds_sums
+        assert Iteration((768, 3072), CPU, BF16).has_long_runs
 
 
 def test_a_large_matrix_is_normalised_to_fp32s_precision():
