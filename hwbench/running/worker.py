@@ -1,5 +1,6 @@
 """The worker process, and the driver's handle on it. Only the worker imports torch."""
 
+import atexit
 import ctypes
 import gc
 import math
@@ -299,6 +300,8 @@ class _Session:
 
             # Each group begins with a collection, which need not walk through torch again.
             gc.freeze()
+        # Triton would report its frozen objects as leaks.
+        atexit.register(gc.unfreeze)
         for module in modules:
             import_module(module)
         self.describe_machine = measuring.describe_machine
